@@ -1,0 +1,31 @@
+"""Shard an ONNX model over a device mesh and run it on stock onnxruntime."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graphshard.errors import GraphshardError as GraphshardError
+    from graphshard.errors import InputError as InputError
+    from graphshard.errors import RunError as RunError
+    from graphshard.sharding import Mesh as Mesh
+    from graphshard.sharding import ShardingSpec as ShardingSpec
+
+# Imported on first use, so that a rank never pays for the compiler.
+_HOMES = {
+    "GraphshardError": "errors",
+    "InputError": "errors",
+    "Mesh": "sharding",
+    "RunError": "errors",
+    "ShardingSpec": "sharding",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'graphshard' has no attribute {name!r}")
+    return getattr(import_module(f"graphshard.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,75 @@
+"""Reading a model file with clear errors, and writing any file atomically."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from graphshard.errors import InputError
+
+PathLike = str | os.PathLike[str]
+MAX_MODEL_BYTES = 2**31 - 1  # protobuf's limit; larger models keep their weights as external data
+LFS_POINTER = b"version https://git-lfs"
+
+
+def read_model(path: PathLike) -> onnx.ModelProto:
+    """The model at `path`, without its external data."""
+    path = Path(path)
+    try:
+        if path.stat().st_size > MAX_MODEL_BYTES:
+            raise InputError(f"{path} is over ONNX's 2 GB limit: save it with external data")
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if not content:
+        raise InputError(f"{path} is empty: download or export the model again")
+    if content.startswith(LFS_POINTER):
+        raise InputError(f"{path} is a Git LFS pointer, not a model: run `git lfs pull`")
+    try:
+        model = onnx.load_model_from_string(content)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not (model.ir_version and model.graph.output and model.opset_import):
+        raise InputError(f"{path} is truncated or not an ONNX model: download or export it again")
+    return model
+
+
+def check_output(path: PathLike, *sources: PathLike) -> None:
+    """Refuse, before any work, an output that cannot be written or that would replace a source."""
+    path = Path(path)
+    if path.is_dir():
+        raise InputError(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
+    for source in sources:
+        if path.exists() and Path(source).exists() and path.samefile(source):
+            raise InputError(f"the output {path} is the same file as {source}: choose another name")
+
+
+def scratch_beside(path: Path) -> Path:
+    return path.with_name(f".graphshard-{secrets.token_hex(6)}.partial")
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Turn a failure to write `path`, such as a full disk, into a clear error."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+@contextmanager
+def atomic(path: PathLike) -> Iterator[Path]:
+    """A scratch path to write, which replaces `path` only if the block succeeds."""
+    scratch = scratch_beside(Path(path))
+    with writing(path):
+        try:
+            yield scratch
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)

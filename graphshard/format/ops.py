@@ -1,0 +1,58 @@
+"""The names that a sharded graph uses. docs/format.md gives each op's meaning."""
+
+from collections.abc import Iterable, Iterator
+
+import onnx
+
+DOMAIN = "ai.graphshard"
+DOMAIN_VERSION = 1
+
+COLLECTIVES = frozenset({"AllReduce", "AllGather", "ReduceScatter", "AllToAll", "Permute"})
+SCATTER = "Scatter"
+
+# Metadata of the model.
+MANIFEST = "graphshard"
+# Metadata of values.
+SPEC = "graphshard.spec"
+LOCATION = "graphshard.location"
+# Metadata of nodes.
+FLOPS = "graphshard.flops"
+CARRIES = "graphshard.carries"
+REQUIRES = "graphshard.requires"
+RANK_ATTRIBUTES = "graphshard.attributes"
+
+HOST = "cpu:0"
+PINNED = "pinned:0"
+DEVICE = "device:local"
+LOCATIONS = frozenset({HOST, PINNED, DEVICE})
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.type == onnx.AttributeProto.GRAPH:
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes and those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from walk(graph.node)
+
+
+def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """The graph and its subgraphs."""
+    yield graph
+    for node in walk(graph.node):
+        yield from subgraphs(node)
+
+
+def communicates(node: onnx.NodeProto) -> bool:
+    """Whether the node, or one inside it, moves data between ranks."""
+    return any(inner.domain == DOMAIN and inner.op_type != SCATTER for inner in walk([node]))
+
+
+def metadata(proto: onnx.ModelProto | onnx.NodeProto | onnx.ValueInfoProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in proto.metadata_props}

@@ -1,0 +1,61 @@
+"""Opening a sharded model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from graphshard.errors import InputError
+from graphshard.format import ops
+from graphshard.format.files import PathLike, read_model
+from graphshard.format.manifest import Manifest
+from graphshard.format.weights import StoredShard, weight_files
+
+
+@dataclass(frozen=True)
+class ShardedModel:
+    path: Path
+    proto: onnx.ModelProto
+    manifest: Manifest
+
+    @classmethod
+    def load(cls, path: PathLike) -> ShardedModel:
+        """Read and check the graph. Reads no weight file."""
+        proto = read_model(path)
+        if (text := ops.metadata(proto).get(ops.MANIFEST)) is None:
+            raise InputError(f"{path} is not a sharded model: make one with `graphshard rewrite`")
+        try:
+            manifest = Manifest.from_json(text)
+            _check_file_names(manifest)
+            _check_locations(proto.graph)
+        except InputError as error:
+            raise InputError(f"cannot load {path}: {error}") from None
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"{path} has a damaged manifest ({error!r}): rewrite again") from None
+        return cls(Path(path).absolute(), proto, manifest)
+
+    def shards(self, rank: int) -> list[StoredShard]:
+        """Where the weights of `rank` lie in the model's folder, after checking their files."""
+        files = weight_files(self.manifest, rank)
+        for file in files:
+            file.check(self.path.parent)
+        return [shard for file in files for shard in file.shards]
+
+
+def _check_file_names(manifest: Manifest) -> None:
+    name = f"{manifest.stem}.{manifest.digest}"
+    if Path(name).name != name:
+        raise InputError(f"its weight files, {name}.*, lie outside its folder")
+
+
+def _check_locations(graph: onnx.GraphProto) -> None:
+    for part in ops.graphs(graph):
+        for value in (*part.input, *part.value_info, *part.output):
+            location = ops.metadata(value).get(ops.LOCATION, ops.HOST)
+            if location not in ops.LOCATIONS:
+                raise InputError(
+                    f"it places {value.name!r} at {location!r}, but host memory has device 0 on "
+                    f"every rank, and accelerator memory the rank's local device ({ops.DEVICE})"
+                )

@@ -1,0 +1,123 @@
+"""Which weight file holds which shard, and where in it."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from graphshard.errors import InputError
+from graphshard.format.manifest import Manifest, Weight
+
+_TYPES = onnx.TensorProto
+SAFETENSORS_TYPES: dict[int, str] = {
+    _TYPES.FLOAT: "F32",
+    _TYPES.DOUBLE: "F64",
+    _TYPES.FLOAT16: "F16",
+    _TYPES.BFLOAT16: "BF16",
+    _TYPES.BOOL: "BOOL",
+    **{getattr(_TYPES, f"INT{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{getattr(_TYPES, f"UINT{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+_PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
+DIGEST_LENGTH = 12
+_LENGTH_BYTES = 8
+_ALIGNMENT = 64
+
+
+def bits(dtype: int) -> int:
+    name = _TYPES.DataType.Name(dtype)
+    return _PACKED_BITS.get(name) or 8 * onnx.helper.tensor_dtype_to_np_dtype(dtype).itemsize
+
+
+@dataclass(frozen=True)
+class StoredShard:
+    """One rank's part of a weight: `length` bytes at `offset` in `file`."""
+
+    weight: Weight
+    shape: tuple[int, ...]
+    file: str
+    offset: int
+    length: int
+
+    def as_external_tensor(self) -> onnx.TensorProto:
+        tensor = onnx.TensorProto(
+            name=self.weight.name, data_type=self.weight.dtype, dims=self.shape
+        )
+        if self.length:
+            tensor.data_location = _TYPES.EXTERNAL
+            place = {"location": self.file, "offset": self.offset, "length": self.length}
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
+        return tensor
+
+
+@dataclass(frozen=True)
+class WeightFile:
+    """A safetensors file. Its name and every byte's place follow from the manifest."""
+
+    name: str
+    rank: int  # one of the ranks that read it
+    header: bytes
+    shards: list[StoredShard]
+
+    def check(self, folder: Path) -> None:
+        """Refuse a file that is missing, cut short or from another rewrite."""
+        path = folder / self.name
+        try:
+            with path.open("rb") as file:
+                header = file.read(len(self.header))
+        except OSError as error:
+            raise InputError(
+                f"cannot read the weight file {path}: {error.strerror}; keep it beside the model"
+            ) from None
+        size, expected = path.stat().st_size, len(self.header) + sum(s.length for s in self.shards)
+        if not self.header.startswith(header):
+            raise InputError(f"the weight file {path} is from another rewrite: rewrite again")
+        if size != expected:
+            state = "cut short" if size < expected else "too long"
+            raise InputError(
+                f"the weight file {path} is {state}, {size:,} bytes of {expected:,}: copy it again"
+            )
+
+
+def weight_files(manifest: Manifest, rank: int | None = None) -> list[WeightFile]:
+    """The files that `rank` reads, or all of them."""
+    mesh = manifest.mesh
+    by_axes: defaultdict[tuple[str, ...], list[Weight]] = defaultdict(list)
+    for weight in manifest.weights:
+        by_axes[tuple(axis for axis in mesh if axis in weight.spec.axes)].append(weight)
+    files = []
+    for axes, weights in by_axes.items():
+        for reader in mesh.group(0, axes) if rank is None else [rank]:
+            coordinates = mesh.coordinates(reader)
+            share = ".".join(f"{axis}-{coordinates[axis]}" for axis in axes) or "all"
+            files.append(_lay_out(manifest, share, reader, weights))
+    return files
+
+
+def _lay_out(manifest: Manifest, share: str, rank: int, weights: Sequence[Weight]) -> WeightFile:
+    name = f"{manifest.stem}.{manifest.digest}.{share}.safetensors"
+    table: dict[str, object] = {"__metadata__": {"digest": manifest.digest, "share": share}}
+    places = []
+    end = 0
+    # Wide types first: safetensors allows no padding, and this keeps every element aligned.
+    for weight in sorted(weights, key=lambda weight: -bits(weight.dtype)):
+        shape = tuple(int(str(size)) for size in weight.spec.local_shape(rank))
+        length = -(-math.prod(shape) * bits(weight.dtype) // 8)
+        known = weight.dtype in SAFETENSORS_TYPES
+        table[weight.name] = {
+            "dtype": SAFETENSORS_TYPES[weight.dtype] if known else "U8",
+            "shape": shape if known else [length],
+            "data_offsets": [end, end + length],
+        }
+        places.append((weight, shape, end, length))
+        end += length
+    text = json.dumps(table).encode()
+    text += b" " * (-(len(text) + _LENGTH_BYTES) % _ALIGNMENT)
+    header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
+    shards = [StoredShard(w, shape, name, len(header) + at, n) for w, shape, at, n in places]
+    return WeightFile(name, rank, header, shards)
