@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from graphshard.errors import GraphshardError as GraphshardError
     from graphshard.errors import InputError as InputError
     from graphshard.errors import RunError as RunError
+    from graphshard.format.unroll import unroll as unroll
     from graphshard.sharding import Mesh as Mesh
     from graphshard.sharding import ShardingSpec as ShardingSpec
 
@@ -17,6 +18,7 @@ _HOMES = {
     "Mesh": "sharding",
     "RunError": "errors",
     "ShardingSpec": "sharding",
+    "unroll": "format.unroll",
 }
 __all__ = list(_HOMES)
 

@@ -1,0 +1,260 @@
+"""One standard ONNX model that does every rank's work.
+
+Rank 0's values keep their names, and the other ranks' get a prefix. The ranks' copies of each node
+stand together, so a collective finds all its operands ready and becomes a few standard ops.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+import onnx
+from google.protobuf.message import Message
+from onnx import GraphProto, NodeProto, TensorProto, helper
+
+from graphshard.errors import InputError
+from graphshard.format import ops
+from graphshard.format.files import MAX_MODEL_BYTES, PathLike, atomic, check_output, writing
+from graphshard.format.sharded import ShardedModel
+from graphshard.format.specialize import specialize
+from graphshard.format.standard_ops import StandardOps
+from graphshard.format.weights import DIGEST_LENGTH, weight_files
+from graphshard.sharding import Mesh
+
+MAX_INLINE_BYTES = 1 << 28  # more weights than this go to external data
+_SMALL_BYTES = 1024  # shape inference reads tensors this small, and only from inside the model
+_PAGE_BYTES = 4096
+_CHUNK_BYTES = 1 << 24
+_Proto = TypeVar("_Proto", bound=Message)
+
+
+def unroll(sharded_path: PathLike, plain_path: PathLike) -> Path:
+    """Write a sharded model as one standard model, which stock onnxruntime runs."""
+    sharded, plain = ShardedModel.load(sharded_path), Path(plain_path)
+    folder, manifest = sharded.path.parent, sharded.manifest
+    check_output(plain, sharded.path, *(folder / file.name for file in weight_files(manifest)))
+    model = unroll_stored(sharded)
+    stored = [t for t in model.graph.initializer if t.data_location == TensorProto.EXTERNAL]
+    large = sum(map(_length, stored)) > MAX_INLINE_BYTES
+    # The digest in the name keeps an earlier model's data whole until that model is replaced.
+    data = plain.with_name(f"{plain.name}.{manifest.digest}.data")
+    with ExitStack() as undo:
+        for tensor in stored:
+            if not large or _length(tensor) <= _SMALL_BYTES:
+                tensor.raw_data = b"".join(_read(tensor, folder))
+                tensor.ClearField("external_data")
+                tensor.ClearField("data_location")
+        if large:
+            if not data.exists():
+                undo.callback(data.unlink, missing_ok=True)
+            _move_data([tensor for tensor in stored if tensor.external_data], folder, data)
+        with atomic(plain) as scratch:
+            scratch.write_bytes(model.SerializeToString())
+        undo.pop_all()
+    ours = re.compile(rf"{re.escape(plain.name)}\.[0-9a-f]{{{DIGEST_LENGTH}}}\.data")
+    with writing(plain):
+        for other in plain.parent.iterdir():
+            if ours.fullmatch(other.name) and not (large and other.name == data.name):
+                other.unlink(missing_ok=True)
+    return plain
+
+
+def unroll_stored(sharded: ShardedModel) -> onnx.ModelProto:
+    """The unrolled model, whose weights are external data in the sharded model's own files."""
+    return unroll_model(
+        sharded.proto,
+        sharded.manifest.mesh,
+        lambda rank: [shard.as_external_tensor() for shard in sharded.shards(rank)],
+    )
+
+
+def unroll_model(
+    proto: onnx.ModelProto, mesh: Mesh, shards: Callable[[int], Iterable[TensorProto]]
+) -> onnx.ModelProto:
+    """Unroll the SPMD model `proto`, where `shards(rank)` gives that rank's weights."""
+    if sum(node.ByteSize() for node in proto.graph.node) * mesh.size > MAX_MODEL_BYTES // 2:
+        raise InputError(f"the work of {mesh.size:,} ranks is too large for one ONNX model")
+    prefixes = rank_prefixes(proto.graph, mesh)
+    constants = {tensor.name for tensor in proto.graph.initializer}
+    constants |= {sparse.values.name for sparse in proto.graph.sparse_initializer}
+    weights: dict[bytes, TensorProto] = {}  # by content, so that replicas are stored once
+    graphs = []
+    for rank, prefix in enumerate(prefixes):
+        graph = specialize(proto.graph, mesh, rank)
+        shared = {name: name for name in ("", *constants, *(value.name for value in graph.input))}
+        for shard in shards(rank):
+            key = hashlib.sha256(shard.SerializeToString()).digest()
+            if key not in weights:
+                weights[key] = _copy(shard)
+                weights[key].name = prefix + shard.name
+            shared[shard.name] = weights[key].name
+        if rank:
+            _keep(graph.initializer, lambda tensor: tensor.name not in constants)
+            _keep(graph.value_info, lambda value, shared=shared: value.name not in shared)
+            for field in "input", "output", "sparse_initializer":
+                graph.ClearField(field)
+            _rename(graph, prefix, shared)
+        graphs.append(graph)
+
+    model = _copy(proto)
+    _keep(model.opset_import, lambda opset: opset.domain != ops.DOMAIN)
+    _keep(model.metadata_props, lambda entry: entry.key != ops.MANIFEST)
+    model.graph.CopyFrom(_Merger(mesh, proto.graph).merge(graphs))
+    stored = {tensor.name for tensor in weights.values()}
+    _keep(model.graph.input, lambda value: value.name not in stored)
+    model.graph.initializer.extend(weights.values())
+    return model
+
+
+def rank_prefixes(graph: GraphProto, mesh: Mesh) -> list[str]:
+    """What the unrolled model puts before the names of each rank's results."""
+    stem = _unused_stem(graph)
+    return [f"{stem}{rank}/" if rank else "" for rank in range(mesh.size)]
+
+
+class _Merger:
+    """Interleaves the ranks' copies of a graph, whose names already differ."""
+
+    def __init__(self, mesh: Mesh, graph: GraphProto) -> None:
+        self.mesh = mesh
+        self.types = {value.name: value.type.tensor_type.elem_type for value in _values(graph)}
+        stem = _unused_stem(graph)
+        self.names = (f"{stem}s/{number}" for number in itertools.count())
+
+    def merge(self, graphs: Sequence[GraphProto]) -> GraphProto:
+        """Every rank's nodes and constants, with rank 0's inputs and outputs."""
+        merged = _copy(graphs[0])
+        del merged.node[:]
+        for graph in graphs[1:]:
+            merged.initializer.extend(graph.initializer)
+            merged.sparse_initializer.extend(graph.sparse_initializer)
+            merged.value_info.extend(graph.value_info)
+        for copies in zip(*(graph.node for graph in graphs), strict=True):
+            if copies[0].domain == ops.DOMAIN:
+                self._collective(copies, merged)
+            elif not ops.communicates(copies[0]):
+                merged.node.extend(copies)
+            elif copies[0].op_type == "If":
+                merged.node.append(self._if(copies))
+            elif copies[0].op_type == "Loop":
+                merged.node.append(self._loop(copies))
+            else:
+                raise InputError(f"a collective may not stand inside {copies[0].op_type}")
+        return merged
+
+    def _collective(self, copies: Sequence[NodeProto], graph: GraphProto) -> None:
+        first = copies[0]
+        axes = [axis.decode() for axis in helper.get_node_attr_value(first, "axes")]
+        dtype = self.types.get(first.input[0]) or self.types.get(first.output[0], 0)
+        for group in self.mesh.groups(axes):
+            StandardOps(graph, self.names, [copies[rank] for rank in group], dtype).write()
+
+    def _if(self, copies: Sequence[NodeProto]) -> NodeProto:
+        node = _copy(copies[0])
+        node.output[:] = [name for copy in copies for name in copy.output]
+        for own, *branches in zip(*map(ops.subgraphs, [node, *copies]), strict=True):
+            own.CopyFrom(self.merge(branches))
+            own.output.extend(value for branch in branches[1:] for value in branch.output)
+        return node
+
+    def _loop(self, copies: Sequence[NodeProto]) -> NodeProto:
+        node = _copy(copies[0])
+        bodies = [next(ops.subgraphs(copy)) for copy in copies]
+        carried = len(bodies[0].input) - 2
+
+        def by_role(lists: Sequence[Sequence[Any]]) -> list[Any]:
+            """Every rank's carried values, then every rank's scan outputs."""
+            parts = [each[:carried] for each in lists] + [each[carried:] for each in lists]
+            return list(itertools.chain(*parts))
+
+        node.input.extend(name for copy in copies[1:] for name in copy.input[2:])
+        node.output[:] = by_role([copy.output for copy in copies])
+        body = self.merge(bodies)
+        for other in bodies[1:]:
+            body.input.extend(other.input[2:])
+            for ours, theirs in zip(body.input[:2], other.input[:2], strict=True):
+                body.node.insert(0, helper.make_node("Identity", [ours.name], [theirs.name]))
+        del body.output[1:]
+        body.output.extend(by_role([each.output[1:] for each in bodies]))
+        next(ops.subgraphs(node)).CopyFrom(body)
+        return node
+
+
+def _values(graph: GraphProto) -> Iterator[onnx.ValueInfoProto]:
+    for part in ops.graphs(graph):
+        yield from (*part.input, *part.value_info, *part.output)
+
+
+def _tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    for part in ops.graphs(graph):
+        yield from (*part.initializer, *(sparse.values for sparse in part.sparse_initializer))
+
+
+def _unused_stem(graph: GraphProto) -> str:
+    names = {value.name for value in _values(graph)} | {tensor.name for tensor in _tensors(graph)}
+    names.update(name for node in ops.walk(graph.node) for name in (node.name, *node.output))
+    stem = "rank"
+    while any(name.startswith(stem) for name in names):
+        stem += "_"
+    return stem
+
+
+def _rename(graph: GraphProto, prefix: str, shared: dict[str, str]) -> None:
+    def own(name: str) -> str:
+        return shared.get(name, prefix + name)
+
+    for node in ops.walk(graph.node):
+        node.name = node.name and prefix + node.name
+        node.input[:], node.output[:] = list(map(own, node.input)), list(map(own, node.output))
+    for tensor in _tensors(graph):
+        tensor.name = own(tensor.name)
+    for value in _values(graph):
+        value.name = own(value.name)
+        # onnxruntime takes equal names for equal sizes, but data-dependent ones differ by rank.
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_param:
+                dim.dim_param = prefix + dim.dim_param
+
+
+def _copy(message: _Proto) -> _Proto:
+    copy = type(message)()
+    copy.CopyFrom(message)
+    return copy
+
+
+def _keep(field: Any, wanted: Callable[..., bool]) -> None:
+    kept = [_copy(entry) for entry in field if wanted(entry)]
+    del field[:]
+    field.extend(kept)
+
+
+def _place(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _length(tensor: TensorProto) -> int:
+    return int(_place(tensor)["length"])
+
+
+def _read(tensor: TensorProto, folder: Path) -> Iterator[bytes]:
+    place, length = _place(tensor), _length(tensor)
+    with (folder / place["location"]).open("rb") as file:
+        file.seek(int(place["offset"]))
+        for done in range(0, length, _CHUNK_BYTES):
+            yield file.read(min(_CHUNK_BYTES, length - done))
+
+
+def _move_data(tensors: Iterable[TensorProto], folder: Path, target: Path) -> None:
+    with atomic(target) as scratch, scratch.open("wb") as file:
+        for tensor in tensors:
+            file.write(bytes(-file.tell() % _PAGE_BYTES))
+            place = {"location": target.name, "offset": str(file.tell())}
+            file.writelines(_read(tensor, folder))
+            for entry in tensor.external_data:
+                entry.value = place.get(entry.key, entry.value)

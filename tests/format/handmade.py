@@ -1,0 +1,50 @@
+"""Small sharded models written by hand, so that the format is tested without the compiler."""
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from graphshard.format.manifest import Boundary, Manifest, Weight
+from graphshard.format.save import save_sharded
+from graphshard.sharding import Mesh, ShardingSpec
+
+HEADER = '<ir_version: 10, opset_import: ["": 18, "ai.graphshard": 1]>\n'
+WEIGHTS = {
+    "w": np.arange(40 * 30, dtype=np.float32).reshape(40, 30),
+    "bias": np.arange(30, dtype=np.float32),
+}
+LINEAR = """
+linear (float[n, 40] x, float[40, columns] w, float[30] bias) => (float[n, 30] y)
+<int64[2] counts = {15, 15}> {
+    part = MatMul(x, w)
+    whole = ai.graphshard.AllGather <axes = ["tp"], dim = 1> (part, counts)
+    y = Add(whole, bias)
+}
+"""
+
+
+def parse(text):
+    return onnx.parser.parse_model(HEADER + text)
+
+
+def run_stock(model, **feed):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return onnxruntime.InferenceSession(source, options).run(None, feed)
+
+
+def save_linear(path, scale=1, **options):
+    """x @ w + bias on dp=2,tp=2, with the columns of w split over tp."""
+    mesh = Mesh("dp=2,tp=2")
+    specs = {"w": "_,tp", "bias": "_"}
+    weights = [
+        Weight(name, onnx.TensorProto.FLOAT, ShardingSpec.parse(spec, mesh, WEIGHTS[name].shape))
+        for name, spec in specs.items()
+    ]
+
+    def read(weight, rank):
+        yield weight.spec.shard(scale * WEIGHTS[weight.name], rank).tobytes()
+
+    manifest = Manifest(mesh, [Boundary("x")], [Boundary("y")], weights, symbols={"n": ("x", 0)})
+    return save_sharded(path, parse(LINEAR), manifest, read, **options)
