@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from graphshard.errors import InputError as InputError
     from graphshard.errors import RunError as RunError
     from graphshard.format.unroll import unroll as unroll
+    from graphshard.report.diff import diff as diff
     from graphshard.sharding import Mesh as Mesh
     from graphshard.sharding import ShardingSpec as ShardingSpec
 
@@ -18,6 +19,7 @@ _HOMES = {
     "Mesh": "sharding",
     "RunError": "errors",
     "ShardingSpec": "sharding",
+    "diff": "report.diff",
     "unroll": "format.unroll",
 }
 __all__ = list(_HOMES)

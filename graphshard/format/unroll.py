@@ -20,6 +20,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from graphshard.errors import InputError
 from graphshard.format import ops
+from graphshard.format.external import byte_count, read_external
 from graphshard.format.files import MAX_MODEL_BYTES, PathLike, atomic, check_output, writing
 from graphshard.format.sharded import ShardedModel
 from graphshard.format.specialize import specialize
@@ -30,7 +31,6 @@ from graphshard.sharding import Mesh
 MAX_INLINE_BYTES = 1 << 28  # more weights than this go to external data
 _SMALL_BYTES = 1024  # shape inference reads tensors this small, and only from inside the model
 _PAGE_BYTES = 4096
-_CHUNK_BYTES = 1 << 24
 _Proto = TypeVar("_Proto", bound=Message)
 
 
@@ -41,13 +41,13 @@ def unroll(sharded_path: PathLike, plain_path: PathLike) -> Path:
     check_output(plain, sharded.path, *(folder / file.name for file in weight_files(manifest)))
     model = unroll_stored(sharded)
     stored = [t for t in model.graph.initializer if t.data_location == TensorProto.EXTERNAL]
-    large = sum(map(_length, stored)) > MAX_INLINE_BYTES
+    large = sum(map(byte_count, stored)) > MAX_INLINE_BYTES
     # The digest in the name keeps an earlier model's data whole until that model is replaced.
     data = plain.with_name(f"{plain.name}.{manifest.digest}.data")
     with ExitStack() as undo:
         for tensor in stored:
-            if not large or _length(tensor) <= _SMALL_BYTES:
-                tensor.raw_data = b"".join(_read(tensor, folder))
+            if not large or byte_count(tensor) <= _SMALL_BYTES:
+                tensor.raw_data = b"".join(read_external(tensor, folder))
                 tensor.ClearField("external_data")
                 tensor.ClearField("data_location")
         if large:
@@ -234,27 +234,11 @@ def _keep(field: Any, wanted: Callable[..., bool]) -> None:
     field.extend(kept)
 
 
-def _place(tensor: TensorProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in tensor.external_data}
-
-
-def _length(tensor: TensorProto) -> int:
-    return int(_place(tensor)["length"])
-
-
-def _read(tensor: TensorProto, folder: Path) -> Iterator[bytes]:
-    place, length = _place(tensor), _length(tensor)
-    with (folder / place["location"]).open("rb") as file:
-        file.seek(int(place["offset"]))
-        for done in range(0, length, _CHUNK_BYTES):
-            yield file.read(min(_CHUNK_BYTES, length - done))
-
-
 def _move_data(tensors: Iterable[TensorProto], folder: Path, target: Path) -> None:
     with atomic(target) as scratch, scratch.open("wb") as file:
         for tensor in tensors:
             file.write(bytes(-file.tell() % _PAGE_BYTES))
             place = {"location": target.name, "offset": str(file.tell())}
-            file.writelines(_read(tensor, folder))
+            file.writelines(read_external(tensor, folder))
             for entry in tensor.external_data:
                 entry.value = place.get(entry.key, entry.value)

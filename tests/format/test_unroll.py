@@ -1,5 +1,3 @@
-import importlib
-
 import ml_dtypes
 import numpy as np
 import onnx
@@ -159,9 +157,8 @@ def test_stores_each_shard_once(tmp_path):
 
 
 def test_large_weights_go_beside_the_model_and_replace_earlier_ones(tmp_path, monkeypatch):
-    module = importlib.import_module("graphshard.format.unroll")
-    monkeypatch.setattr(module, "MAX_INLINE_BYTES", 100)
-    monkeypatch.setattr(module, "_CHUNK_BYTES", 1000)
+    monkeypatch.setattr("graphshard.format.unroll.MAX_INLINE_BYTES", 100)
+    monkeypatch.setattr("graphshard.format.external._PIECE_BYTES", 1000)
     (folder := tmp_path / "plain").mkdir()
     for scale in 1, 2:
         save_linear(tmp_path / "out.onnx", scale)

@@ -1,0 +1,38 @@
+"""Reading a tensor's external data, a piece at a time."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from onnx import TensorProto
+
+from graphshard.errors import InputError
+from graphshard.format.weights import bits
+
+_PIECE_BYTES = 1 << 24
+
+
+def byte_count(tensor: TensorProto) -> int:
+    return -(-math.prod(tensor.dims) * bits(tensor.data_type) // 8)
+
+
+def read_external(tensor: TensorProto, folder: Path) -> Iterator[bytes]:
+    """The bytes of a tensor of the model in `folder`."""
+    place = {entry.key: entry.value for entry in tensor.external_data}
+    location = Path(os.path.normpath(place.get("location", "")))
+    if location.is_absolute() or os.pardir in location.parts:
+        raise InputError(f"the data of {tensor.name!r}, {location}, lies outside {folder}")
+    path, left = folder / location, byte_count(tensor)
+    try:
+        with path.open("rb") as file:
+            file.seek(int(place.get("offset", 0)))
+            while left and (piece := file.read(min(left, _PIECE_BYTES))):
+                left -= len(piece)
+                yield piece
+    except OSError as error:
+        raise InputError(
+            f"cannot read {path}: {error.strerror}; keep it beside the model"
+        ) from None
+    if left:
+        raise InputError(f"{path} is cut short: copy it again")
