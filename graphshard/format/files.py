@@ -66,10 +66,26 @@ def writing(path: PathLike) -> Iterator[None]:
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
     """A scratch path to write, which replaces `path` only if the block succeeds."""
-    scratch = scratch_beside(Path(path))
-    with writing(path):
+    with atomic_together([Path(path)]) as (scratch,):
+        yield scratch
+
+
+@contextmanager
+def atomic_together(paths: list[Path]) -> Iterator[list[Path]]:
+    """A scratch path for each of `paths`: the files that a model names, and last the model.
+
+    Unless the model is put in place, no new file stays. The block may still change `paths`.
+    """
+    scratches = list(map(scratch_beside, paths))
+    new: list[Path] = []
+    with writing(paths[-1]):
         try:
-            yield scratch
-            scratch.replace(path)
+            yield scratches
+            new = [path for path in paths if not path.exists()]
+            for scratch, path in zip(scratches, paths, strict=True):
+                scratch.replace(path)
         finally:
-            scratch.unlink(missing_ok=True)
+            if scratches[-1].exists():
+                scratches += new
+            for scratch in scratches:
+                scratch.unlink(missing_ok=True)

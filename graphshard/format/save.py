@@ -1,19 +1,19 @@
 """Writing a sharded model, so that an earlier one stays whole until the new one is."""
 
 import hashlib
-import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
+from graphshard.errors import InputError
 from graphshard.format import ops
-from graphshard.format.files import atomic, scratch_beside, writing
+from graphshard.format.files import atomic_together, writing
 from graphshard.format.manifest import Manifest, Weight
+from graphshard.format.sharded import ShardedModel
 from graphshard.format.weights import DIGEST_LENGTH, weight_files
 
 # The bytes of a weight's shard on a rank, in pieces.
@@ -29,28 +29,22 @@ def save_sharded(
 ) -> Manifest:
     """Write `model` and its weight files. Returns the manifest as stored."""
     manifest = replace(manifest, stem=path.name, digest="0" * DIGEST_LENGTH)
-    with writing(path), ExitStack() as cleanup:
-        scratches = [scratch_beside(path) for _ in weight_files(manifest)]
-        for scratch in scratches:
-            cleanup.callback(scratch.unlink, missing_ok=True)
+    earlier = _weight_paths_of(path)
+    targets = [*_weight_paths(path, manifest), path]
+    with atomic_together(targets) as (*scratches, new_model):
         checksums = _write_shards(manifest, scratches, read, on_written)
         digest = hashlib.sha256(model.SerializeToString(deterministic=True))
         digest.update(f"{manifest.to_json()}{checksums}".encode())
         manifest.digest = digest.hexdigest()[:DIGEST_LENGTH]
         model.metadata_props.add(key=ops.MANIFEST, value=manifest.to_json())
-
-        files = weight_files(manifest)
-        with ExitStack() as undo, atomic(path) as new_model:
-            new_model.write_bytes(model.SerializeToString(deterministic=True))
-            for file, scratch in zip(files, scratches, strict=True):
-                with scratch.open("r+b") as stream:
-                    stream.write(file.header)
-                target = path.with_name(file.name)
-                if not target.exists():
-                    undo.callback(target.unlink, missing_ok=True)
-                scratch.replace(target)
-            undo.pop_all()
-        _remove_stale_files(path, {file.name for file in files})
+        new_model.write_bytes(model.SerializeToString(deterministic=True))
+        for at, file in enumerate(weight_files(manifest)):
+            with scratches[at].open("r+b") as stream:
+                stream.write(file.header)
+            targets[at] = path.with_name(file.name)
+    with writing(path):
+        for stale in earlier - set(targets):
+            stale.unlink(missing_ok=True)
     return manifest
 
 
@@ -76,8 +70,14 @@ def _write_shards(
     return checksums
 
 
-def _remove_stale_files(path: Path, current: set[str]) -> None:
-    ours = re.compile(rf"{re.escape(path.name)}\.[0-9a-f]{{{DIGEST_LENGTH}}}\..+\.safetensors")
-    for other in path.parent.iterdir():
-        if ours.fullmatch(other.name) and other.name not in current:
-            other.unlink(missing_ok=True)
+def _weight_paths(path: Path, manifest: Manifest) -> list[Path]:
+    return [path.with_name(file.name) for file in weight_files(manifest)]
+
+
+def _weight_paths_of(path: Path) -> set[Path]:
+    """The weight files of the model now at `path`, unless it is a copy that shares another's."""
+    try:
+        manifest = ShardedModel.load(path).manifest
+    except InputError:
+        return set()
+    return set(_weight_paths(path, manifest)) if manifest.stem == path.name else set()

@@ -11,7 +11,7 @@ from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.format.files import PathLike, read_model
 from graphshard.format.manifest import Manifest
-from graphshard.format.weights import StoredShard, weight_files
+from graphshard.format.weights import StoredShard, bits, weight_files
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,11 @@ class ShardedModel:
         try:
             manifest = Manifest.from_json(text)
             _check_file_names(manifest)
+            _check_agreement(manifest, proto.graph)
             _check_locations(proto.graph)
         except InputError as error:
             raise InputError(f"cannot load {path}: {error}") from None
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
             raise InputError(f"{path} has a damaged manifest ({error!r}): rewrite again") from None
         return cls(Path(path).absolute(), proto, manifest)
 
@@ -48,6 +49,18 @@ def _check_file_names(manifest: Manifest) -> None:
     name = f"{manifest.stem}.{manifest.digest}"
     if Path(name).name != name:
         raise InputError(f"its weight files, {name}.*, lie outside its folder")
+
+
+def _check_agreement(manifest: Manifest, graph: onnx.GraphProto) -> None:
+    inputs = {entry.name for entry in manifest.inputs} | {each.name for each in manifest.weights}
+    inputs.update(name for name, _ in manifest.symbols.values())
+    unknown = inputs - {value.name for value in graph.input}
+    unknown |= {entry.name for entry in manifest.outputs} - {value.name for value in graph.output}
+    if unknown:
+        raise ValueError(f"the graph has no input or output {min(unknown)}")
+    for weight in manifest.weights:
+        if not (bits(weight.dtype) and all(isinstance(size, int) for size in weight.spec.shape)):
+            raise ValueError(f"the weight {weight.name} has no fixed shape")
 
 
 def _check_locations(graph: onnx.GraphProto) -> None:

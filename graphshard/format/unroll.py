@@ -10,7 +10,6 @@ import hashlib
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +20,14 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.format.external import byte_count, read_external
-from graphshard.format.files import MAX_MODEL_BYTES, PathLike, atomic, check_output, writing
+from graphshard.format.files import (
+    MAX_MODEL_BYTES,
+    PathLike,
+    atomic_together,
+    check_output,
+    read_model,
+    writing,
+)
 from graphshard.format.sharded import ShardedModel
 from graphshard.format.specialize import specialize
 from graphshard.format.standard_ops import StandardOps
@@ -42,26 +48,21 @@ def unroll(sharded_path: PathLike, plain_path: PathLike) -> Path:
     model = unroll_stored(sharded)
     stored = [t for t in model.graph.initializer if t.data_location == TensorProto.EXTERNAL]
     large = sum(map(byte_count, stored)) > MAX_INLINE_BYTES
+    for tensor in stored:
+        if not large or byte_count(tensor) <= _SMALL_BYTES:
+            tensor.raw_data = b"".join(read_external(tensor, folder))
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
     # The digest in the name keeps an earlier model's data whole until that model is replaced.
     data = plain.with_name(f"{plain.name}.{manifest.digest}.data")
-    with ExitStack() as undo:
-        for tensor in stored:
-            if not large or byte_count(tensor) <= _SMALL_BYTES:
-                tensor.raw_data = b"".join(read_external(tensor, folder))
-                tensor.ClearField("external_data")
-                tensor.ClearField("data_location")
+    earlier, targets = _data_of(plain), [data, plain] if large else [plain]
+    with atomic_together(targets) as scratches:
         if large:
-            if not data.exists():
-                undo.callback(data.unlink, missing_ok=True)
-            _move_data([tensor for tensor in stored if tensor.external_data], folder, data)
-        with atomic(plain) as scratch:
-            scratch.write_bytes(model.SerializeToString())
-        undo.pop_all()
-    ours = re.compile(rf"{re.escape(plain.name)}\.[0-9a-f]{{{DIGEST_LENGTH}}}\.data")
+            _move_data([t for t in stored if t.external_data], folder, scratches[0], data.name)
+        scratches[-1].write_bytes(model.SerializeToString())
     with writing(plain):
-        for other in plain.parent.iterdir():
-            if ours.fullmatch(other.name) and not (large and other.name == data.name):
-                other.unlink(missing_ok=True)
+        for stale in earlier - set(targets):
+            stale.unlink(missing_ok=True)
     return plain
 
 
@@ -234,11 +235,22 @@ def _keep(field: Any, wanted: Callable[..., bool]) -> None:
     field.extend(kept)
 
 
-def _move_data(tensors: Iterable[TensorProto], folder: Path, target: Path) -> None:
-    with atomic(target) as scratch, scratch.open("wb") as file:
+def _move_data(tensors: Iterable[TensorProto], folder: Path, target: Path, location: str) -> None:
+    with target.open("wb") as file:
         for tensor in tensors:
             file.write(bytes(-file.tell() % _PAGE_BYTES))
-            place = {"location": target.name, "offset": str(file.tell())}
+            place = {"location": location, "offset": str(file.tell())}
             file.writelines(read_external(tensor, folder))
             for entry in tensor.external_data:
                 entry.value = place.get(entry.key, entry.value)
+
+
+def _data_of(plain: Path) -> set[Path]:
+    """The data that an earlier `unroll` wrote for the model now at `plain`."""
+    try:
+        tensors = read_model(plain).graph.initializer
+    except InputError:
+        return set()
+    ours = re.compile(rf"{re.escape(plain.name)}\.[0-9a-f]{{{DIGEST_LENGTH}}}\.data")
+    names = {entry.value for tensor in tensors for entry in tensor.external_data}
+    return {plain.with_name(name) for name in names if ours.fullmatch(name)}
