@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := .cache/demo
+
+.PHONY: demo test test-full golden
+
+# Fetch MiniLM, shard it over two ranks, run it, and check it against stock onnxruntime.
+demo: export GRAPHSHARD_MODELS := $(DEMO)
+demo: .venv-demo/installed
+	.venv-demo/bin/python -m models minilm
+	.venv-demo/bin/graphshard rewrite $(DEMO)/minilm/model.onnx $(DEMO)/out.onnx --mesh tp=2 --inputs $(DEMO)/minilm/inputs.npz
+	.venv-demo/bin/graphshard run $(DEMO)/out.onnx --inputs $(DEMO)/minilm/inputs.npz --outputs $(DEMO)/outputs.npz
+	.venv-demo/bin/graphshard verify $(DEMO)/minilm/model.onnx $(DEMO)/out.onnx --inputs $(DEMO)/minilm/inputs.npz
+
+test: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -n 2 --doctest-modules graphshard tests
+
+# The tests that need real models or extra environments.
+test-full: .venv/installed
+	$(BIN)/pytest -m full --durations=10
+
+# Rewrite the expected diffs under tests/golden. Read what changed before you commit it.
+golden: .venv/installed
+	GRAPHSHARD_REFRESH=1 $(BIN)/pytest tests/golden
+
+.venv/installed: EXTRA := dev
+.venv-demo/installed: EXTRA := demo
+%/installed: pyproject.toml
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRA)]"
+	touch $@
