@@ -1,1 +1,1 @@
-"""."""
+"""Loading a model, knowing its values' sizes, and adding nodes to it."""
