@@ -1,0 +1,91 @@
+"""Emitting the collectives of docs/format.md, with their counts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from graphshard.format import ops
+from graphshard.graph.builder import Builder, Operand
+from graphshard.graph.facts import shape_of
+from graphshard.sharding import Mesh
+from graphshard.sharding.size import Shape, Size
+from graphshard.sharding.spec import Coordinates, own_coordinates
+
+# A size on the rank at the given coordinates.
+PerRank = Callable[[Coordinates], Size]
+
+
+class Group:
+    """The ranks along some mesh axes. Over no axes, each collective returns its operand."""
+
+    def __init__(self, b: Builder, mesh: Mesh, axes: Sequence[str], carries: str) -> None:
+        self.axes = list(axes)
+        self.size = mesh.group_size(axes)
+        self.me = own_coordinates(mesh)
+        self.members: list[Coordinates] = [self.me | place for place in mesh.positions(axes)]
+        self._b, self._mesh, self._carries = b, mesh, carries
+
+    def index(self, coordinates: Coordinates | None = None) -> Size:
+        """A member's number in the group; by default, the running rank's."""
+        index: Size = 0
+        for axis in self.axes:
+            index = index * self._mesh[axis] + (coordinates or self.me)[axis]
+        return index
+
+    def scatter(self, x: ir.Value, dim: int, start: Size, count: Size) -> ir.Value:
+        shape = _resized(x, {dim: count})
+        return self._emit(ops.SCATTER, [x, [start], [start + count]], shape, dim=dim)
+
+    def all_reduce(self, x: ir.Value, reduction: str = "sum") -> ir.Value:
+        return self._emit("AllReduce", [x], shape_of(x), reduction=reduction)
+
+    def all_gather(self, x: ir.Value, dim: int, count: PerRank, total: Size) -> ir.Value:
+        shape = _resized(x, {dim: total})
+        return self._emit("AllGather", [x, self._each(count)], shape, dim=dim)
+
+    def reduce_scatter(self, x: ir.Value, dim: int, count: PerRank, reduction: str) -> ir.Value:
+        shape = _resized(x, {dim: count(self.me)})
+        operands: list[Operand] = [x, self._each(count)]
+        return self._emit("ReduceScatter", operands, shape, dim=dim, reduction=reduction)
+
+    def all_to_all(
+        self,
+        x: ir.Value,
+        *,
+        split_dim: int,
+        send_start: PerRank,
+        send_count: PerRank,
+        concat_dim: int,
+        receive_count: PerRank,
+        total: Size,
+    ) -> ir.Value:
+        """`total` is the sum of the `receive_count`s."""
+        shape = _resized(x, {split_dim: send_count(self.me)} | {concat_dim: total})
+        operands = [x, *map(self._each, (send_start, send_count, receive_count))]
+        return self._emit("AllToAll", operands, shape, split_dim=split_dim, concat_dim=concat_dim)
+
+    def permute(self, x: ir.Value, sources: Sequence[int], shape: Shape) -> ir.Value:
+        """Member `m` gets the `x` of member `sources[m]`, which has `shape`."""
+        return self._emit("Permute", [x, shape], shape, sources=list(sources))
+
+    def _each(self, size: PerRank) -> Operand:
+        return [size(member) for member in self.members]
+
+    def _emit(
+        self, op_type: str, operands: Sequence[Operand], shape: Shape | None, **attributes: Any
+    ) -> ir.Value:
+        x = self._b.value(operands[0])
+        if not self.axes:
+            return x
+        attributes["axes"] = self.axes
+        like = [(x.dtype, shape)]
+        (result,) = self._b.node(op_type, operands, attributes, domain=ops.DOMAIN, like=like)
+        self._b.nodes[-1].metadata_props[ops.CARRIES] = self._carries
+        return result
+
+
+def _resized(x: ir.Value, sizes: dict[int, Size]) -> Shape:
+    shape = shape_of(x)
+    assert shape is not None
+    return tuple(sizes.get(dim, size) for dim, size in enumerate(shape))

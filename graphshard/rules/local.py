@@ -1,0 +1,174 @@
+"""What a rule's local form is given to build a rank's part of a node."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from graphshard.format import ops
+from graphshard.graph.builder import Builder, Operand
+from graphshard.graph.facts import shape_of
+from graphshard.rules.collectives import Group
+from graphshard.rules.rule import Label
+from graphshard.rules.site import Site
+from graphshard.sharding import ShardingSpec
+from graphshard.sharding.size import Expr, Shape, Size, clamp, substitute, symbols
+from graphshard.sharding.spec import Coordinates, Factor, own_coordinates
+
+
+class Local:
+    """A node under a layout. `inputs` are the shards; sizes may depend on the rank's coordinates.
+
+    Where a method takes `at`, it answers for the rank at those coordinates, not the running one.
+    """
+
+    def __init__(self, b: Builder, site: Site, layout: ShardingSpec) -> None:
+        self.b = b
+        self.mesh = layout.mesh
+        self.me = own_coordinates(self.mesh)
+        self.inputs = list(site.node.inputs)
+        self._site, self._layout = site, layout
+
+    def input(self, index: int = 0) -> ir.Value:
+        value = self.inputs[index]
+        assert value is not None
+        return value
+
+    def shape(self, index: int = 0) -> Shape:
+        """The local shape of an input."""
+        shape = shape_of(self.input(index))
+        assert shape is not None
+        return shape
+
+    def result_shape(self, index: int = 0) -> Shape:
+        """The local shape that a result must have."""
+        (port,) = (port for port in self._site.results if port.position == index)
+        return self._site.lift(port, self._layout).local_shape(self.me)
+
+    def axes(self, *labels: Label) -> tuple[str, ...]:
+        """The mesh axes that split any of `labels`; empty, and so false, if none does."""
+        numbers = self._site.numbered(labels)
+        return tuple(split.axis for split in self._layout.ordered_splits if split.dim in numbers)
+
+    def group(self, *labels: Label) -> Group:
+        """The ranks that share `labels` among them, for collectives."""
+        return Group(self.b, self.mesh, self.axes(*labels), self._site.results[0].value.name or "")
+
+    def factors(self, label: Label) -> list[Factor]:
+        """How a label that is not resized is cut. A rank's part need not be contiguous."""
+        return self._layout.factors(self._site.numbers[label])
+
+    def size(self, label: Label, at: Coordinates | None = None) -> Size:
+        """A rank's share of a label that is not resized."""
+        return self._layout.local_shape(at or self.me)[self._site.numbers[label]]
+
+    def extent(
+        self, label: Label, length: Size, at: Coordinates | None = None
+    ) -> tuple[Size, Size]:
+        """A rank's first index and count of a resized label, in a tensor where it has `length`."""
+        return Factor(length, self.axes(label)).extent(self.mesh, at or self.me)
+
+    def positions(self, label: Label) -> ir.Value:
+        """The global index of each local element of a label that is not resized, as int64."""
+        b, found = self.b, None
+        for factor in self.factors(label):
+            start, count = factor.extent(self.mesh, self.me)
+            own = b.Range(start, start + count, 1)
+            found = (
+                own if found is None else b.Add(b.Unsqueeze(b.Mul(found, factor.size), [-1]), own)
+            )
+        return b.reshape(found or b.value([0]), [self.size(label)])
+
+    def same(self, *inputs: Operand, **attributes: Any) -> Sequence[ir.Value]:
+        """The node itself, with other leading inputs or attributes (None removes one).
+
+        An integer attribute may be a size that depends on the coordinates.
+        """
+        node = self._site.node
+        by_rank = {name: size for name, size in attributes.items() if isinstance(size, Expr)}
+        attributes |= {
+            name: substitute(size, dict.fromkeys(symbols(size), 0))
+            for name, size in by_rank.items()
+        }
+        merged = {n: a for n, a in (dict(node.attributes) | attributes).items() if a is not None}
+        like = [
+            (value.dtype, self.result_shape(at) if value.name else None)
+            for at, value in enumerate(node.outputs)
+        ]
+        results = self.b.node(
+            node.op_type,
+            [*inputs, *self.inputs[len(inputs) :]],
+            merged,
+            results=[bool(value.name) for value in node.outputs],
+            domain=node.domain,
+            like=like,
+        )
+        if by_rank:
+            texts = {name: str(size) for name, size in by_rank.items()}
+            self.b.nodes[-1].metadata_props[ops.RANK_ATTRIBUTES] = json.dumps(texts)
+        return results
+
+    def once(self, value: ir.Value | None, *labels: Label) -> ir.Value | None:
+        """`value` on one of the ranks that share `labels` and zero on the others, as for a bias."""
+        if value is None or not self.axes(*labels):
+            return value
+        return self.b.where(self.b.Equal(self.group(*labels).index(), 0), value, 0)
+
+    def window(
+        self,
+        x: ir.Value,
+        dim: int,
+        label: Label,
+        length: Size,
+        wanted: Callable[[Coordinates], tuple[Size, Size]],
+    ) -> ir.Value:
+        """Any range of a dimension that the resized `label` splits, from the ranks that hold it.
+
+        `length` is the dimension's global length. `wanted` gives each rank's start and stop, with
+        `0 <= start <= stop <= length`.
+        """
+
+        def overlap(holder: Coordinates, taker: Coordinates) -> tuple[Size, Size]:
+            first, count = self.extent(label, length, holder)
+            start, stop = (clamp(bound - first, 0, count) for bound in wanted(taker))
+            return start, stop - start
+
+        start, stop = wanted(self.me)
+        if not self.axes(label):
+            return self.b.Slice(x, [start], [stop], [dim])
+        return self.group(label).all_to_all(
+            x,
+            split_dim=dim,
+            send_start=lambda member: overlap(self.me, member)[0],
+            send_count=lambda member: overlap(self.me, member)[1],
+            concat_dim=dim,
+            receive_count=lambda member: overlap(member, self.me)[1],
+            total=stop - start,
+        )
+
+    def unless_empty(
+        self,
+        count: Size,
+        build: Callable[[], Sequence[ir.Value]],
+        empty: Callable[[Builder], Sequence[ir.Value]],
+    ) -> Sequence[ir.Value]:
+        """What `build` makes, or `empty` on a rank where `count` is 0. Neither may communicate."""
+        if self._never_zero(count):
+            return build()
+        outer = self.b
+
+        def build_inside(inner: Builder) -> Sequence[ir.Value]:
+            self.b = inner
+            results = build()
+            self.b = outer
+            return results
+
+        return outer.branch(outer.Greater(count, 0), build_inside, empty)
+
+    def _never_zero(self, count: Size) -> bool:
+        last = {str(self.me[axis]): size - 1 for axis, size in self.mesh.items()}
+        first = dict.fromkeys(last, 0)
+        # Shards only shrink along an axis, but a halo's length may also grow.
+        ends = (substitute(count, corner) for corner in (first, last))
+        return all(isinstance(end, int) and end > 0 for end in ends)
