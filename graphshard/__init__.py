@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from graphshard.errors import RunError as RunError
     from graphshard.format.unroll import unroll as unroll
     from graphshard.report.diff import diff as diff
+    from graphshard.rewriting import rewrite as rewrite
     from graphshard.sharding import Mesh as Mesh
     from graphshard.sharding import ShardingSpec as ShardingSpec
 
@@ -20,6 +21,7 @@ _HOMES = {
     "RunError": "errors",
     "ShardingSpec": "sharding",
     "diff": "report.diff",
+    "rewrite": "rewriting",
     "unroll": "format.unroll",
 }
 __all__ = list(_HOMES)

@@ -1,1 +1,1 @@
-"""The passes, one a file."""
+"""The passes, one a file. `graphshard.passes.pipeline` gives their order."""

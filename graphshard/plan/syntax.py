@@ -1,0 +1,106 @@
+"""A plan as users write it: `--mesh`, `--shard` and plan files."""
+
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from graphshard.errors import InputError
+from graphshard.format.files import PathLike
+from graphshard.sharding import Mesh
+
+MAX_PLAN_BYTES = 16 * 2**20
+CP_ATTENTION = ("gather", "all-to-all", "ring")
+_TABLES = ("mesh", "shard")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One NAME=SPEC."""
+
+    name: str
+    spec: str
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.spec}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    mesh: Mesh
+    entries: tuple[Entry, ...] = ()
+    cp_attention: str = "gather"
+
+
+def read_plan(
+    mesh: str | Mapping[str, int] | None,
+    shard: Mapping[str, str] | Iterable[str] | None,
+    file: PathLike | None,
+    cp_attention: str = "gather",
+) -> Plan | None:
+    """The plan of the flags and the file, if there is any. A flag replaces the file's own."""
+    if cp_attention.lower() not in CP_ATTENTION:
+        raise InputError(f"--cp-attention is {cp_attention!r}: use {', '.join(CP_ATTENTION)}")
+    tables = _read_file(Path(file)) if file is not None else {}
+    flags = list(_flag_entries(shard or ()))
+    replaced = {entry.name for entry in flags}
+    entries = [e for e in _file_entries(file, tables.get("shard", {})) if e.name not in replaced]
+    entries += flags
+    if mesh is not None:
+        return Plan(Mesh(mesh), tuple(entries), cp_attention.lower())
+    if "mesh" in tables:
+        try:
+            return Plan(Mesh(tables["mesh"]), tuple(entries), cp_attention.lower())
+        except InputError as error:
+            raise InputError(f"{file}: {error}") from None
+    if entries or file is not None:
+        raise InputError("the plan has no mesh: give --mesh, or a [mesh] table in the plan file")
+    return None
+
+
+def _flag_entries(shard: Mapping[str, str] | Iterable[str]) -> Iterator[Entry]:
+    if isinstance(shard, Mapping):
+        yield from (Entry(name, spec) for name, spec in shard.items())
+        return
+    for text in [shard] if isinstance(shard, str) else shard:
+        name, _, spec = text.rpartition("=")
+        if not name.strip() or not spec.strip():
+            raise InputError(f"bad --shard {text!r}: write NAME=SPEC, as in input_ids=dp,_")
+        yield Entry(name, spec)
+
+
+def _file_entries(
+    file: PathLike | None, table: dict[str, Any], prefix: str = ""
+) -> Iterator[Entry]:
+    for key, spec in table.items():
+        if isinstance(spec, dict):  # TOML reads an unquoted fc.weight as a table
+            yield from _file_entries(file, spec, f"{prefix}{key}.")
+        elif isinstance(spec, str):
+            yield Entry(prefix + key, spec)
+        else:
+            raise InputError(
+                f'{file}: the spec of {prefix + key!r} must be a string such as "dp,_"'
+            )
+
+
+def _read_file(path: Path) -> dict[str, dict[str, Any]]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_PLAN_BYTES + 1)
+        if len(text) > MAX_PLAN_BYTES:
+            raise InputError(f"the plan {path} is over the limit of {MAX_PLAN_BYTES >> 20} MB")
+        document = tomllib.loads(text)
+    except OSError as error:
+        raise InputError(f"cannot read the plan {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"the plan {path} is not UTF-8 text: save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"the plan {path} is not valid TOML: {error}") from None
+    tables = {}
+    for key, table in document.items():
+        if key.lower() not in _TABLES or not isinstance(table, dict) or key.lower() in tables:
+            allowed = ", ".join(f"[{name}]" for name in _TABLES)
+            raise InputError(f"the plan {path} has {key!r}, but takes one each of {allowed}")
+        tables[key.lower()] = table
+    return tables

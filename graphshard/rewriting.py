@@ -1,0 +1,140 @@
+"""`rewrite`: from a model and a plan to a sharded model."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from graphshard.errors import InputError
+from graphshard.format.files import PathLike, atomic, check_output, writing
+from graphshard.format.manifest import Manifest, Weight
+from graphshard.format.save import save_sharded
+from graphshard.format.weights import weight_files
+from graphshard.graph.load import load_model
+from graphshard.graph.program import Program
+from graphshard.passes.job import Job
+from graphshard.passes.pipeline import PASSES, snapshot, stored_weights
+from graphshard.plan.syntax import read_plan
+
+DEFAULT_MESH = "tp=2"
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """What `rewrite` wrote, and what the user should hear of."""
+
+    path: Path
+    manifest: Manifest
+    warnings: list[str]
+
+
+def rewrite(
+    source: PathLike,
+    output: PathLike,
+    *,
+    mesh: str | Mapping[str, int] | None = None,
+    shard: Mapping[str, str] | Iterable[str] | None = None,
+    plan: PathLike | None = None,
+    strict: bool = False,
+    cp_attention: str = "gather",
+    dims: Mapping[str, int] | None = None,
+    inputs: PathLike | None = None,
+    dump: PathLike | None = None,
+    progress: Progress | None = None,
+) -> Rewrite:
+    """Shard the model at `source` and write it to `output`, with its weight files beside it.
+
+    `mesh`, `shard` and the file `plan` make up the plan (docs/plans.md). `strict` makes a fallback
+    an error. `dims` or `inputs` give typical sizes for comparing costs; the result serves any.
+    `dump` is a folder for the graph after each pass. `progress` is called with a label, the work
+    done and the total.
+    """
+    progress = progress or (lambda label, done, total: None)
+    check_output(output, source)
+    chosen = read_plan(mesh, shard, plan, cp_attention)
+    model, data_files = load_model(source)
+    check_output(output, *data_files, *filter(None, [plan, inputs]))
+    warnings = [] if chosen else [f"no plan given: using {DEFAULT_MESH}"]
+    chosen = chosen or read_plan(DEFAULT_MESH, None, None, cp_attention)
+    assert chosen is not None
+
+    job = Job(Program(model), chosen, dims or {}, warnings)
+    run_passes(job, dump, progress)
+    if strict and job.fallbacks:
+        first, more = job.fallbacks[0], len(job.fallbacks) - 1
+        raise InputError(
+            f"--strict allows no fallback, but node {first.node!r} ({first.op}) is one: "
+            f"{first.reason}{f'; and {more} more' if more else ''}"
+        )
+    return Rewrite(Path(output), _save(job, Path(output), progress), job.warnings)
+
+
+def run_passes(job: Job, dump: PathLike | None = None, progress: Progress | None = None) -> None:
+    def write(number: int, name: str) -> None:
+        if dump is not None:
+            with writing(dump):
+                Path(dump).mkdir(parents=True, exist_ok=True)
+            with atomic(Path(dump, f"{number:02}_{name}.onnx")) as file:
+                file.write_bytes(snapshot(job).SerializeToString())
+
+    write(0, "load")
+    for number, make in enumerate(PASSES, start=1):
+        if progress:
+            progress(make.name, number - 1, len(PASSES))
+        make(job)(job.program.model)
+        write(number, make.name)
+
+
+def finish(job: Job) -> tuple[onnx.ModelProto, Manifest]:
+    """The SPMD graph and the manifest of a job that has been through all passes."""
+    origins = job.program.symbols.origins.items()
+    manifest = Manifest(
+        job.mesh,
+        job.inputs,
+        job.outputs,
+        [Weight(w.name or "", int(w.dtype or 0), job.spec(w)) for w in stored_weights(job)],
+        job.fallbacks,
+        {
+            name: (value.name or "", dim)
+            for name, (value, dim) in origins
+            if dim is not None and value.is_graph_input() and value.graph is job.program.graph
+        },
+        job.weight_bytes,
+        job.flops,
+    )
+    return snapshot(job), manifest
+
+
+def _save(job: Job, path: Path, progress: Progress) -> Manifest:
+    proto, manifest = finish(job)
+    total = sum(shard.length for file in weight_files(manifest) for shard in file.shards)
+    done = 0
+
+    def on_written(count: int) -> None:
+        nonlocal done
+        done += count
+        progress("write weights", done, total)
+
+    return save_sharded(path, proto, manifest, _ShardReader(job.program.graph), on_written)
+
+
+class _ShardReader:
+    """Holds one weight at a time, for all of its shards."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._graph = graph
+        self._name, self._array = "", np.empty(0)
+
+    def __call__(self, weight: Weight, rank: int) -> Iterator[bytes | memoryview]:
+        if weight.name != self._name:
+            tensor = self._graph.initializers[weight.name].const_value
+            assert tensor is not None
+            self._name, self._array = weight.name, tensor.numpy()
+        shard = np.ascontiguousarray(weight.spec.shard(self._array, rank))
+        dtype = ir.DataType(weight.dtype)
+        packed = dtype.bitwidth < 8
+        yield ir.Tensor(shard, dtype).tobytes() if packed else shard.reshape(-1).view(np.uint8).data

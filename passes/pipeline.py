@@ -1,0 +1,73 @@
+"""The order of the passes, and the graph after any of them."""
+
+import onnx
+import onnx_ir as ir
+
+from graphshard.format import ops
+from graphshard.graph.facts import values
+from graphshard.graph.publish import is_large, publish
+from graphshard.passes.annotate import Annotate
+from graphshard.passes.canonicalize import Canonicalize
+from graphshard.passes.choose_layouts import ChooseLayouts
+from graphshard.passes.find_dimensions import FindDimensions
+from graphshard.passes.fold_sizes import FoldSizes
+from graphshard.passes.infer_sizes import InferSizes
+from graphshard.passes.insert_reshards import InsertReshards
+from graphshard.passes.job import Job, Pass
+from graphshard.passes.localize import Localize
+from graphshard.passes.lower_collectives import LowerCollectives
+from graphshard.passes.place import Place
+from graphshard.passes.propagate import Propagate
+from graphshard.passes.schedule import Schedule
+from graphshard.passes.simplify import Simplify
+from graphshard.plan.dimensions import Dimension
+
+PASSES: tuple[type[Pass], ...] = (
+    Canonicalize,
+    InferSizes,
+    Simplify,
+    FoldSizes,
+    FindDimensions,
+    Annotate,
+    Propagate,
+    ChooseLayouts,
+    InsertReshards,
+    LowerCollectives,
+    Localize,
+    Schedule,
+    Place,
+)
+FACTORS = "graphshard.factors"
+NEEDS = "graphshard.needs"
+
+
+def stored_weights(job: Job) -> list[ir.Value]:
+    """The initializers that go to weight files."""
+    weights = job.program.graph.initializers.values()
+    return [w for w in weights if (is_large(w) or job.spec(w).splits) and not w.is_graph_input()]
+
+
+def snapshot(job: Job) -> onnx.ModelProto:
+    """The graph as it stands, with what the last pass decided in its metadata, and no weights."""
+    graph = job.program.graph
+    specs = job.specs if job.layouts else job.wishes.specs
+    notes: list[tuple[ir.Value | ir.Node, str, str]] = [
+        (value, ops.SPEC, str(spec)) for value, spec in specs.items() if spec.axes
+    ]
+    if not job.layouts:
+        numbers: dict[Dimension, int] = {}
+        for value in filter(job.dimensions.of, values(graph)):
+            dims = (
+                "".join(f"({f.size}#{numbers.setdefault(f, len(numbers))})" for f in factors) or "1"
+                for factors in job.dimensions.of(value)
+            )
+            notes.append((value, FACTORS, f"[{', '.join(dims)}]"))
+    for slot, need in job.needs.items() if not job.outputs else ():
+        if need != job.spec(slot.value):
+            notes.append((slot.node, f"{NEEDS}.{slot.position}", str(need)))
+    for holder, key, text in notes:
+        holder.metadata_props[key] = text
+    proto = publish(job.program, stored_weights(job))
+    for holder, key, _ in notes:
+        del holder.metadata_props[key]
+    return proto

@@ -1,0 +1,60 @@
+"""Spread wishes through the rules, forwards and backwards, until nothing changes.
+
+    w1: [4, 16:x]                              h:  [2, 16:x]
+    h = MatMul (a, w1)                   →     w2: [16:x, 4]
+    y = MatMul (h, w2)
+
+A wish only ever gains axes. Where two clash, the result's comes before the operands'.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from graphshard.passes.job import Pass
+from graphshard.rules.site import Kind, Site
+from graphshard.sharding import ShardingSpec
+
+
+class Propagate(Pass):
+    name = "propagate"
+
+    def run(self) -> None:
+        touching = defaultdict(list)
+        for site in self.job.sites:
+            for port in site.ports:
+                touching[port.value].append(site)
+        # Backwards first: what a result needs tells a mask's queries from its keys.
+        queue, queued = deque(reversed(self.job.sites)), set(self.job.sites)
+        while queue:
+            site = queue.popleft()
+            queued.remove(site)
+            for value in self._spread(site):
+                waiting = [other for other in dict.fromkeys(touching[value]) if other not in queued]
+                queue.extend(waiting)
+                queued.update(waiting)
+
+    def _spread(self, site: Site) -> Iterator[ir.Value]:
+        wishes = self.job.wishes
+        ports = [port for port in site.ports if port.value in wishes.specs]
+        if not ports:
+            return
+        layout = wishes.layouts.get(site) or ShardingSpec(self.job.mesh, tuple(site.sizes))
+        for port in ports:
+            splits = site.project(port, wishes.of(port.value))
+            layout = layout.merging(s for s in splits if site.kinds[s.dim] is Kind.FREE)
+        # Only an operand that is split already makes a node cross the mesh.
+        forwards = layout.merging(
+            split
+            for port in ports
+            for split in (site.project(port, wishes.of(port.value)) if port.slot else ())
+            if site.kinds[split.dim] is not Kind.WHOLE
+        )
+        for port in site.ports if forwards.splits else ():
+            if port.shape is not None and port.value not in wishes.pinned:
+                implied = site.lift(port, layout if port.slot else forwards)
+                old = wishes.of(port.value)
+                if (new := old.merging(implied.ordered_splits)) != old:
+                    wishes.specs[port.value] = new
+                    yield port.value
