@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from graphshard.format.unroll import unroll as unroll
     from graphshard.report.diff import diff as diff
     from graphshard.rewriting import rewrite as rewrite
+    from graphshard.runtime.launch import launch as launch
+    from graphshard.runtime.session import Session as Session
+    from graphshard.runtime.session import run as run
     from graphshard.sharding import Mesh as Mesh
     from graphshard.sharding import ShardingSpec as ShardingSpec
 
@@ -19,9 +22,12 @@ _HOMES = {
     "InputError": "errors",
     "Mesh": "sharding",
     "RunError": "errors",
+    "Session": "runtime.session",
     "ShardingSpec": "sharding",
     "diff": "report.diff",
     "rewrite": "rewriting",
+    "launch": "runtime.launch",
+    "run": "runtime.session",
     "unroll": "format.unroll",
 }
 __all__ = list(_HOMES)

@@ -1,1 +1,1 @@
-"""."""
+"""Runs sharded models on real ranks. See docs/runtime.md."""

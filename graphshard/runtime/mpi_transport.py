@@ -1,0 +1,95 @@
+"""The `mpi` transport. Importing it initializes MPI."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+
+from mpi4py import MPI
+
+from graphshard.runtime.transport import Group, PeerError, Tensor, Transport
+
+_POLLS_BETWEEN_CHECKS = 64
+_PATIENCE = 0.05  # seconds of spinning after which a rank between two calls starts to sleep
+_NAP = 0.001
+
+
+class MpiTransport(Transport):
+    def __init__(self) -> None:
+        # Communicators of its own keep graphshard's messages apart from a user's.
+        self._control = MPI.COMM_WORLD.Dup()
+        super().__init__(self._control.rank, self._control.size)
+        self._everyone = MpiGroup(self, self._control.Dup())
+        # MPI cannot cancel a collective, so its buffers must stay.
+        self._unfinished: list[object] = []
+
+    @property
+    def control(self) -> Group:
+        return MpiGroup(self, self._control, control=True)
+
+    @property
+    def everyone(self) -> Group:
+        return self._everyone
+
+    def _make_group(self, members: Sequence[int], number: int) -> Group:
+        return MpiGroup(self, self._everyone.comm.Split(members[0], members.index(self.rank)))
+
+    def sound_alarm(self) -> None:
+        for rank in range(self.size):
+            if rank != self.rank:
+                self._everyone.comm.Isend(b"", rank).Free()
+
+    def reset(self) -> None:
+        while self._everyone.comm.Iprobe():
+            self._everyone.comm.Recv(bytearray())
+        # Freed communicators lend their ids to new ones, which would then get stray messages.
+        super().reset()
+        self._everyone = MpiGroup(self, self._control.Dup())
+
+    def abort(self) -> None:
+        MPI.COMM_WORLD.Abort(1)
+
+    def wait(self, request: MPI.Request, *, control: bool) -> None:
+        start = time.monotonic()
+        try:
+            while True:
+                for _ in range(_POLLS_BETWEEN_CHECKS):
+                    if request.Test():
+                        return
+                    os.sched_yield()
+                waited = time.monotonic() - start
+                if waited > self.timeout:
+                    raise self.stalled()
+                if control and waited > _PATIENCE:
+                    time.sleep(_NAP)
+                if not control and self._everyone.comm.Iprobe():
+                    raise PeerError("another rank has failed")
+        except MPI.Exception as error:
+            raise PeerError(f"MPI has lost another rank: {error}") from None
+
+
+class MpiGroup(Group):
+    def __init__(self, transport: MpiTransport, comm: MPI.Comm, *, control: bool = False) -> None:
+        self.index, self.size = comm.rank, comm.size
+        self.comm = comm
+        self._transport = transport
+        self._control = control
+
+    def sum(self, source: Tensor, target: Tensor) -> None:
+        self._finish(self.comm.Iallreduce(source, target), source, target)
+
+    def all_gather(self, source: Tensor, target: Tensor, lengths: Sequence[int]) -> None:
+        self._finish(self.comm.Iallgatherv(source, [target, lengths]), source, target)
+
+    def all_to_all(
+        self, source: Tensor, sent: Sequence[int], target: Tensor, received: Sequence[int]
+    ) -> None:
+        self._finish(self.comm.Ialltoallv([source, sent], [target, received]), source, target)
+
+    def _finish(self, request: MPI.Request, *buffers: Tensor) -> None:
+        try:
+            self._transport.wait(request, control=self._control)
+        except BaseException:
+            self._transport._unfinished.append((request, buffers))
+            raise

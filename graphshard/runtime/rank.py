@@ -1,0 +1,73 @@
+"""One rank: its place in the mesh, its transport and its onnxruntime."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from graphshard.errors import InputError
+from graphshard.runtime import cores
+from graphshard.runtime.engine import Engine
+from graphshard.runtime.launcher import ONE_HOST_SETTINGS, Launcher
+from graphshard.runtime.options import Options
+from graphshard.runtime.providers import PROVIDERS
+from graphshard.runtime.transport import Group, Transport
+from graphshard.sharding import Mesh
+
+
+class Rank:
+    """All ranks make theirs together."""
+
+    def __init__(
+        self, mesh: Mesh, transport: Transport, options: Options, *, owns_process: bool
+    ) -> None:
+        self.mesh = mesh
+        self.transport = transport
+        self.number = transport.rank
+        self._members: dict[tuple[str, ...], tuple[int, ...]] = {}
+
+        host, own = os.uname().nodename, cores.available_cores()
+        places = self.share([host, own])
+        on_host = [theirs for other, theirs in places if other == host]
+        self.local_number = sum(other == host for other, _ in places[: self.number])
+        threads = options.threads or cores.default_threads(own, on_host)
+        provider = PROVIDERS[options.provider](self.local_number)
+        # The threads of gloo and of an accelerator's driver would crowd a pinned rank's cores.
+        if owns_process and (options.transport, options.provider) == ("mpi", "cpu"):
+            cores.pin(on_host, self.local_number, threads)
+        self.engine = Engine(provider, threads, owns_process=owns_process)
+
+    def group(self, axes: Sequence[str]) -> Group:
+        """This rank's group along `axes`. All ranks ask for new axes together."""
+        if (axes := tuple(axes)) not in self._members:
+            self._members[axes] = self.mesh.group(self.number, axes)
+        return self.transport.group((self.mesh, axes), self._members[axes])
+
+    def share(self, document: object) -> list[Any]:
+        """Every rank's JSON document."""
+        return self.transport.everyone.share(document)
+
+
+@cache
+def connect(launcher: Launcher, transport: str) -> Transport:
+    """This process's transport among the ranks of `launcher`."""
+    if transport == "torch":
+        from graphshard.runtime.torch_transport import TorchTransport
+
+        return TorchTransport(launcher, lambda: connect(launcher, "mpi"))
+    if launcher.on_one_host:
+        os.environ.update(ONE_HOST_SETTINGS | dict(os.environ))
+    from graphshard.runtime.mpi_transport import MpiTransport
+
+    mpi = MpiTransport()
+    if mpi.size != launcher.size:
+        advice = {
+            "torchrun": "use --transport torch",
+            "srun": "use `srun --mpi=pmi2`, or --transport torch with MASTER_ADDR and MASTER_PORT",
+        }.get(launcher.name, "use the mpiexec of mpi4py's MPI, or name yours in MPI4PY_LIBMPI")
+        raise InputError(
+            f"{launcher.name} started {launcher.size} ranks, but MPI sees {mpi.size}: {advice}"
+        )
+    return mpi

@@ -1,0 +1,240 @@
+"""Running a sharded model from Python."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import weakref
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from graphshard.errors import InputError
+from graphshard.format.files import PathLike, check_output
+from graphshard.format.sharded import ShardedModel
+from graphshard.runtime.arrays import read_arrays, write_arrays
+from graphshard.runtime.inference import Inference, identify
+from graphshard.runtime.launcher import find_launcher, is_writer
+from graphshard.runtime.options import Options
+from graphshard.runtime.ranks import Ranks, checking, open_ranks
+from graphshard.runtime.signature import Argument, Signature
+from graphshard.runtime.values import Array
+
+_SAMPLED_ELEMENTS = 1 << 14
+
+
+class Handle:
+    """An output that stayed on the ranks. Give it to a later `run`; dropping it frees it."""
+
+    def __init__(self, run: _Run, number: int, output: Argument, shape: Sequence[int] | None):
+        self.name = output.name
+        self.type = output.type
+        self.shape = None if shape is None else tuple(shape)
+        self._run = run
+        self._number = number
+        weakref.finalize(self, run.session._dropped.append, number)
+
+    def numpy(self) -> Any:
+        """The whole value, fetched from the ranks."""
+        session = self._run.session
+        with session._running:
+            with checking(session._options.transport):
+                session._check_handle(self)
+            return self._run.ranks.call("fetch", self._number)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return f"Handle({self.name!r}, {self.type}, shape={self.shape})"
+
+
+class _Run:
+    """Shared by the handles of one run, so that one message frees them all."""
+
+    def __init__(self, session: Session, ranks: Ranks) -> None:
+        self.session = session
+        self.ranks = ranks
+        weakref.finalize(self, session._free_dropped).atexit = False
+
+
+class Session:
+    """Runs a sharded model, where `onnxruntime.InferenceSession` would run the original.
+
+    It starts its own ranks. Under a launcher it joins those, and every rank makes the same calls.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        threads: int | None = None,
+        provider: str | None = None,
+        transport: str | None = None,
+        timeout: float | None = None,
+        hostfile: PathLike | None = None,
+    ) -> None:
+        """`threads` is per rank. `timeout` is the seconds that a rank waits for the others."""
+        with checking(transport):
+            self._options = Options.checked(
+                threads=threads,
+                provider=provider,
+                transport=transport,
+                timeout=timeout,
+                hostfile=hostfile,
+            )
+            model = ShardedModel.load(path)
+        self._path, self._mesh, self._identity = model.path, model.manifest.mesh, identify(model)
+        self._signature = Signature(model)
+        self._joined = find_launcher() is not None
+        self._running = threading.Lock()
+        self._numbers = itertools.count()
+        self._dropped = deque[int]()
+        self._closed = False
+        self._process = os.getpid()
+        self._ranks = self._open()
+
+    def get_inputs(self) -> list[Argument]:
+        return list(self._signature.inputs)
+
+    def get_outputs(self) -> list[Argument]:
+        return list(self._signature.outputs.values())
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        *,
+        keep: Iterable[str] = (),
+    ) -> list[Any]:
+        """The named outputs, or all. Those that `keep` matches stay on the ranks, as Handles."""
+        signature = self._signature
+        with self._running:
+            with checking(self._options.transport):
+                self._check_open()
+                names, to_keep = signature.select(output_names), signature.match(keep)
+                given, handles, sizes = _check_feed(signature, input_feed, self._check_handle)
+            if self._ranks.closed:  # a rank has died, or the last run was interrupted
+                self._ranks = self._open()
+            taken = {name: handle._number for name, handle in handles.items()}
+            kept = {name: next(self._numbers) for name in names if name in to_keep}
+            request = (given, taken, sizes, names, kept, self._take_dropped())
+            fingerprint = self._fingerprint(given, [names, taken, kept]) if self._joined else ""
+            try:
+                results = self._ranks.call("run", *request, fingerprint=fingerprint)
+            except InputError:
+                self._dropped.extend(kept.values())  # some ranks may have finished
+                raise
+        if kept:
+            run, shapes = _Run(self, self._ranks), dict(zip(names, results, strict=True))
+            made = {n: Handle(run, at, signature.outputs[n], shapes[n]) for n, at in kept.items()}
+            results = [made.get(name, shapes[name]) for name in names]
+        return list(results)
+
+    def close(self) -> None:
+        """End the ranks that this Session started, and free the model."""
+        self._closed = True
+        self._ranks.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open(self) -> Ranks:
+        return open_ranks(
+            Inference,
+            str(self._path),
+            self._identity,
+            mesh=self._mesh,
+            options=self._options,
+            fingerprint=self._identity,
+        )
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InputError("this Session is closed: open another")
+        if os.getpid() != self._process:
+            raise InputError("a Session cannot be used after a fork: open one in this process")
+
+    def _check_handle(self, handle: Handle) -> None:
+        self._check_open()
+        if handle._run.session is not self:
+            raise InputError(f"{handle} is another Session's: give its .numpy() instead")
+        if handle._run.ranks.closed:
+            raise InputError(f"{handle} was lost when its ranks ended: compute it again")
+
+    def _take_dropped(self) -> list[int]:
+        return [self._dropped.popleft() for _ in range(len(self._dropped))]
+
+    def _free_dropped(self) -> None:
+        # The collector may call this at any moment. During a run, the next one does the freeing.
+        if self._running.acquire(blocking=False):
+            try:
+                self._ranks.tell("drop", self._take_dropped())
+            finally:
+                self._running.release()
+
+    def _fingerprint(self, given: Mapping[str, Any], rest: object) -> str:
+        """Tells apart the calls of ranks that were fed different batches."""
+        arrays = sorted((name, v) for name, v in given.items() if isinstance(v, np.ndarray))
+        checksum = zlib.crc32(ascii((self._identity, rest)).encode())
+        for _, array in arrays:
+            if array.dtype != object:
+                sample = array.ravel()[:: array.size // _SAMPLED_ELEMENTS | 1]
+                checksum = zlib.crc32(sample.tobytes(), checksum)
+        shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in arrays)
+        return f"{shapes} (checksum {checksum:08x})"
+
+
+def run(
+    model: PathLike,
+    inputs: Mapping[str, Any] | PathLike,
+    outputs: PathLike | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Run a sharded model once, with the options of Session. Returns its outputs by name.
+
+    `inputs` may be, and `outputs` is, an .npz or .safetensors file. Only rank 0 writes.
+    """
+    with checking(options.get("transport")):
+        signature = Signature(ShardedModel.load(model))
+        feed = inputs if isinstance(inputs, Mapping) else read_arrays(inputs)
+        _check_feed(signature, feed)  # before the ranks take their time to load
+        if outputs is not None and is_writer():
+            check_output(outputs, model, *([] if isinstance(inputs, Mapping) else [inputs]))
+    with Session(model, **options) as session:
+        results = dict(zip(signature.outputs, session.run(list(signature.outputs), feed)))  # noqa: B905
+    if outputs is not None and is_writer():
+        write_arrays(Path(outputs), results)
+    return results
+
+
+def _check_feed(
+    signature: Signature,
+    feed: Mapping[str, Any],
+    check_handle: Callable[[Handle], None] = lambda handle: None,
+) -> tuple[dict[str, Array], dict[str, Handle], dict[str, int]]:
+    """The arrays, the handles, and the sizes that they give the model's symbols."""
+    if not isinstance(feed, Mapping):
+        raise InputError(f"give the inputs as a dict by name, not as a {type(feed).__name__}")
+    signature.check_names(feed)
+    handles = {name: item for name, item in sorted(feed.items()) if isinstance(item, Handle)}
+    given = signature.convert({name: feed[name] for name in feed if name not in handles})
+    given = {name: item for name, item in given.items() if name not in handles}
+    shapes = {name: item.shape for name, item in given.items() if isinstance(item, np.ndarray)}
+    for name, handle in handles.items():
+        check_handle(handle)
+        signature.check_type(name, handle.type)
+        if handle.shape is not None:
+            shapes[name] = handle.shape
+    return given, handles, signature.check_shapes(shapes)

@@ -1,0 +1,109 @@
+"""What passes between the steps of a program, and how it enters and leaves onnxruntime."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+# The public wrappers add more time to each call than a small collective takes.
+from onnxruntime.capi import _pybind_state
+
+capi = _pybind_state
+
+Array: TypeAlias = NDArray[Any]
+# Numbers in host memory are a C-contiguous Array, and an empty optional is None. All else
+# (accelerator memory, strings, sequences, packed integers) stays a `capi.OrtValue`.
+Value: TypeAlias = Any
+
+_TYPES = onnx.TensorProto
+_NUMPY_OWN = {
+    *(_TYPES.BOOL, _TYPES.FLOAT16, _TYPES.FLOAT, _TYPES.DOUBLE),
+    *(getattr(_TYPES, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)),
+}
+_ML_DTYPES = {_TYPES.BFLOAT16, *(code for name, code in _TYPES.DataType.items() if "T8E" in name)}
+# The element types that have the same bytes in numpy and in onnxruntime.
+DTYPES: dict[int, np.dtype[Any]] = {
+    code: onnx.helper.tensor_dtype_to_np_dtype(code) for code in _NUMPY_OWN | _ML_DTYPES
+}
+ELEMENT_TYPES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+def is_numeric(value: Value) -> bool:
+    """Whether `value` is a tensor of one of DTYPES, in any memory."""
+    if isinstance(value, np.ndarray):
+        return value.dtype in ELEMENT_TYPES
+    return isinstance(value, capi.OrtValue) and value.is_tensor() and value.element_type() in DTYPES
+
+
+def shape_of(value: Value) -> tuple[int, ...]:
+    return tuple(value.shape if isinstance(value, np.ndarray) else value.shape())
+
+
+def borrow(array: Array) -> Value:
+    """An OrtValue on the memory of `array`, which must outlive it."""
+    return capi.OrtValue.ortvalue_from_numpy_with_onnx_type(array, ELEMENT_TYPES[array.dtype])
+
+
+def to_host(value: Value) -> Array:
+    """A numeric tensor as an array. Copies only from an accelerator."""
+    if isinstance(value, np.ndarray):
+        return value
+    if (code := value.element_type()) in _NUMPY_OWN:
+        own: Array = value.numpy()
+        return own
+    if value.device_name().lower() == "cpu" and value.data_ptr():
+        return np.asarray(_Bytes(value)).view(DTYPES[code]).reshape(value.shape())
+    array = np.empty(value.shape(), DTYPES[code])
+    if array.size:
+        capi.copy_tensors([value], [borrow(array)], None)
+    return array
+
+
+def read_only(value: Value) -> Value:
+    """`value`, marked as one that must be copied before a user gets it."""
+    if isinstance(value, np.ndarray):
+        value = value.view()
+        value.flags.writeable = False
+    return value
+
+
+def type_name(kind: onnx.TypeProto) -> str:
+    """A type as onnxruntime spells it, such as `seq(tensor(float))`."""
+    match kind.WhichOneof("value"):
+        case "sequence_type":
+            return f"seq({type_name(kind.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({type_name(kind.optional_type.elem_type)})"
+        case "map_type":
+            key = _TYPES.DataType.Name(kind.map_type.key_type).lower()
+            return f"map({key},{type_name(kind.map_type.value_type)})"
+    return f"tensor({_TYPES.DataType.Name(kind.tensor_type.elem_type).lower()})"
+
+
+def parse_type(name: str) -> onnx.TypeProto:
+    """The reverse of `type_name`."""
+    kind, inner = name.removesuffix(")").split("(", 1)
+    match kind:
+        case "seq":
+            return onnx.helper.make_sequence_type_proto(parse_type(inner))
+        case "optional":
+            return onnx.helper.make_optional_type_proto(parse_type(inner))
+        case "map":
+            key, item = inner.split(",", 1)
+            code = _TYPES.DataType.Value(key.upper())
+            return onnx.helper.make_map_type_proto(code, parse_type(item))
+    return onnx.helper.make_tensor_type_proto(_TYPES.DataType.Value(inner.upper()), None)
+
+
+class _Bytes:
+    """Shows numpy the memory of an OrtValue, and keeps it alive."""
+
+    def __init__(self, value: Value) -> None:
+        self._owner = value
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (value.tensor_size_in_bytes(),),
+            "data": (value.data_ptr(), False),
+        }

@@ -1,0 +1,82 @@
+"""Objects that the tests put on ranks."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import onnx
+
+from graphshard import InputError
+from graphshard.format import ops
+from graphshard.runtime import collectives
+from graphshard.runtime.executor import Executor
+from graphshard.runtime.values import to_host
+
+
+class Probe:
+    def __init__(self, rank):
+        self.rank = rank
+
+    def collective(self, op, axes, attributes, inputs_by_rank, results=1, torch_tensors=False):
+        """Run one node. Returns each rank's results, as shapes and bytes."""
+        inputs = inputs_by_rank[self.rank.number]
+        if torch_tensors:
+            values = self._on_torch_tensors(op, axes, attributes, inputs, results)
+        else:
+            feeds = {f"in{index}": array for index, array in enumerate(inputs)}
+            values = self._executor(op, axes, attributes, feeds, results).run(feeds)
+        return self.rank.share([[v.dtype.name, v.shape, v.tobytes().hex()] for v in values])
+
+    def _executor(self, op, axes, attributes, feeds, results=1):
+        outputs = [f"out{index}" for index in range(results)]
+        node = onnx.helper.make_node(op, feeds, outputs, domain=ops.DOMAIN, axes=axes, **attributes)
+        infos = [[onnx.ValueInfoProto(name=name) for name in names] for names in (feeds, outputs)]
+        return Executor(self.rank, onnx.ModelProto(), onnx.helper.make_graph([node], "one", *infos))
+
+    def _on_torch_tensors(self, op, axes, attributes, inputs, results):
+        """The path of CUDA memory, on torch's CPU device."""
+        import torch
+
+        from graphshard.runtime.torch_transport import TorchMemory
+
+        memory = TorchMemory(torch.device("cpu"))
+        data = [memory.borrow(array) for array in inputs[:results]]
+        data = [memory.borrow(value) for value in memory.hand_over(data)]
+        sizes = [array.tolist() for array in inputs[results:]]
+        found = collectives._OPS[op](self.rank.group(axes), *data, *sizes, **attributes)
+        return [to_host(value) for value in memory.hand_over(found)]
+
+    def large(self, op, elements):
+        """Move `elements` float32 values from rank 0. Returns each rank's first and last."""
+        group, first = self.rank.group(list(self.rank.mesh)), self.rank.number == 0
+        x = np.full(elements if first or op == "AllReduce" else 0, self.rank.number + 1, np.float32)
+        x[-1:] = 7
+        if op == "AllReduce":
+            (y,) = collectives.all_reduce(group, x)
+        elif op == "AllGather":
+            (y,) = collectives.all_gather(group, x, [elements, 0], dim=0)
+        else:
+            (y,) = collectives.permute(group, x, [0 if first else elements], sources=[1, 0])
+        return self.rank.share([len(y), y[:1].tolist(), y[-1:].tolist(), float(y.sum(dtype="f8"))])
+
+    def total(self, axes, culprit=None, misdeed=None):
+        """An AllReduce of the ranks' numbers, before which `culprit` does something else."""
+        x = np.array([self.rank.number], np.float32)
+        executor = self._executor("AllReduce", axes, {"reduction": "sum"}, {"x": x})
+        if self.rank.number == culprit:
+            if misdeed == "refuses":
+                raise InputError("no such id")
+            if misdeed == "dies":
+                print("last words", flush=True)
+                os.kill(os.getpid(), signal.SIGKILL)
+            if misdeed == "stalls":
+                time.sleep(600)
+            raise ZeroDivisionError("oops")
+        return executor.run({"x": x})[0]
+
+    def echo(self, message):
+        return message
+
+    def processes(self):
+        return self.rank.share([os.getpid(), os.getppid()])
