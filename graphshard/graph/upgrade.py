@@ -4,6 +4,7 @@ ONNX's version converter would copy every weight, drop metadata, and refuse cont
 """
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from graphshard.errors import InputError
@@ -35,13 +36,19 @@ def upgrade(program: Program) -> None:
     if "ai.onnx" in opsets:
         opsets[""] = opsets.pop("ai.onnx")
     old = opsets.get("", OPSET)
-    if old < OLDEST_OPSET:
-        raise InputError(f"the model has opset {old}, and the oldest supported is {OLDEST_OPSET}")
     opsets[""] = max(old, OPSET)
     for node in list(program.graph.all_nodes()) if old < OPSET else ():
         if not node.domain:
+            _refuse_ancient(node, old)
             _move_attributes(program, node, old)
             _keep_meaning(program, node, old)
+
+
+def _refuse_ancient(node: ir.Node, old: int) -> None:
+    if old >= OLDEST_OPSET or not onnx.defs.has(node.op_type, OLDEST_OPSET):
+        return
+    if onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version > old:
+        raise InputError(f"the model has opset {old}: export it at opset {OLDEST_OPSET} or later")
 
 
 def _move_attributes(program: Program, node: ir.Node, old: int) -> None:
