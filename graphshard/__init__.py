@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from graphshard.errors import RunError as RunError
     from graphshard.format.unroll import unroll as unroll
     from graphshard.report.diff import diff as diff
+    from graphshard.report.explain import explain as explain
+    from graphshard.report.verify import verify as verify
     from graphshard.rewriting import rewrite as rewrite
     from graphshard.runtime.launch import launch as launch
     from graphshard.runtime.session import Session as Session
@@ -25,10 +27,12 @@ _HOMES = {
     "Session": "runtime.session",
     "ShardingSpec": "sharding",
     "diff": "report.diff",
+    "explain": "report.explain",
     "rewrite": "rewriting",
     "launch": "runtime.launch",
     "run": "runtime.session",
     "unroll": "format.unroll",
+    "verify": "report.verify",
 }
 __all__ = list(_HOMES)
 

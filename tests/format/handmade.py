@@ -2,11 +2,11 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 
 from graphshard.format.manifest import Boundary, Manifest, Weight
 from graphshard.format.save import save_sharded
 from graphshard.sharding import Mesh, ShardingSpec
+from tests import harness
 
 HEADER = '<ir_version: 10, opset_import: ["": 18, "ai.graphshard": 1]>\n'
 WEIGHTS = {
@@ -28,10 +28,7 @@ def parse(text):
 
 
 def run_stock(model, **feed):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    return onnxruntime.InferenceSession(source, options).run(None, feed)
+    return list(harness.run_stock(model, feed).values())
 
 
 def save_linear(path, scale=1, **options):

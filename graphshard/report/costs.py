@@ -1,0 +1,90 @@
+"""What each rank holds and computes, from the shapes and metadata of the SPMD graph."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import reduce
+
+import numpy as np
+import onnx
+
+from graphshard.format import ops
+from graphshard.format.manifest import Manifest
+from graphshard.format.weights import bits
+from graphshard.report.ranks import ByRank, RankSizes, same
+from graphshard.sharding.size import Shape, Size, parse
+
+
+class Costs:
+    """Costs on every rank. A size that depends on data counts as 0, and a loop's body once."""
+
+    def __init__(self, graph: onnx.GraphProto, manifest: Manifest, sizes: RankSizes) -> None:
+        self.sizes = sizes
+        self.values = {
+            value.name: value
+            for part in ops.graphs(graph)
+            for value in (*part.output, *part.value_info, *part.input)
+        }
+        self.weights = {weight.name for weight in manifest.weights}
+        # The model's own inputs and outputs keep their declared shapes, which may be free text.
+        ends = *manifest.inputs, *manifest.outputs
+        self.shapes = {end.name: end.spec.shape for end in ends if end.spec}
+        self._bytes: dict[tuple[int, Shape], ByRank] = {}
+
+    def tensor_bytes(self, dtype: int, shape: Shape) -> ByRank:
+        if (dtype, shape) not in self._bytes:
+            dims = (np.maximum(self.sizes(size), 0) for size in shape)
+            self._bytes[dtype, shape] = -(-math.prod(dims, start=same(bits(dtype))) // 8)
+        return self._bytes[dtype, shape]
+
+    def value_bytes(self, name: str) -> ByRank:
+        tensor = self.values.get(name, onnx.ValueInfoProto()).type.tensor_type
+        if not (tensor.elem_type and tensor.HasField("shape")):
+            return same(0)
+        shape = self.shapes.get(name) or tuple(map(_size, tensor.shape.dim))
+        return self.tensor_bytes(tensor.elem_type, shape)
+
+    def flops(self, graph: onnx.GraphProto) -> ByRank:
+        """The work of a graph, taking the dearer branch of each If."""
+        total = same(0)
+        for node in graph.node:
+            if text := ops.metadata(node).get(ops.FLOPS):
+                total = total + self.sizes(parse(text))
+            if inner := list(map(self.flops, ops.subgraphs(node))):
+                total = total + _largest(inner)
+        return total
+
+    def peak_bytes(self, graph: onnx.GraphProto) -> ByRank:
+        """The most bytes of live values, each held from its node until its last use."""
+        inputs = [value.name for value in graph.input if value.name not in self.weights]
+        last_step = dict.fromkeys(inputs, 0)
+        for step, node in enumerate(graph.node):
+            read = (name for inner in ops.walk([node]) for name in inner.input if name in last_step)
+            last_step.update(dict.fromkeys([*read, *node.output], step))
+        for value in graph.output:
+            last_step.pop(value.name, None)
+        freed = defaultdict(list)
+        for name, step in last_step.items():
+            freed[step].append(name)
+
+        live = peak = self._total(inputs)
+        for step, node in enumerate(graph.node):
+            inner = [live + self.peak_bytes(body) for body in ops.subgraphs(node)]
+            live = live + self._total(node.output)
+            peak = _largest([peak, live, *inner])
+            live = live - self._total(freed[step])
+        return peak
+
+    def _total(self, names: Iterable[str]) -> ByRank:
+        return sum(map(self.value_bytes, names), same(0))
+
+
+def _largest(amounts: Iterable[ByRank]) -> ByRank:
+    return reduce(lambda a, b: np.maximum(a, b), amounts)
+
+
+def _size(dim: onnx.TensorShapeProto.Dimension) -> Size:
+    try:
+        return parse(dim.dim_param) if dim.dim_param else dim.dim_value
+    except ValueError:
+        return 0

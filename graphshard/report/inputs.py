@@ -1,0 +1,183 @@
+"""The sizes of a model's inputs, as the user gives them, and seeded inputs of those sizes."""
+
+import itertools
+import math
+import operator
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from graphshard.errors import InputError
+from graphshard.format import ops
+from graphshard.format.files import PathLike
+from graphshard.format.sharded import ShardedModel
+from graphshard.runtime.arrays import read_arrays
+from graphshard.sharding.size import Shape, Size, evaluate, parse, symbol, symbols
+from graphshard.sharding.spec import COORDINATE_PREFIX
+
+Arrays = dict[str, NDArray[Any]]
+Inputs = PathLike | Mapping[str, NDArray[Any]]
+
+DEFAULT_SIZE = 16
+MAX_MADE_ELEMENTS = 1 << 31
+# For each op that looks ids up: the position of the ids, and of their table.
+_LOOKUPS = {
+    "Gather": [(1, 0)],
+    "GatherBlockQuantized": [(1, 0)],
+    "EmbedLayerNormalization": [(0, 2), (1, 4), (8, 3)],
+}
+_KEEPS_IDS = {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
+
+
+def as_arrays(inputs: Inputs) -> Arrays:
+    return dict(inputs) if isinstance(inputs, Mapping) else read_arrays(inputs)
+
+
+def given_sizes(
+    model: ShardedModel, dims: Mapping[str, int] | None, inputs: Inputs | None
+) -> dict[str, int]:
+    """The manifest's symbols, as far as `inputs` and, above them, `dims` give their sizes."""
+    weights = {weight.name for weight in model.manifest.weights}
+    values = [value for value in model.proto.graph.input if value.name not in weights]
+    return _sizes(values, model.manifest.symbols, dims, inputs)
+
+
+def declared_sizes(
+    graph: onnx.GraphProto, dims: Mapping[str, int] | None, inputs: Inputs | None
+) -> dict[str, int]:
+    """The same for the named dimensions of a plain model's inputs."""
+    places = {
+        dim.dim_param: (value.name, at)
+        for value in reversed(graph.input)
+        for at, dim in enumerate(value.type.tensor_type.shape.dim)
+        if dim.dim_param
+    }
+    return _sizes(graph.input, places, dims, inputs)
+
+
+def _sizes(
+    values: Iterable[onnx.ValueInfoProto],
+    places: Mapping[str, tuple[str, int]],
+    dims: Mapping[str, int] | None,
+    inputs: Inputs | None,
+) -> dict[str, int]:
+    declared = {
+        value.name: [dim.dim_param for dim in value.type.tensor_type.shape.dim]
+        for value in values
+        if not value.name.startswith(COORDINATE_PREFIX)
+    }
+    spelled = {name: declared[source][at : at + 1] for name, (source, at) in places.items()}
+    names = {*itertools.chain(*declared.values()), *(n for n in places if not any(spelled[n]))}
+    dims = _checked_dims(dims, sorted(names - {""}), places)
+    shapes = {name: np.shape(array) for name, array in as_arrays(inputs or {}).items()}
+    for name, shape in shapes.items():
+        if name not in declared:
+            raise InputError(f"the model has no input {name!r}: it has {', '.join(declared)}")
+        if declared[name] and len(shape) != (rank := len(declared[name])):
+            raise InputError(f"input {name!r} has {len(shape)} dimensions, not {rank}")
+    found = {}
+    for name, (source, at) in places.items():
+        if at < len(shapes.get(source, ())):
+            found[name] = shapes[source][at]
+        for spelling in dims.keys() & {name, *spelled[name]}:
+            found[name] = dims[spelling]
+    return found
+
+
+def _checked_dims(
+    dims: Mapping[str, int] | None, names: list[str], aliases: Container[str]
+) -> dict[str, int]:
+    for name, size in (dims or {}).items():
+        if name not in names and name not in aliases:
+            choices = f"choose from {', '.join(names)}" if names else "its sizes are all fixed"
+            raise InputError(f"the model has no dynamic dimension {name!r}: {choices}")
+        if not hasattr(size, "__index__") or size < 0:
+            raise InputError(f"dimension {name!r} has size {size!r}: give a whole number from 0 up")
+    return {name: operator.index(size) for name, size in (dims or {}).items()}
+
+
+def made_inputs(
+    graph: onnx.GraphProto, given: Mapping[str, int], batch: int, inferred: Mapping[str, Shape]
+) -> Iterator[Arrays]:
+    """Seeded inputs for a plain model, and others in case the model rejects the first.
+
+    `inferred` shapes, which say how sizes are tied, outrank the declared ones.
+    Floats are normal. Integers that index a table lie within it. Other integers and bools are
+    ones; where they are matrices, rows end in zeros as a padding mask's do.
+    """
+    defaults = {tensor.name for tensor in graph.initializer}
+    values = [value for value in graph.input if value.name not in defaults]
+    shapes = {value.name: inferred.get(value.name) or _declared_shape(value) for value in values}
+    dtypes = {value.name: _dtype(value) for value in values}
+
+    def symbols_of(names: Iterable[str], stop: int | None = None) -> set[str]:
+        return {each for name in names for size in shapes[name][:stop] for each in symbols(size)}
+
+    sizes = dict.fromkeys(symbols_of(shapes, 1), batch) | dict(given)
+    # A mask's length is that of the new tokens and the cache together: true of an empty cache.
+    discrete = [name for name in shapes if dtypes[name].kind in "iub"]
+    caches = symbols_of(shapes) - symbols_of(discrete) - sizes.keys() if discrete else set()
+    rows = _table_rows(graph)
+    for choice in [sizes, sizes | dict.fromkeys(caches, 0)][: 1 + bool(caches)]:
+        random = np.random.default_rng(0)
+        arrays = {}
+        for name, shape in shapes.items():
+            lengths = [max(evaluate(size, choice, DEFAULT_SIZE), 0) for size in shape]
+            if math.prod(lengths) > MAX_MADE_ELEMENTS:
+                raise InputError(f"input {name!r} of shape {lengths} is too large: lower --dim")
+            arrays[name] = _array(random, lengths, dtypes[name], rows.get(name))
+        yield arrays
+
+
+def _declared_shape(value: onnx.ValueInfoProto) -> Shape:
+    def size(at: int, dim: onnx.TensorShapeProto.Dimension) -> Size:
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            return dim.dim_value
+        try:
+            return parse(dim.dim_param)
+        except ValueError:
+            return symbol(dim.dim_param or f"dim_{at}")
+
+    return tuple(itertools.starmap(size, enumerate(value.type.tensor_type.shape.dim)))
+
+
+def _dtype(value: onnx.ValueInfoProto) -> np.dtype[Any]:
+    tensor = value.type.tensor_type
+    if not tensor.HasField("shape") or tensor.elem_type == onnx.TensorProto.STRING:
+        raise InputError(f"cannot make up the input {value.name!r}: give --inputs")
+    return onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+
+
+def _array(
+    random: np.random.Generator, shape: list[int], dtype: np.dtype[Any], rows: int | None
+) -> NDArray[Any]:
+    if dtype.kind not in "iub":
+        return np.asarray(random.standard_normal(shape), dtype)
+    if rows and dtype.kind != "b":
+        return np.asarray(random.integers(min(rows, np.iinfo(dtype).max), size=shape), dtype)
+    array = np.ones(shape, dtype)
+    if len(shape) == 2:
+        for row in range(1, shape[0]):
+            array[row, max(shape[1] - row, 1) :] = 0
+    return array
+
+
+def _table_rows(graph: onnx.GraphProto) -> dict[str, int]:
+    """For each value that ends up as ids, the length of the shortest table that they index."""
+    tables = {tensor.name: tensor.dims for part in ops.graphs(graph) for tensor in part.initializer}
+    rows: dict[str, int] = {}
+
+    def bound(name: str, length: int) -> None:
+        rows[name] = min(length, rows.get(name, length))
+
+    for node in reversed(list(ops.walk(graph.node))):
+        if node.op_type in _KEEPS_IDS and node.output[0] in rows:
+            bound(node.input[0], rows[node.output[0]])
+        axis = next((each.i for each in node.attribute if each.name in ("axis", "gather_axis")), 0)
+        for ids, table in _LOOKUPS.get(node.op_type, []):
+            if ids < len(node.input) and table < len(node.input) and node.input[table] in tables:
+                bound(node.input[ids], tables[node.input[table]][axis])
+    return rows

@@ -1,0 +1,123 @@
+"""Finding the first value that a sharded model gets wrong, by way of its unrolled form."""
+
+import ast
+import math
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from graphshard.format import ops
+from graphshard.format.files import read_model
+from graphshard.format.sharded import ShardedModel
+from graphshard.format.unroll import rank_prefixes, unroll_stored
+from graphshard.report.compare import Comparison, Tolerance, compare, largest
+from graphshard.report.inputs import Arrays, given_sizes
+from graphshard.report.stock import Stock
+from graphshard.sharding import Mesh, ShardingSpec
+from graphshard.sharding.size import evaluate, parse, symbols
+
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "sum": np.sum,
+    "max": np.max,
+    "min": np.min,
+    "prod": np.prod,
+}
+
+
+def first_difference(
+    source: Path,
+    sharded: ShardedModel,
+    inputs: Arrays,
+    wrong: Collection[str],
+    tolerance: Tolerance,
+) -> Comparison | None:
+    """The earliest value of the main graph that differs, among those that feed `wrong`."""
+    model, graph, mesh = read_model(source), sharded.proto.graph, sharded.manifest.mesh
+    computed = {name for node in graph.node for name in node.output if name}
+    producers = {
+        n: node for node in _feeding(model.graph, wrong) for n in node.output if n in computed
+    }
+    prefixes = rank_prefixes(graph, mesh)
+    expected = Stock.exposing(source, model, producers).run(inputs)
+    copies = [prefix + name for name in producers for prefix in prefixes]
+    actual = Stock.exposing(sharded.path, unroll_stored(sharded), copies).run(inputs)
+
+    specs = {value.name: ops.metadata(value).get(ops.SPEC) for value in graph.value_info}
+    sizes = given_sizes(sharded, None, inputs)
+    for name, node in producers.items():
+        if not isinstance(whole := expected[name], np.ndarray):
+            continue
+        text = specs.get(name)
+        spec = read_spec(text, mesh, sizes) if text else ShardingSpec(mesh, whole.shape)
+        if spec is None or spec.shape != whole.shape:
+            continue  # its size depends on data
+        shards = [actual[prefix + name] for prefix in prefixes]
+        for result in _compare_ranks(shards, whole, spec, tolerance):
+            if result.problem:
+                return replace(result, name=f"{name!r} (of {node.op_type}) {result.name}")
+    return None
+
+
+def _feeding(graph: onnx.GraphProto, outputs: Collection[str]) -> list[onnx.NodeProto]:
+    needed, nodes = set(outputs), []
+    for node in reversed(graph.node):
+        if needed.intersection(node.output):
+            needed.update(name for inner in ops.walk([node]) for name in inner.input if name)
+            nodes.append(node)
+    return nodes[::-1]
+
+
+def _compare_ranks(
+    shards: Sequence[NDArray[Any]],
+    whole: NDArray[Any],
+    spec: ShardingSpec,
+    tolerance: Tolerance,
+) -> Iterator[Comparison]:
+    if whole.dtype.kind == "f":  # a shard is held to the scale of the whole
+        tolerance = Tolerance(0, tolerance.atol + tolerance.rtol * largest(whole))
+    for first, *others in spec.mesh.groups(sorted(spec.partial)):
+        shard = shards[first]
+        if others:
+            parts = [shard, *(shards[rank] for rank in others)]
+            shard = np.asarray(_REDUCTIONS[spec.reduction](parts, axis=0), shard.dtype)
+        where = f"on ranks {[first, *others]}" if others else f"on rank {first}"
+        yield compare(where, shard, spec.shard(whole, first), tolerance)
+
+
+def read_spec(text: str, mesh: Mesh, sizes: Mapping[str, int]) -> ShardingSpec | None:
+    """The spec that prints as `text`, at the given sizes; None if it has other symbols.
+
+    >>> print(read_spec("[n:a, (3)(2*n:b)] partial max over c", Mesh("a=2,b=2,c=2"), {"n": 5}))
+    [5:a, (3)(10:b)] partial max over c
+    """
+    dims, _, partial = text.partition(" partial ")
+    # As Python, "(3)(n:b)" reads "(3)@(n|'b')".
+    python = re.sub(r":([\w+]+)", r"|'\1'", dims).replace(")(", ")@(")
+
+    def factors(node: ast.expr) -> list[tuple[int, list[str]]]:
+        match node:
+            case ast.BinOp(left, ast.MatMult(), right):
+                return factors(left) + factors(right)
+            case ast.BinOp(left, ast.BitOr(), ast.Constant(str(axes))):
+                return [(factors(left)[0][0], axes.split("+"))]
+        size = parse(ast.unparse(node))
+        return [(evaluate(size, sizes, 0) if symbols(size) <= sizes.keys() else -1, [])]
+
+    listed = ast.parse(python, mode="eval").body
+    assert isinstance(listed, ast.List)
+    shape = list(map(factors, listed.elts))
+    if any(size < 0 for dim in shape for size, _ in dim):
+        return None
+    spec = ShardingSpec(mesh, tuple(math.prod(size for size, _ in dim) for dim in shape))
+    for at, dim in enumerate(shape):
+        outer = 1
+        for size, axes in dim:
+            spec, outer = spec.split(at, axes, outer=outer, units=size), outer * size
+    reduction, _, axes_text = partial.partition(" over ")
+    return spec.as_partial(axes_text.split("+"), reduction) if partial else spec
