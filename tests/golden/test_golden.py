@@ -1,0 +1,22 @@
+"""Each PASS/NAME.onnxtxt against PASS/NAME.diff. `make golden` rewrites the diffs."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from graphshard.passes.pipeline import PASSES
+from graphshard.testing import assert_golden
+
+GRAPHS = sorted(Path(__file__).parent.glob("*/*.onnxtxt"))
+
+
+@pytest.mark.parametrize("graph", GRAPHS, ids=lambda graph: f"{graph.parent.name}/{graph.stem}")
+def test_golden(graph):
+    header = dict(re.findall(r"^# (\w+): (.*)$", graph.read_text(encoding="utf-8"), re.MULTILINE))
+    lists = {key: header[key].split() for key in header.keys() & {"shard", "weights"}}
+    assert_golden(graph, graph.parent.name, expected=graph.with_suffix(".diff"), **header | lists)
+
+
+def test_every_pass_has_a_graph():
+    assert {graph.parent.name for graph in GRAPHS} == {each.name for each in PASSES}
