@@ -1,0 +1,62 @@
+"""Commands that write a model."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import graphshard
+from graphshard.cli import options
+from graphshard.cli.console import complain, progress, show
+
+
+def rewrite(
+    source: options.Source,
+    output: Annotated[Path, Argument(metavar="OUT", help="The sharded model to write.")],
+    mesh: options.MeshOption = None,
+    shard: options.ShardOption = None,
+    plan: options.PlanOption = None,
+    strict: options.StrictOption = False,
+    cp_attention: options.AttentionOption = "gather",
+    dim: options.DimOption = None,
+    inputs: options.SizesOption = None,
+    dump: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the graph after each pass.")
+    ] = None,
+) -> None:
+    """Shard a model over a mesh."""
+    from graphshard.format.files import read_model
+    from graphshard.report.inputs import declared_sizes
+    from graphshard.report.text import summary
+
+    dims = options.parse_dims(dim)
+    with progress("loading") as update:
+        if dims or inputs:  # the summary would refuse bad ones too, but only once OUT is replaced
+            dims = declared_sizes(read_model(source).graph, dims, inputs)
+        result = graphshard.rewrite(
+            source,
+            output,
+            mesh=",".join(mesh) if mesh else None,
+            shard=shard,
+            plan=plan,
+            strict=strict,
+            cp_attention=cp_attention,
+            dims=dims,
+            inputs=inputs,
+            dump=dump,
+            progress=update,
+        )
+        report = graphshard.explain(result.path, dims=dims, inputs=inputs)
+    for warning in result.warnings:
+        complain(f"warning: {warning}")
+    show(f"wrote {output}\n{summary(report)}")
+
+
+def unroll(
+    sharded: options.Sharded,
+    plain: Annotated[Path, Argument(metavar="PLAIN", help="The standard model to write.")],
+) -> None:
+    """Write every rank's work as one standard ONNX model."""
+    with progress("unrolling"):
+        graphshard.unroll(sharded, plain)
+    show(f"wrote {plain}")
