@@ -69,6 +69,10 @@ class Window(NamedTuple):
     after: Size
     outputs: Size
 
+    def span(self, count: Size) -> Size:
+        """The length that `count` adjacent outputs read."""
+        return count * self.stride + (self.reach - self.stride) * minimum(count, 1)
+
 
 def windows(op: Op, weight: int = 1) -> list[Window]:
     """The window of each spatial dimension. A convolution's kernel is input `weight`."""

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from graphshard.graph.builder import Builder
+from graphshard.graph.op import NoRule, Op
+from graphshard.rules.local import Local
+from graphshard.rules.rule import Dim, Label
 from graphshard.sharding import Mesh
 from graphshard.sharding.size import Size, product
 from graphshard.sharding.spec import Coordinates, Factor
@@ -52,3 +55,40 @@ def _require_in_range(b: Builder, ids: ir.Value, length: Size, name: str | None)
     count = b.ReduceSum(b.Cast(outside, to=ir.DataType.FLOAT), keepdims=0)
     sentence = f"no index in {name!r} is out of range for a dimension of {length}"
     b.require(b.Equal(count, b.number(0, count)), sentence)
+
+
+def own_index(local: Local, ids: ir.Value, label: Label) -> ir.Value:
+    """`ids` along `label`, as the running rank's own."""
+    if not local.axes(label):
+        return ids
+    return shard_index(local.b, ids, local.factors(label), local.mesh, local.me)
+
+
+def own_index_tuples(local: Local, labels: Sequence[Label]) -> ir.Value:
+    """The second input, whose last dimension holds an index along each of `labels`."""
+    b, tuples = local.b, local.input(1)
+    if len(labels) == 1:
+        return own_index(local, tuples, labels[0])
+    if not local.axes(*labels):
+        return tuples
+    columns = (b.Slice(tuples, [at], [at + 1], [-1]) for at in range(len(labels)))
+    own = [own_index(local, ids, label) for ids, label in zip(columns, labels, strict=True)]
+    return b.Concat(*own, axis=-1)
+
+
+def tuple_length(op: Op) -> int:
+    """How many dimensions each index of a GatherND or ScatterND names."""
+    length = op.shape(1)[-1]
+    if not isinstance(length, int):
+        raise NoRule("the indexed dimensions are known only at run time")
+    return length
+
+
+def matching_dims(op: Op, axis: int, index: Label) -> tuple[list[Dim], list[Dim]]:
+    """The labels of the data and the indices of a GatherElements or ScatterElements.
+
+    Indices that are shorter than the data cover its start. They do not broadcast.
+    """
+    pairs = enumerate(zip(op.shape(), op.shape(1), strict=True))
+    data: list[Dim] = [dim if dim == axis or a == b else None for dim, (a, b) in pairs]
+    return data, [*data[:axis], index, *data[axis + 1 :]]

@@ -1,0 +1,103 @@
+"""Sliding a window along a split dimension: each rank fetches the rows that its results read."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from graphshard.graph.geometry import Window
+from graphshard.graph.op import Op
+from graphshard.rules.local import Local
+from graphshard.rules.rule import Label
+from graphshard.sharding.size import Size, clamp, minimum
+from graphshard.sharding.spec import Coordinates
+
+# The start and stop of the indices that the rank at the given coordinates reads.
+Wanted = Callable[[Coordinates], tuple[Size, Size]]
+
+
+class Halo(NamedTuple):
+    """The part of a box that lies inside a tensor, and how far the box sticks out of it."""
+
+    inside: ir.Value
+    margins: dict[int, tuple[Size, Size]]
+
+    def filled(self, local: Local, fill: ir.Value | None = None) -> ir.Value:
+        """The whole box, with the scalar `fill`, or zero, outside the tensor."""
+        before, after = zip(*self.margins.values(), strict=True)
+        if not any(before + after):
+            return self.inside
+        return local.b.Pad(self.inside, before + after, fill, list(self.margins))
+
+
+def fetch(local: Local, x: ir.Value, shape: Sequence[Size], box: Mapping[int, Wanted]) -> Halo:
+    """Any box of `x`, whose global shape is `shape`. A dimension's resized label is its number."""
+    margins = {}
+    for dim, wanted in box.items():
+        inside = partial(_inside, wanted, shape[dim])
+        x = local.window(x, dim, dim, shape[dim], inside)
+        (start, stop), (first, end) = wanted(local.me), inside(local.me)
+        before = clamp(-start, 0, stop - start)
+        margins[dim] = before, stop - start - (end - first) - before
+    return Halo(x, margins)
+
+
+def _inside(wanted: Wanted, length: Size, at: Coordinates) -> tuple[Size, Size]:
+    start, stop = wanted(at)
+    return clamp(start, 0, length), clamp(stop, 0, length)
+
+
+def read_by(local: Local, label: Label, window: Window) -> Wanted:
+    """What each rank's share of the results reads. Padding lies before 0 and past the end."""
+
+    def wanted(at: Coordinates) -> tuple[Size, Size]:
+        first, count = local.extent(label, window.outputs, at)
+        start = first * window.stride - window.before
+        return start, start + window.span(count)
+
+    return wanted
+
+
+def cut_windows(local: Local, op: Op, windows: Sequence[Window]) -> dict[int, Window]:
+    """By dimension, the windows whose padding the local node can no longer leave to attributes."""
+    every = dict(enumerate(windows, 2))
+    if local.axes(*every) and op.attribute("auto_pad", "NOTSET").startswith("SAME"):
+        return every
+    return {dim: window for dim, window in every.items() if local.axes(dim)}
+
+
+def slide(
+    local: Local,
+    op: Op,
+    windows: Sequence[Window],
+    run: Callable[[ir.Value, dict[str, Any]], Sequence[ir.Value]],
+    fill: ir.Value | None = None,
+) -> Sequence[ir.Value]:
+    """A convolution or pooling. `run` gets the rank's input, and the attributes that change."""
+    cut = cut_windows(local, op, windows)
+    if not cut:
+        return unless_hollow(local, op, lambda: run(local.input(), {}))
+    box = {dim: read_by(local, dim, window) for dim, window in cut.items()}
+    halo = fetch(local, local.input(), op.shape(), box)
+    pads = [(0, 0) if dim in cut else (w.before, w.after) for dim, w in enumerate(windows, 2)]
+    attributes = {"auto_pad": None, "pads": [pad[side] for side in (0, 1) for pad in pads]}
+    return unless_hollow(local, op, lambda: run(halo.filled(local, fill), attributes))
+
+
+def unless_hollow(
+    local: Local, op: Op, build: Callable[[], Sequence[ir.Value]]
+) -> Sequence[ir.Value]:
+    """What `build` makes, or zeros on a rank that has no channels or no rows.
+
+    Kernels take an empty batch, and a branch around them would keep onnxruntime from fusing.
+    """
+    shares = [local.shape()[1], *local.result_shape()[1:]]
+    totals = [op.shape()[1], *op.result_shape()[1:]]
+    split = [share for share, total in zip(shares, totals, strict=True) if share != total]
+    results = [(at, value) for at, value in enumerate(op.outputs) if value.name]
+    return local.unless_empty(
+        reduce(minimum, split) if split else 1,
+        lambda: build()[: len(results)],
+        lambda b: [b.full(local.result_shape(at), 0, value.dtype) for at, value in results],
+    )

@@ -1,0 +1,82 @@
+"""Pooling: split by batch, by channel, and in space."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphshard.graph.geometry import Window, windows
+from graphshard.graph.op import Op
+from graphshard.rules.halo import cut_windows, slide, unless_hollow
+from graphshard.rules.local import Local
+from graphshard.rules.rule import Dim, Rule, dims, rule
+from graphshard.sharding.size import Shape, product
+
+
+@rule("MaxPool AveragePool LpPool")
+def _pool(op: Op) -> Rule:
+    if op.has_result(1):
+        return _max_pool_with_indices(op)
+    sliding, dtype = windows(op), op.dtype()
+
+    def pool(local: Local) -> Sequence[ir.Value]:
+        def run(x: ir.Value, attributes: dict[str, Any]) -> Sequence[ir.Value]:
+            y = local.same(x, **attributes)[0]
+            if op.type == "AveragePool":
+                for dim, window in cut_windows(local, op, sliding).items():
+                    y = _without_fill(local, op, y, dim, window)
+            return [y]
+
+        lowest = -np.inf if dtype.is_floating_point() else int(dtype.min)
+        fill = local.b.number(lowest, local.input()) if op.type == "MaxPool" else None
+        return slide(local, op, sliding, run, fill)
+
+    labels = dims(op.rank())
+    return Rule([labels], [labels], resized=range(2, op.rank()), local=pool)
+
+
+def _without_fill(local: Local, op: Op, mean: ir.Value, dim: int, window: Window) -> ir.Value:
+    """A mean over whole windows along `dim`, as one over the places that the op counts."""
+    b, length = local.b, op.shape()[dim]
+    padded = op.attribute("count_include_pad")
+    low, high = (-window.before, length + window.after) if padded else (0, length)
+    if low == -window.before and high - low == window.span(window.outputs):
+        return mean
+    taps = op.attribute("kernel_shape")[dim - 2]
+    offsets = np.arange(taps, dtype=np.int64) * op.attribute("dilations", [1] * dim)[dim - 2]
+    first, count = local.extent(dim, window.outputs)
+    starts = b.Sub(b.Mul(b.Range(first, first + count, 1), window.stride), window.before)
+    places = b.Add(b.Unsqueeze(starts, [1]), offsets)
+    counted = b.And(b.GreaterOrEqual(places, low), b.Less(places, high))
+    total = b.ReduceSum(b.cast(counted, ir.DataType.FLOAT), [1], keepdims=0)
+    scale = b.Div(b.number(taps, total), b.Max(total, b.number(1, total)))
+    return b.Mul(mean, b.reshape(b.cast(scale, mean.dtype), [count, *[1] * (op.rank() - dim - 1)]))
+
+
+def _planes(op: Op) -> list[Dim]:
+    return [0, 1, *[None] * (op.rank() - 2)]
+
+
+def _plane_offsets(local: Local, op: Op, plane: Shape) -> ir.Value:
+    """For each of a rank's images and channels, its global flat index less its local one."""
+    b, (images, channels) = local.b, local.shape()[:2]
+    rows = b.Unsqueeze(b.Mul(local.positions(0), op.shape()[1]), [1])
+    own = b.reshape(b.Range(0, images * channels, 1), [images, channels])
+    offsets = b.Mul(b.Sub(b.Add(rows, local.positions(1)), own), product(plane))
+    return b.reshape(offsets, [images, channels, *[1] * len(plane)])
+
+
+def _max_pool_with_indices(op: Op) -> Rule:
+    def pool(local: Local) -> Sequence[ir.Value]:
+        y, indices = unless_hollow(local, op, local.same)
+        return [y, local.b.Add(indices, _plane_offsets(local, op, op.shape()[2:]))]
+
+    return Rule([_planes(op)], [_planes(op)] * 2, local=pool)
+
+
+@rule("GlobalAveragePool GlobalMaxPool GlobalLpPool")
+def _global_pool(op: Op) -> Rule:
+    return Rule(
+        [_planes(op)], [_planes(op)], local=lambda local: unless_hollow(local, op, local.same)
+    )

@@ -1,0 +1,77 @@
+"""Ops that write into a tensor at indices."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from graphshard.graph.op import Op
+from graphshard.rules.local import Local
+from graphshard.rules.rule import Label, Labels, LocalForm, Rule, rule
+from graphshard.rules.shard_index import (
+    matching_dims,
+    own_index,
+    own_index_tuples,
+    tuple_length,
+)
+
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
+
+
+@rule("ScatterND")
+def _scatter_nd(op: Op) -> Rule:
+    rows = range(tuple_length(op))
+    places = [f"index {dim}" for dim in range(op.rank(1) - 1)]
+    data = list(range(op.rank()))
+
+    def scatter(local: Local) -> ir.Value:
+        return _scatter_own(local, op, own_index_tuples(local, rows), rows, places)
+
+    operands: list[Labels] = [data, [*places, None], [*places, *data[len(rows) :]]]
+    return _scatter_rule(op, operands, places, scatter)
+
+
+@rule("ScatterElements")
+def _scatter_elements(op: Op) -> Rule:
+    axis = op.axis()
+    data, updates = matching_dims(op, axis, "index")
+
+    def scatter(local: Local) -> ir.Value:
+        return _scatter_own(local, op, own_index(local, local.input(1), axis), [axis], ["index"])
+
+    return _scatter_rule(op, [data, updates, updates], ["index"], scatter)
+
+
+def _scatter_rule(
+    op: Op, operands: Sequence[Labels], places: Sequence[Label], scatter: LocalForm
+) -> Rule:
+    """Ranks may share the updates if a reduction can combine what each makes of its own."""
+    mode = op.attribute("reduction", "none")
+    combines = mode in _REDUCTIONS and op.dtype() != ir.DataType.BOOL
+    return Rule(
+        operands,
+        operands[:1],
+        reduced=places if combines else [],
+        reduction=_REDUCTIONS.get(mode, "sum"),
+        linear=[0, 2] if mode in ("none", "add") else [],
+        local=scatter,
+    )
+
+
+def _scatter_own(
+    local: Local, op: Op, indices: ir.Value, rows: Sequence[int], places: Sequence[Label]
+) -> ir.Value:
+    """Updates for other ranks' rows have the index -1. They go to a spare row at the end."""
+    b, data, shape = local.b, local.input(), list(local.shape())
+    mode = op.attribute("reduction")
+    if local.axes(*places) and mode in ("add", "mul"):
+        data = b.where(b.Equal(local.group(*places).index(), 0), data, int(mode == "mul"))
+    split = [dim for dim in rows if local.axes(dim)]
+    for dim in split:
+        spare = b.full([*shape[:dim], 1, *shape[dim + 1 :]], 0, data.dtype)
+        data = b.Concat(data, spare, axis=dim)
+        shape[dim] += 1
+    like = [(data.dtype, tuple(shape))]
+    (result,) = b.node(op.type, [data, indices, local.input(2)], op.node.attributes, like=like)
+    if not split:
+        return result
+    return b.Slice(result, [0] * len(split), [local.size(dim) for dim in split], split)
