@@ -52,6 +52,7 @@ def main() -> None:
         child.wait()
         if order["folder"]:  # the caller may have been killed before it could do this
             shutil.rmtree(order["folder"], ignore_errors=True)
+        _sign_off()
 
 
 def _watch(child: subprocess.Popen[bytes], link: Link) -> None:
@@ -80,6 +81,14 @@ def _signal(child: subprocess.Popen[bytes], number: int) -> None:
     if child.returncode is None:
         with suppress(OSError):
             os.killpg(child.pid, number)
+
+
+def _sign_off() -> None:
+    """MPICH's mpiexec takes two seconds over a rank that ended without finalizing MPI."""
+    with suppress(KeyError, OSError), socket.socket(fileno=int(os.environ["PMI_FD"])) as pmi:
+        pmi.settimeout(1)
+        pmi.sendall(b"cmd=finalize\n")
+        pmi.recv(1024)
 
 
 def _die_with_parent() -> None:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from mpi4py import MPI
 
 from graphshard.runtime.transport import Group, PeerError, Tensor, Transport
 
 _POLLS_BETWEEN_CHECKS = 64
-_PATIENCE = 0.05  # seconds of spinning after which a rank between two calls starts to sleep
+_EAGERNESS = 0.0002  # seconds of spinning after which a rank lets other processes have its core
+_PATIENCE = 0.05  # and after which a rank that is between two calls sleeps
 _NAP = 0.001
 
 
@@ -23,6 +27,7 @@ class MpiTransport(Transport):
         self._everyone = MpiGroup(self, self._control.Dup())
         # MPI cannot cancel a collective, so its buffers must stay.
         self._unfinished: list[object] = []
+        _unlink_shared_memory()
 
     @property
     def control(self) -> Group:
@@ -51,13 +56,14 @@ class MpiTransport(Transport):
         MPI.COMM_WORLD.Abort(1)
 
     def wait(self, request: MPI.Request, *, control: bool) -> None:
-        start = time.monotonic()
+        start, waited = time.monotonic(), 0.0
         try:
             while True:
                 for _ in range(_POLLS_BETWEEN_CHECKS):
                     if request.Test():
                         return
-                    os.sched_yield()
+                    if waited > _EAGERNESS:
+                        os.sched_yield()
                 waited = time.monotonic() - start
                 if waited > self.timeout:
                     raise self.stalled()
@@ -67,6 +73,17 @@ class MpiTransport(Transport):
                     raise PeerError("another rank has failed")
         except MPI.Exception as error:
             raise PeerError(f"MPI has lost another rank: {error}") from None
+
+
+def _unlink_shared_memory() -> None:
+    """MPICH removes its file only when it is finalized, which a rank that is killed never does.
+
+    All ranks have mapped the file by now.
+    """
+    with suppress(OSError):
+        maps = Path("/proc/self/maps").read_bytes()
+        for name in re.findall(rb"/dev/shm/mpich_shm_\w+$", maps, re.MULTILINE):
+            Path(name.decode()).unlink(missing_ok=True)
 
 
 class MpiGroup(Group):

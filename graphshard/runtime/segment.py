@@ -100,7 +100,9 @@ class Segment:
     def _explain(self, message: str) -> GraphshardError:
         for name, sentence in self._requirements.items():
             if f"Name:'{name}' Status" in message:
-                return InputError(sentence)
+                return InputError(
+                    f"the inputs do not fit the model, which requires that {sentence}"
+                )
         if found := _BAD_INDEX.search(message):
             return InputError(
                 f"an index is out of range at {found['op']} node {found['node']!r}: {found['why']}"

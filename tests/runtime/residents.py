@@ -3,15 +3,24 @@
 import os
 import signal
 import time
+from functools import partial
 
 import numpy as np
 import onnx
 
 from graphshard import InputError
 from graphshard.format import ops
+from graphshard.format.sharded import ShardedModel
 from graphshard.runtime import collectives
 from graphshard.runtime.executor import Executor
+from graphshard.runtime.inference import Inference, identify
+from graphshard.runtime.segment import Segment
 from graphshard.runtime.values import to_host
+
+
+def _record(ran, step, values):
+    ran.append([type(step).__name__, sorted(values)])
+    type(step).run(step, values)
 
 
 class Probe:
@@ -74,6 +83,29 @@ class Probe:
                 time.sleep(600)
             raise ZeroDivisionError("oops")
         return executor.run({"x": x})[0]
+
+    def open(self, path):
+        self.inference = Inference(self.rank, path, identify(ShardedModel.load(path)))
+
+    def infer(self, *arguments):
+        """Run the open model. Returns its results and each step that ran with the live values."""
+        ran = []
+        for step in self.inference.executor.program.steps:
+            step.run = partial(_record, ran, step)
+        return self.inference.run(*arguments), ran
+
+    def segments(self):
+        """For each segment, the names of its inputs and the ops of its nodes."""
+        steps = self.inference.executor.program.steps
+        models = [s.session._model_bytes for s in steps if isinstance(s, Segment)]
+        graphs = [onnx.load_model_from_string(model).graph for model in models]
+        return [([i.name for i in g.input], [n.op_type for n in g.node]) for g in graphs]
+
+    def kept(self):
+        return self.rank.share([item.value.shape for item in self.inference._kept.values()])
+
+    def size_computations(self):
+        return self.inference.executor._sizes._cached.cache_info().misses
 
     def echo(self, message):
         return message

@@ -61,7 +61,7 @@ decoder (int64[b] ids, float[b, t, 64] past, float[50, 32] table, float[32, 64] 
     y = ReduceSum <keepdims = 0> (present, one)
 }
 """
-TOO_LONG = "the cache must be shorter than 9"
+TOO_LONG = "the cache is shorter than 9"
 
 
 def save_decoder(path, scale=1):

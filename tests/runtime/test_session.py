@@ -66,7 +66,7 @@ def test_describes_the_models_own_inputs_and_outputs(session):
         ({"ids": [[1, 2]]}, r"'ids' must have shape \[b\], not \[1, 2\]"),
         ({"past": np.ones((2, 1, 5), np.float32)}, r"must have shape \[b, t, 64\]"),
         ({"ids": [1, 2, 3]}, r"dimension 0 must be 3 \(b\), as 'ids' has shape \[3\]"),
-        ({"past": np.ones((2, 9, 64), np.float32)}, f"^{TOO_LONG}$"),
+        ({"past": np.ones((2, 9, 64), np.float32)}, f"requires that {TOO_LONG}$"),
         ({"ids": [1, 50]}, r"out of range at Gather node 'lookup'.*idx=50.*\(rank 1\)"),
         ({"ids": [-51, 1]}, r"idx=-51.*\(rank 0\)"),
     ],

@@ -1,0 +1,231 @@
+"""How a rank cuts and runs its graph. All models run on the same two ranks."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+from graphshard import InputError
+from graphshard.format import ops
+from graphshard.format.manifest import Boundary, Manifest
+from graphshard.format.save import save_sharded
+from graphshard.runtime.options import Options
+from graphshard.runtime.ranks import open_ranks
+from tests.format.handmade import parse, run_stock
+from tests.runtime.residents import Probe
+from tests.runtime.samples import MESH, decoder_feed, save_decoder
+
+SUM = 'ai.graphshard.AllReduce <axes = ["x"], reduction = "sum">'
+X = np.array([1, -2, 3], np.float32)
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    ranks = open_ranks(Probe, mesh=MESH, options=Options.checked(threads=1, timeout=60))
+    yield ranks
+    ranks.close()
+
+
+@pytest.fixture
+def load(ranks, tmp_path):
+    """Opens a graph on the ranks, in which SUM is an AllReduce. Gives a function that runs it."""
+
+    def load(text):
+        model = parse(text.replace("SUM", SUM))
+        for node in ops.walk(model.graph.node):
+            if node.name == "check":
+                node.metadata_props.add(key=ops.REQUIRES, value="i is 0")
+        names = [[info.name for info in side] for side in (model.graph.input, model.graph.output)]
+        manifest = Manifest(MESH, *(list(map(Boundary, side)) for side in names))
+        save_sharded(tmp_path / "out.onnx", model, manifest, lambda weight, rank: [])
+        ranks.call("open", str(tmp_path / "out.onnx"))
+        return lambda **feed: ranks.call("infer", feed, {}, {}, names[1], {}, [])[0]
+
+    return load
+
+
+def check(load, text, *feeds):
+    """Both ranks hold the same values, so stock onnxruntime gets their sum by doubling."""
+    run = load(text)
+    plain = parse(text.replace("SUM", "Sum"))
+    for node in ops.walk(plain.graph.node):
+        if node.op_type == "Sum":
+            node.input.append(node.input[0])
+    for feed in feeds:
+        for actual, expected in zip(run(**feed), run_stock(plain, **feed), strict=True):
+            np.testing.assert_equal(actual, expected)
+            assert np.shape(actual) == np.shape(expected)
+            assert getattr(actual, "dtype", None) == getattr(expected, "dtype", None)
+
+
+def test_outputs_that_are_inputs_constants_or_sizes(load):
+    text = """
+    g (float[n] x, float[2] unread) => (float[n] x, float[2] c, int64[1] s, float k, string[1] t)
+    <float[2] c = {1, 2}, string[1] t = {"é"}> {
+        s = Shape(x)
+        k = Constant <value_float = 3.0> ()
+    }"""
+    check(load, text, {"x": X, "unread": X[:2]})
+
+
+def test_collectives_with_no_node_before_between_or_after(load):
+    check(load, "g (float[n] x) => (float[n] y) { a = SUM(x) y = SUM(a) }", {"x": X})
+
+
+def test_strings_sequences_and_optionals_cross_segments_and_the_link(load):
+    text = """
+    g (float[n] x, string[m] words, seq(float[n]) given, optional(float[n]) maybe)
+        => (string[k] text, seq(float[n]) longer, bool has, bool had, optional(float[n]) none) {
+        digits = Cast <to = 8> (x)
+        list = SequenceInsert(given, x)
+        empty = Optional <type = float[n]> ()
+        total = SUM(x)
+        text = Concat <axis = 0> (digits, words)
+        longer = SequenceInsert(list, total)
+        has = OptionalHasElement(empty)
+        had = OptionalHasElement(maybe)
+        none = Optional <type = float[n]> ()
+    }"""
+    words = np.array(["zoë", ""], object)
+    check(
+        load,
+        text,
+        {"x": X, "words": words, "given": [X, -X], "maybe": X},
+        {"x": X, "words": words[:0], "given": [], "maybe": None},
+    )
+
+
+@pytest.mark.parametrize("x", [X, X[:0]])
+def test_bfloat16_crosses_segments_and_the_link(load, x):
+    run = load("""
+    g (bfloat16[n] x) => (bfloat16[n] y) {
+        a = Cast <to = 1> (x)
+        b = Cast <to = 16> (a)
+        c = SUM(b)
+        y = Identity(c)
+    }""")
+    (y,) = run(x=x.astype(ml_dtypes.bfloat16))
+    assert y.dtype == ml_dtypes.bfloat16
+    np.testing.assert_array_equal(y.astype(np.float32), 2 * x)
+
+
+def test_maps_come_out(ranks, tmp_path):
+    model = parse("""g (float[n, 2] x) => (seq(map(int64, float)) y) {
+        y = ai.onnx.ml.ZipMap <classlabels_int64s = [4, 7]> (x)
+    }""")
+    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 1))
+    save_sharded(tmp_path / "out.onnx", model, Manifest(MESH), lambda weight, rank: [])
+    ranks.call("open", str(tmp_path / "out.onnx"))
+    assert ranks.call("infer", {"x": X[None, :2]}, {}, {}, ["y"], {}, [])[0] == [[{4: 1, 7: -2}]]
+
+
+def test_if_with_collectives_captures_outer_values(load):
+    text = """
+    g (float[n] x, bool c) => (float[n] y, float[n] z) <float[3] w = {5, 6, 7}> {
+        outer = Neg(x)
+        y, z = If(c) <
+            then_branch = a () => (float[n] a1, float[n] a2) <float[1] half = {0.5}> {
+                p = Mul(outer, w)
+                a1 = SUM(p)
+                a2 = Mul(a1, half)
+            },
+            else_branch = b () => (float[n] b1, float[n] b2) {
+                b1 = If(c) <
+                    then_branch = t () => (float[n] t1) { t1 = Identity(w) },
+                    else_branch = e () => (float[n] e1) { e1 = Add(outer, w) }
+                >
+                b2 = Constant <value = float[3] {1, 2, 3}> ()
+            }
+        >
+    }"""
+    check(load, text, {"x": X, "c": np.array(True)}, {"x": X, "c": np.array(False)})
+
+
+@pytest.mark.parametrize("header", ["trips, go", 'trips, ""', '"", go'])
+def test_loop_with_collectives_carries_scans_and_stops(load, header):
+    text = """
+    g (float[3] x, int64 trips, bool go) => (float[m] y, float[k, 3] rows) <int64 two = {2}> {
+        y, rows = Loop(HEADER, x) <
+            body = b (int64 i, bool on, float[m] grown) => (bool more, float[l] next, float[3] row) {
+                f = Cast <to = 1> (i)
+                scaled = Mul(x, f)
+                row = SUM(scaled)
+                next = Concat <axis = 0> (grown, row)
+                more = Less(i, two)
+            }
+        >
+    }""".replace("HEADER", header)
+    cases = [(2, True), (9, True), (0, True), (9, False)]
+    check(load, text, *({"x": X, "trips": np.array(n), "go": np.array(go)} for n, go in cases))
+
+
+@pytest.mark.parametrize("operand", ["SUM(x)", "Neg(x)"])
+def test_a_requirement_that_nothing_reads_holds_only_in_the_branch_taken(load, operand):
+    run = load(
+        """
+    g (float[n] x, int64 i, bool c) => (float[n] y) <int64[1] only = {0}> {
+        y = If(c) <
+            then_branch = a () => (float[n] a1) {
+                a1 = OPERAND
+                [check] unread = Gather(only, i)
+            },
+            else_branch = b () => (float[n] b1) { b1 = Identity(x) }
+        >
+    }""".replace("OPERAND", operand)
+    )
+    np.testing.assert_array_equal(run(x=X, i=np.array(1), c=np.array(False)), [X])
+    with pytest.raises(InputError, match=r"requires that i is 0$"):
+        run(x=X, i=np.array(1), c=np.array(True))
+
+
+def test_constant_sizes_are_folded_and_the_others_computed_once_a_shape(load, ranks):
+    text = """
+    g (float[n, 4] x) => (float[n, 2, 2] y, float[m] z) <int64[1] two = {2}, int64[1] any = {-1}> {
+        width = Shape <start = -1> (x)
+        half = Div(width, two)
+        fixed = Concat <axis = 0> (any, half, two)
+        y = Reshape(x, fixed)
+        count = Size(x)
+        doubled = Mul(count, two)
+        both = Concat <axis = 0> (x, x)
+        z = Reshape(both, doubled)
+    }"""
+    check(load, text, *({"x": np.ones((n, 4), np.float32)} for n in (1, 3, 1, 3)))
+    assert ranks.call("segments") == [[["x", "doubled"], ["Reshape", "Concat", "Reshape"]]]
+    assert ranks.call("size_computations") == 2
+
+
+def test_random_values_are_not_taken_for_sizes(load):
+    run = load("""g (float[n] x) => (float[n] y) {
+        s = Shape(x)
+        like = ConstantOfShape(s)
+        y = RandomUniformLike(like)
+    }""")
+    assert not np.array_equal(run(x=X), run(x=X))
+
+
+def test_values_are_freed_at_their_last_use(load, ranks):
+    load("g (float[n] x) => (float[n] y) { a = Neg(x) b = SUM(a) c = Add(b, x) y = SUM(c) }")
+    _, ran = ranks.call("infer", {"x": X}, {}, {}, ["y"], {}, [])
+    assert [live for _, live in ran] == [["x"], ["a", "x"], ["b", "x"], ["c"]]
+
+
+def test_a_kept_cache_is_neither_gathered_nor_scattered(ranks, tmp_path):
+    ranks.call("open", str(save_decoder(tmp_path / "out.onnx")))
+    feed, names = decoder_feed([1, 2, 3]), ["y", "present"]
+    _, plain = ranks.call("infer", feed, {}, {"b": 3, "t": 2}, names, {}, [])
+    ranks.call("infer", feed, {}, {"b": 3, "t": 2}, names, {"present": 0}, [])
+    assert ranks.call("kept") == [[[2, 3, 64]], [[1, 3, 64]]]
+    given, sizes = {"ids": feed["ids"]}, {"b": 3, "t": 3}
+    _, ran = ranks.call("infer", given, {"past": 0}, sizes, names, {"present": 1}, [])
+    assert len(ran) == len(plain) - 2
+    assert not {"past", "present"} & {name for _, live in ran for name in live}
+    ranks.call("infer", feed, {}, {"b": 3, "t": 2}, names, {}, [0])
+    assert ranks.call("kept") == [[[2, 4, 64]], [[1, 4, 64]]]
+
+
+def test_weights_are_no_segments_inputs(ranks, tmp_path):
+    ranks.call("open", str(save_decoder(tmp_path / "out.onnx")))
+    inputs = {name for names, _ in ranks.call("segments") for name in names}
+    assert "ids" in inputs
+    assert not {"table", "up"} & inputs
