@@ -146,11 +146,11 @@ def test_loop_with_collectives_carries_scans_and_stops(load, header):
     text = """
     g (float[3] x, int64 trips, bool go) => (float[m] y, float[k, 3] rows) <int64 two = {2}> {
         y, rows = Loop(HEADER, x) <
-            body = b (int64 i, bool on, float[m] grown) => (bool more, float[l] next, float[3] row) {
+            body = b (int64 i, bool on, float[m] grown) => (bool more, float[l] all, float[3] row) {
                 f = Cast <to = 1> (i)
                 scaled = Mul(x, f)
                 row = SUM(scaled)
-                next = Concat <axis = 0> (grown, row)
+                all = Concat <axis = 0> (grown, row)
                 more = Less(i, two)
             }
         >
