@@ -4,7 +4,8 @@
     h = MatMul (a, w1)                   →     w2: [16:x, 4]
     y = MatMul (h, w2)
 
-A wish only ever gains axes. Where two clash, the result's comes before the operands'.
+A wish only ever gains axes, so the first to arrive wins: the strategies' and the inputs' go first,
+then the weights', then the rest. At one node, the result's comes before the operands'.
 """
 
 from collections import defaultdict, deque
@@ -21,6 +22,13 @@ class Propagate(Pass):
     name = "propagate"
 
     def run(self) -> None:
+        wishes = self.job.wishes
+        weights = {value for value in wishes.pinned if value.is_initializer()}
+        results = wishes.pinned - weights - set(self.graph.inputs)
+        for held_back in dict.fromkeys(map(frozenset, (weights | results, results, ()))):
+            self._settle(held_back)
+
+    def _settle(self, held_back: frozenset[ir.Value]) -> None:
         touching = defaultdict(list)
         for site in self.job.sites:
             for port in site.ports:
@@ -30,14 +38,14 @@ class Propagate(Pass):
         while queue:
             site = queue.popleft()
             queued.remove(site)
-            for value in self._spread(site):
+            for value in self._spread(site, held_back):
                 waiting = [other for other in dict.fromkeys(touching[value]) if other not in queued]
                 queue.extend(waiting)
                 queued.update(waiting)
 
-    def _spread(self, site: Site) -> Iterator[ir.Value]:
+    def _spread(self, site: Site, held_back: frozenset[ir.Value]) -> Iterator[ir.Value]:
         wishes = self.job.wishes
-        ports = [port for port in site.ports if port.value in wishes.specs]
+        ports = [p for p in site.ports if p.value in wishes.specs and p.value not in held_back]
         if not ports:
             return
         layout = wishes.layouts.get(site) or ShardingSpec(self.job.mesh, tuple(site.sizes))

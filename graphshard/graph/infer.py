@@ -39,7 +39,7 @@ class Inference:
             inferred = self._schemas.infer(node)
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
             raise InputError(f"node {node.name!r} ({node.op_type}) is invalid: {error}") from None
-        opaque = inferred is None
+        opaque = inferred is None or node.op_type in _UNTRUSTED
         if inferred is None:
             types = runtime_result_types(node)
             inferred = [Inferred(ir.TensorType(dtype) if dtype else None, None) for dtype in types]

@@ -1,0 +1,142 @@
+"""Symbolic sizes are onnxruntime's own, for every feed."""
+
+import itertools
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from graphshard.graph.facts import shape_of
+from graphshard.graph.program import Program
+from graphshard.passes.canonicalize import Canonicalize
+from graphshard.passes.infer_sizes import InferSizes
+from graphshard.passes.job import Job
+from graphshard.plan.syntax import read_plan
+from graphshard.sharding.size import evaluate
+from tests.harness import check, make_model, run_stock
+
+
+def inferred(model, mesh="x=2"):
+    program = Program(ir.serde.deserialize_model(model))
+    job = Job(program, read_plan(mesh, None, None))
+    for step in Canonicalize, InferSizes:
+        step(job)(program.model)
+    return [shape_of(value) for value in program.graph.outputs]
+
+
+def graph(body, inputs="float[a] x, float[b] y", constants=""):
+    return f"g ({inputs}) => (out) <{constants}> {{ {body} }}".replace("<>", "")
+
+
+BOUNDS = [-(2**63), -9, -2, -1, 0, 1, 3, 9, 2**63 - 1]
+
+
+@pytest.mark.parametrize("step", [1, 2, -1, -3])
+def test_slice_lengths(step):
+    for start, stop in itertools.product(BOUNDS, BOUNDS):
+        constants = f"int64[1] s = {{{start}}}, int64[1] e = {{{stop}}}, int64[1] t = {{{step}}}"
+        text = graph('out = Slice (x, s, e, "", t)', "float[a] x", constants)
+        ((length,),) = inferred(make_model(text, sizes={"a": 1})[0])
+        for a in 1, 2, 5:
+            model, feed = make_model(text, sizes={"a": a})
+            assert evaluate(length, {"a": a}, -1) == len(run_stock(model, feed)["out"])
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("out = Add (x, y)", "(broadcast(a, b),)"),
+        ("out = Concat <axis = 0> (x, y, x)", "(2*a + b,)"),
+        ("n = Shape (y) out = Slice (x, zero, n)", "(min(a, b),)"),
+        ("n = Shape (x) t = Concat <axis = 0> (n, rest) out = Reshape (x, t)", "(a, 1)"),
+        (
+            "n = Shape (x) m = Shape (y) p = Mul (n, m) q = Div (p, n) out = Expand (x, q)",
+            "(broadcast(a, b),)",
+        ),
+        ("out = NonZero (x)", "(1, size_0)"),
+        (
+            "n = Shape (x) t = Concat <axis = 0> (n, rest) is = Equal (t, rest) "
+            "u = Where (is, one, t) out = Expand (one, u)",
+            "(a, 1)",
+        ),
+    ],
+)
+def test_symbolic_shape(body, expected):
+    constants = "int64[1] zero = {0}, int64[1] one = {1}, int64[1] rest = {-1}"
+    model, _ = make_model(graph(body, constants=constants), sizes={"a": 2, "b": 2})
+    assert str(inferred(model)[0]) == expected
+
+
+def test_sizes_that_may_broadcast_are_right_for_every_feed():
+    sizes = [{"a": 5, "b": 5}, {"a": 1, "b": 5}, {"a": 5, "b": 1}]
+    check(graph("out = Add (x, y)"), "x=2", "x=x", "y=x", sizes=sizes)
+
+
+def test_a_short_slice_is_not_taken_for_its_limit():
+    text = graph(
+        "s = Slice (x, zero, eight) n = Shape (s) out = Cast <to = 1> (n)",
+        "float[a] x",
+        "int64[1] zero = {0}, int64[1] eight = {8}",
+    )
+    check(text, "x=2", "x=x", sizes=[{"a": 3}, {"a": 11}])
+
+
+def test_first_row_broadcasts_over_a_split_batch():
+    text = graph(
+        "first = Slice (x, zero, one) out = Sub (x, first)",
+        "float[a,3] x",
+        "int64[1] zero = {0}, int64[1] one = {1}",
+    )
+    assert check(text, "dp=2", sizes=[{"a": 5}, {"a": 1}]).spec("out/shard") == "[a:dp, 3]"
+
+
+def test_dp_follows_differently_named_batches_and_checks_them():
+    text = graph("out = Add (x, y)")
+    sharded = check(text, "dp=2", sizes={"a": 5, "b": 5})
+    assert sharded.collectives == ["AllGather"]
+    with pytest.raises(Exception, match="dimension 0 of 'x' equals dimension 0 of 'y'"):
+        sharded.run_unrolled({"x": np.ones(2, np.float32), "y": np.ones(1, np.float32)})
+
+
+def test_a_position_table_sliced_by_the_length_follows_the_tokens():
+    text = graph(
+        "n = Shape <end = 1> (x) rows = Slice (table, zero, n) out = Add (x, rows)",
+        "float[a,3] x, float[8,3] table",
+        "int64[1] zero = {0}",
+    )
+    sharded = check(text, "x=5", "x=x,_", weights="table", sizes=[{"a": 5}, {"a": 8}])
+    assert (sharded.collectives, sharded.fallbacks) == (["AllGather"], [])
+    with pytest.raises(Exception, match="graphshard requires"):
+        sharded.run_unrolled({"x": np.ones((9, 3), np.float32)})
+
+
+def test_sizes_that_depend_on_data():
+    text = graph(
+        "keep = Greater (y, zero) rows = Compress <axis = 0> (x, keep) h = Tanh (rows) "
+        "n = Size (h) f = Cast <to = 1> (n) out = Div (h, f)",
+        "float[a,4] x, float[a] y",
+        "float zero = {0}",
+    )
+    sharded = check(text, "x=3", "x=x,_", "h=x,_", sizes=[{"a": 9}, {"a": 2}])
+    assert ":x" in sharded.spec("h")
+
+
+def test_sharding_resumes_after_an_unknown_op_whose_shape_is_declared():
+    text = """g (float[n,4] x, float[4,4] v, float[4,4] w) => (float[n,4] out) <float[n,4] h> {
+        a = MatMul (x, v)
+        h = com.microsoft.Trilu (a)
+        out = MatMul (h, w)
+    }"""
+    sharded = check(text, "dp=2", weights="v w", sizes={"n": 6})
+    assert sharded.fallbacks == ["Trilu"]
+    assert sharded.flop_share({"x": np.ones((6, 4))}) == 0.5
+
+
+def test_a_wrong_declared_shape_is_an_error_and_never_a_wrong_number():
+    text = """g (float[n,4] x) => (out) <float[n,4] h, int64[4] pads = {1, 0, 0, 0}> {
+        h = com.microsoft.Pad (x, pads)
+        m = Size (h)
+        out = Cast <to = 1> (m)
+    }"""
+    with pytest.raises(Exception, match="dimension 0 of 'h' equals dimension 0 of 'x'"):
+        check(text, "dp=2", sizes={"n": 6})
