@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+import graphshard
 from graphshard.graph.facts import shape_of
 from graphshard.graph.program import Program
 from graphshard.passes.canonicalize import Canonicalize
@@ -94,8 +95,9 @@ def test_dp_follows_differently_named_batches_and_checks_them():
     text = graph("out = Add (x, y)")
     sharded = check(text, "dp=2", sizes={"a": 5, "b": 5})
     assert sharded.collectives == ["AllGather"]
-    with pytest.raises(Exception, match="dimension 0 of 'x' equals dimension 0 of 'y'"):
-        sharded.run_unrolled({"x": np.ones(2, np.float32), "y": np.ones(1, np.float32)})
+    feed = {"x": np.ones(2, np.float32), "y": np.ones(1, np.float32)}
+    with pytest.raises(graphshard.InputError, match="dimension 0 of 'y'"):
+        graphshard.run(sharded.model.path, feed)
 
 
 def test_a_position_table_sliced_by_the_length_follows_the_tokens():
@@ -104,10 +106,10 @@ def test_a_position_table_sliced_by_the_length_follows_the_tokens():
         "float[a,3] x, float[8,3] table",
         "int64[1] zero = {0}",
     )
-    sharded = check(text, "x=5", "x=x,_", weights="table", sizes=[{"a": 5}, {"a": 8}])
+    sharded = check(text, "x=2", "x=x,_", weights="table", sizes=[{"a": 5}, {"a": 8}])
     assert (sharded.collectives, sharded.fallbacks) == (["AllGather"], [])
-    with pytest.raises(Exception, match="graphshard requires"):
-        sharded.run_unrolled({"x": np.ones((9, 3), np.float32)})
+    with pytest.raises(graphshard.InputError, match=r"min\(8, a\) equals dimension 0 of 'x'"):
+        graphshard.run(sharded.model.path, {"x": np.ones((9, 3), np.float32)})
 
 
 def test_sizes_that_depend_on_data():
