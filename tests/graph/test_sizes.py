@@ -96,7 +96,7 @@ def test_dp_follows_differently_named_batches_and_checks_them():
     sharded = check(text, "dp=2", sizes={"a": 5, "b": 5})
     assert sharded.collectives == ["AllGather"]
     feed = {"x": np.ones(2, np.float32), "y": np.ones(1, np.float32)}
-    with pytest.raises(graphshard.InputError, match="dimension 0 of 'y'"):
+    with pytest.raises(graphshard.InputError, match=r"'y' has shape \[1\].*must be 2"):
         graphshard.run(sharded.model.path, feed)
 
 
