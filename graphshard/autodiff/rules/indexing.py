@@ -1,0 +1,51 @@
+"""Ops that read or write at indices.
+
+Sums go through ScatterElements: onnxruntime's ScatterND races when it adds at repeated indices.
+"""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from graphshard.autodiff.backward import Backward, BackwardBuilder, gradient, known_shape
+from graphshard.sharding.size import Size, product
+
+
+def scatter_add(
+    b: BackwardBuilder, updates: ir.Value, indices: ir.Value, dim: int, shape: Sequence[Size]
+) -> ir.Value:
+    """Zeros of `shape`, with each update added along `dim` at its own index."""
+    wide = b.widen(updates)
+    zeros = b.full(shape, 0, wide.dtype)
+    total = b.shaped(shape, "ScatterElements", zeros, indices, wide, axis=dim, reduction="add")
+    return b.cast(total, updates.dtype)
+
+
+def add_at(
+    b: BackwardBuilder, slices: ir.Value, indices: ir.Value, dim: int, length: Size
+) -> ir.Value:
+    """The transpose of `Gather(x, indices, axis=dim)`, where `x` has `length` along `dim`."""
+    shape, grid = known_shape(slices), known_shape(indices)
+    outer, inner = shape[:dim], shape[dim + len(grid) :]
+    flat, rank = [*outer, product(grid), *inner], len(outer) + 1 + len(inner)
+    slices, indices = b.reshape(slices, flat), b.reshape(indices, [product(grid)])
+    if product(grid) == 1:
+        place = b.Mod(b.cast(indices, ir.DataType.INT64), length)
+        return b.where(b.Equal(b.positions(length, dim, rank), place), slices, 0)
+    indices = b.expand(b.along(indices, dim, rank), flat)
+    return scatter_add(b, slices, indices, dim, [*outer, length, *inner])
+
+
+@gradient("Gather")
+def _gather(op: Backward) -> list[ir.Value]:
+    return [add_at(op.b, op.dy, op.input(1), op.axis(), op.shape()[op.axis()])]
+
+
+@gradient("GatherElements")
+def _gather_elements(op: Backward) -> list[ir.Value]:
+    return [scatter_add(op.b, op.dy, op.input(1), op.axis(), op.shape())]
+
+
+@gradient("TopK")
+def _top_k(op: Backward) -> list[ir.Value]:
+    return [scatter_add(op.b, op.dy, op.outputs[1], op.axis(-1), op.shape())]

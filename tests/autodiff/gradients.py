@@ -1,0 +1,86 @@
+"""Differentiate a small model, run it in stock onnxruntime, and compare with torch autograd."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import torch
+
+from graphshard.autodiff import differentiate
+from graphshard.graph.builder import Builder
+from graphshard.graph.facts import is_floating, shape_of
+from graphshard.graph.program import Program
+from graphshard.graph.publish import publish
+from graphshard.passes.canonicalize import Canonicalize
+from graphshard.passes.fold_sizes import FoldSizes
+from graphshard.passes.infer_sizes import InferSizes
+from graphshard.passes.job import Job
+from graphshard.passes.simplify import Simplify
+from graphshard.plan.syntax import read_plan
+from tests.harness import assert_same, make_model, run_stock
+
+
+def prepare(model, mesh="tp=2"):
+    """The job of a model, at the point where it is differentiated."""
+    job = Job(Program(ir.from_proto(model)), read_plan(mesh, None, None, "gather"))
+    for make in Canonicalize, InferSizes, Simplify:
+        make(job).run()
+    return job
+
+
+def with_gradients(model, wrt, mesh="tp=2"):
+    """The model with an output `d_NAME` for each name in `wrt` that has a gradient.
+
+    Each floating output y is seeded with cos(y) + 2, so that no two seeds are alike.
+    """
+    job = prepare(model, mesh)
+    program, graph = job.program, job.program.graph
+    b = Builder(program, graph)
+    seeds = {y: b.Add(b.Cos(y), b.number(2, y)) for y in graph.outputs if is_floating(y)}
+    named = {value.name: value for value in graph.inputs} | dict(graph.initializers)
+    gradients = differentiate(program, seeds, [named[name] for name in wrt])
+    for value, gradient in gradients.of.items():
+        assert (gradient.dtype, shape_of(gradient)) == (value.dtype, shape_of(value)), value.name
+    for name in wrt:
+        if gradient := gradients.of.get(named[name]):
+            gradient.name, gradient.shape = f"d_{name}", named[name].shape
+            graph.outputs.append(gradient)
+    FoldSizes(job).run()
+    del program.model.opset_imports["ai.graphshard"]
+    return publish(program, [])
+
+
+def torch_gradients(function, feed, wrt):
+    """What `with_gradients` computes, by torch in float64. `function` takes the feed in order."""
+    tensors = {name: torch.tensor(array) for name, array in feed.items()}
+    tensors = {name: t.double() if t.is_floating_point() else t for name, t in tensors.items()}
+    leaves = [tensors[name].requires_grad_() for name in wrt]
+    results = function(*tensors.values())
+    results = list(results) if isinstance(results, tuple | list) else [results]
+    loss = sum((y.sin() + 2 * y).sum() for y in results)
+    found = torch.autograd.grad(loss, leaves, allow_unused=True)
+    return {
+        f"d_{name}": gradient.numpy().astype(feed[name].dtype)
+        for name, gradient in zip(wrt, found, strict=True)
+        if gradient is not None
+    }
+
+
+def check_gradients(
+    inputs, body, function, *, sizes=None, feed=None, opset=20, outputs="y", wrt=None
+):
+    """Require torch's gradients of `(inputs) => (outputs) { body }`, at each of `sizes`."""
+    typed = ", ".join(name if " " in name else f"float[] {name}" for name in outputs.split(","))
+    text = f"model ({inputs}) => ({typed}) {{ {body} }}"
+    cases = sizes if isinstance(sizes, list) else [sizes or {"n": 3, "m": 5, "k": 4}]
+    for case in cases:
+        model, arrays = make_model(text, feed=feed, sizes=case, opset=opset)
+        arrays = {value.name: arrays[value.name] for value in model.graph.input}
+        names = wrt or [name for name, a in arrays.items() if np.issubdtype(a.dtype, np.floating)]
+        differentiated = with_gradients(model, names)
+        assert {node.domain for node in differentiated.graph.node} <= {
+            onnx.defs.ONNX_DOMAIN,
+            *(node.domain for node in model.graph.node),
+        }
+        found = run_stock(differentiated, arrays)
+        found = {name: array for name, array in found.items() if name.startswith("d_")}
+        assert_same(found, torch_gradients(function, arrays, names))
