@@ -21,7 +21,6 @@ from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.format.external import byte_count, read_external
 from graphshard.format.files import (
-    MAX_MODEL_BYTES,
     PathLike,
     atomic_together,
     check_output,
@@ -35,6 +34,7 @@ from graphshard.format.weights import DIGEST_LENGTH, weight_files
 from graphshard.sharding import Mesh
 
 MAX_INLINE_BYTES = 1 << 28  # more weights than this go to external data
+MAX_NODE_BYTES = 1 << 28
 _SMALL_BYTES = 1024  # shape inference reads tensors this small, and only from inside the model
 _PAGE_BYTES = 4096
 _Proto = TypeVar("_Proto", bound=Message)
@@ -79,8 +79,11 @@ def unroll_model(
     proto: onnx.ModelProto, mesh: Mesh, shards: Callable[[int], Iterable[TensorProto]]
 ) -> onnx.ModelProto:
     """Unroll the SPMD model `proto`, where `shards(rank)` gives that rank's weights."""
-    if sum(node.ByteSize() for node in proto.graph.node) * mesh.size > MAX_MODEL_BYTES // 2:
-        raise InputError(f"the work of {mesh.size:,} ranks is too large for one ONNX model")
+    if sum(node.ByteSize() for node in proto.graph.node) * mesh.size > MAX_NODE_BYTES:
+        raise InputError(
+            f"the nodes of {mesh.size:,} ranks take over {MAX_NODE_BYTES >> 20} MiB, "
+            f"the limit for one model: unroll a smaller mesh"
+        )
     prefixes = rank_prefixes(proto.graph, mesh)
     constants = {tensor.name for tensor in proto.graph.initializer}
     constants |= {sparse.values.name for sparse in proto.graph.sparse_initializer}

@@ -147,6 +147,13 @@ def test_a_check_that_nothing_reads_still_fails_on_any_rank():
         run_stock(model, x=np.array([1]))
 
 
+def test_refuses_more_nodes_than_one_model_should_hold():
+    model = parse("g (float[1] x) => (float[1] y) { y = Neg(x) }")
+    model.graph.node[0].doc_string = "x" * 100_000
+    with pytest.raises(InputError, match="4,096 ranks take over 256 MiB"):
+        unroll_model(model, Mesh("x=4096"), lambda rank: [])
+
+
 def test_stores_each_shard_once(tmp_path):
     save_linear(tmp_path / "out.onnx")
     plain = graphshard.unroll(tmp_path / "out.onnx", tmp_path / "plain.onnx")
