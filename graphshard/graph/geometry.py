@@ -2,10 +2,17 @@
 
 from typing import NamedTuple
 
+from graphshard.graph.facts import contents_of
 from graphshard.graph.op import NoRule, Op
 from graphshard.sharding.size import Size, at_least, ceil_divide, clamp, maximum, minimum
 
 _FAR = 2**31 - 1  # exporters write this or more for "to the end"
+
+
+def has_sizes(op: Op, index: int) -> bool:
+    """Whether every element of an input is known before the run."""
+    contents = contents_of(op.input(index))
+    return contents is not None and None not in list(contents.flat)
 
 
 class Span(NamedTuple):
@@ -94,5 +101,29 @@ def windows(op: Op, weight: int = 1) -> list[Window]:
         count = room // stride + 1
         if op.attribute("ceil_mode"):  # but no window starts in the trailing padding
             count = minimum(ceil_divide(room, stride) + 1, ceil_divide(length + before, stride))
+        found.append(Window(reach, stride, before, after, count))
+    return found
+
+
+def transposed_windows(op: Op) -> list[Window]:
+    """The windows of a ConvTranspose, whose padding is cut off its result."""
+    lengths = op.shape()[2:]
+    spatial = len(lengths)
+    kernel = op.attribute("kernel_shape") or op.shape(1)[2:]
+    pads = op.attribute("pads") or [0] * 2 * spatial
+    mode = op.attribute("auto_pad", "NOTSET")
+    given = op.attribute("output_shape", ())[-spatial:]
+    found = []
+    for dim, length in enumerate(lengths):
+        stride = (op.attribute("strides") or [1] * spatial)[dim]
+        reach = (kernel[dim] - 1) * (op.attribute("dilations") or [1] * spatial)[dim] + 1
+        extra = (op.attribute("output_padding") or [0] * spatial)[dim]
+        full = (length - 1) * stride + reach + extra
+        before, after = pads[dim], pads[dim + spatial]
+        if given or mode.startswith("SAME"):
+            padding = maximum(full - (given[dim] if given else length * stride), 0)
+            before = padding // 2 if mode == "SAME_UPPER" else padding - padding // 2
+            after = padding - before
+        count = given[dim] if given else full - before - after
         found.append(Window(reach, stride, before, after, count))
     return found

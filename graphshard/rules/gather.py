@@ -1,14 +1,21 @@
-"""Ops that read a tensor at indices."""
+"""Ops that read a tensor at indices.
 
-from collections.abc import Sequence
+Where the indexed dimension is split, a rank reads the rows that it has and gives zero for the
+others, so the result is a partial sum.
+"""
+
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
 from graphshard.graph.facts import constant_of
-from graphshard.graph.op import Op
+from graphshard.graph.op import NoRule, Op
+from graphshard.graph.size_rules import Dims, size_rule
+from graphshard.graph.symbols import Symbols
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Dim, Rule, dims, rule
-from graphshard.rules.shard_index import shard_index
+from graphshard.rules.rule import Dim, Label, Rule, dims, rule
+from graphshard.rules.shard_index import matching_dims, own_index, own_index_tuples, tuple_length
+from graphshard.sharding.size import Size, product
 
 
 @rule("Gather")
@@ -17,27 +24,117 @@ def _gather(op: Op) -> Rule:
     table = dims(op.rank(), {axis: "row"})
     indices: list[Dim] = [f"index {dim}" for dim in range(op.rank(1))]
 
-    def look_up_own_rows(local: Local) -> Sequence[ir.Value]:
-        if not local.axes("row"):
-            return local.same()
-        ids = shard_index(local.b, local.input(1), local.factors("row"), local.mesh, local.me)
-
-        def look_up() -> list[ir.Value]:
-            b = local.b
-            owned = b.GreaterOrEqual(ids, b.number(0, ids))
-            spread = b.reshape(owned, [*local.shape(1), *[1] * (op.rank() - axis - 1)])
-            # The ignore value reads the last row. A product would not hide an infinity there.
-            return [b.where(spread, local.same(local.input(), ids)[0], 0)]
-
-        return local.unless_empty(
-            local.size("row"), look_up, lambda b: [b.full(local.result_shape(), 0, op.dtype())]
-        )
+    def look_up(local: Local) -> Sequence[ir.Value]:
+        ids = own_index(local, local.input(1), "row")
+        spread = [*local.shape(1), *[1] * (op.rank() - axis - 1)]
+        return read_own(local, op, ["row"], ids, spread, lambda: local.same(local.input(), ids))
 
     return Rule(
         [table, indices],
         [[*table[:axis], *indices, *table[axis + 1 :]]],
-        reduced=["row"],
+        reduced=_summable(op, ["row"]),
         # A fixed index picks one part of a packed tensor, which is better split elsewhere.
-        crossed=["row"] if constant_of(op.input(1)) is not None else [],
-        local=look_up_own_rows,
+        crossed=_summable(op, ["row"]) if constant_of(op.input(1)) is not None else [],
+        linear=[0],
+        local=look_up,
     )
+
+
+@rule("GatherElements")
+def _gather_elements(op: Op) -> Rule:
+    axis = op.axis()
+    data, indices = matching_dims(op, axis, "index")
+
+    def look_up(local: Local) -> Sequence[ir.Value]:
+        ids = own_index(local, local.input(1), axis)
+        return read_own(
+            local, op, [axis], ids, local.shape(1), lambda: local.same(local.input(), ids)
+        )
+
+    reduced = _summable(op, [axis])
+    return Rule([data, indices], [indices], reduced=reduced, linear=[0], local=look_up)
+
+
+@rule("GatherND")
+def _gather_nd(op: Op) -> Rule:
+    batch = op.attribute("batch_dims", 0)
+    rows = range(batch, batch + tuple_length(op))
+    data = dims(op.rank())
+    places = [*data[:batch], *(f"index {dim}" for dim in range(batch, op.rank(1) - 1))]
+    rest = data[rows.stop :]
+    if op.shape()[:batch] != op.shape(1)[:batch]:
+        raise NoRule("the batch sizes of its data and its indices may differ")
+
+    def look_up(local: Local) -> Sequence[ir.Value]:
+        tuples = own_index_tuples(local, rows)
+        split = [at for at, row in enumerate(rows) if local.axes(row)]
+        least = local.b.ReduceMin(local.b.Gather(tuples, split, axis=-1), [-1]) if split else tuples
+        spread = [*local.shape(1)[:-1], *[1] * len(rest)]
+        return read_own(local, op, rows, least, spread, lambda: local.same(local.input(), tuples))
+
+    return Rule(
+        [data, [*places, None]],
+        [[*places, *rest]],
+        reduced=_summable(op, rows),
+        crossed=_summable(op, rows),
+        linear=[0],
+        local=look_up,
+    )
+
+
+def _summable(op: Op, rows: Sequence[Label]) -> Sequence[Label]:
+    """`rows`, unless the table has a type that ranks cannot mask and add, such as float8."""
+    dtype = op.dtype()
+    if dtype.is_floating_point():
+        return rows if dtype.bitwidth >= 16 else []
+    return rows if dtype == ir.DataType.BOOL or (dtype.is_integer() and dtype.bitwidth >= 8) else []
+
+
+def read_own(
+    local: Local,
+    op: Op,
+    rows: Sequence[Label],
+    ids: ir.Value,
+    spread: Sequence[Size],
+    read: Callable[[], Sequence[ir.Value]],
+) -> Sequence[ir.Value]:
+    """What `read` makes, with zero wherever the rank's own `ids` along `rows` are negative.
+
+    In the shape `spread`, the ids broadcast against the result.
+    """
+    split = [row for row in rows if local.axes(row)]
+    if not split:
+        return read()
+
+    def read_masked() -> list[ir.Value]:
+        b = local.b
+        owned = b.reshape(b.GreaterOrEqual(ids, b.number(0, ids)), spread)
+        # An id that is not owned reads some row. A product would not hide an infinity there.
+        return [b.where(owned, read()[0], 0)]
+
+    return local.unless_empty(
+        product(map(local.size, split)),
+        read_masked,
+        lambda b: [b.full(local.result_shape(), 0, op.dtype())],
+    )
+
+
+@rule("Compress")
+def _compress(op: Op) -> Rule:
+    if op.attribute("axis") is None:
+        raise NoRule("it picks from the flattened tensor")
+    labels = dims(op.rank(), {op.axis(): None})
+    return Rule([labels], [labels], linear=[0])
+
+
+@size_rule("Compress")
+def _compress_sizes(op: Op, symbols: Symbols) -> list[Dims]:
+    if op.attribute("axis") is None:
+        return [[None]]
+    return [[None if dim == op.axis() else size for dim, size in enumerate(op.shape())]]
+
+
+@rule("ReverseSequence")
+def _reverse_sequence(op: Op) -> Rule:
+    labels = dims(op.rank(), {op.attribute("time_axis", 0): None})
+    return Rule([labels, [op.attribute("batch_axis", 1)]], [labels], linear=[0])

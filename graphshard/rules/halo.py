@@ -25,10 +25,10 @@ class Halo(NamedTuple):
 
     def filled(self, local: Local, fill: ir.Value | None = None) -> ir.Value:
         """The whole box, with the scalar `fill`, or zero, outside the tensor."""
-        before, after = zip(*self.margins.values(), strict=True)
-        if not any(before + after):
+        pads = [pair[side] for side in (0, 1) for pair in self.margins.values()]
+        if not any(pads):
             return self.inside
-        return local.b.Pad(self.inside, before + after, fill, list(self.margins))
+        return local.b.Pad(self.inside, pads, fill, list(self.margins))
 
 
 def fetch(local: Local, x: ir.Value, shape: Sequence[Size], box: Mapping[int, Wanted]) -> Halo:
@@ -59,10 +59,16 @@ def read_by(local: Local, label: Label, window: Window) -> Wanted:
     return wanted
 
 
+def shifted(local: Local, label: Label, length: Size, offset: Size) -> Wanted:
+    """Each rank's share of a result of `length`, whose first element is the input's `offset`."""
+    return read_by(local, label, Window(1, 1, -offset, 0, length))
+
+
 def cut_windows(local: Local, op: Op, windows: Sequence[Window]) -> dict[int, Window]:
     """By dimension, the windows whose padding the local node can no longer leave to attributes."""
     every = dict(enumerate(windows, 2))
-    if local.axes(*every) and op.attribute("auto_pad", "NOTSET").startswith("SAME"):
+    derived = op.attribute("auto_pad", "").startswith("SAME") or op.attribute("output_shape")
+    if derived and local.axes(*every):
         return every
     return {dim: window for dim, window in every.items() if local.axes(dim)}
 

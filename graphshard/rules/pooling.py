@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphshard.graph.geometry import Window, windows
-from graphshard.graph.op import Op
+from graphshard.graph.geometry import Window, transposed_windows, windows
+from graphshard.graph.op import NoRule, Op, op_name
+from graphshard.graph.size_rules import Dims, size_rule
+from graphshard.graph.symbols import Symbols
 from graphshard.rules.halo import cut_windows, slide, unless_hollow
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Dim, Rule, dims, rule
@@ -73,6 +75,26 @@ def _max_pool_with_indices(op: Op) -> Rule:
         return [y, local.b.Add(indices, _plane_offsets(local, op, op.shape()[2:]))]
 
     return Rule([_planes(op)], [_planes(op)] * 2, local=pool)
+
+
+@size_rule("MaxUnpool")
+def _max_unpool_sizes(op: Op, symbols: Symbols) -> list[Dims]:
+    if op.has(2):
+        return [list(op.contents(2).flat)]
+    return [[*op.shape()[:2], *(window.outputs for window in transposed_windows(op))]]
+
+
+@rule("MaxUnpool")
+def _max_unpool(op: Op) -> Rule:
+    pool = op.input(1).producer()
+    if pool is None or op_name(pool) != "MaxPool" or Op(pool).shape() != op.result_shape():
+        raise NoRule("its indices may point into any image")
+
+    def unpool(local: Local) -> Sequence[ir.Value]:
+        indices = local.b.Sub(local.input(1), _plane_offsets(local, op, op.result_shape()[2:]))
+        return local.same(local.input(), indices, *[local.result_shape()] * op.has(2))
+
+    return Rule([_planes(op)] * 2, [_planes(op)], local=unpool, fragile=True)
 
 
 @rule("GlobalAveragePool GlobalMaxPool GlobalLpPool")

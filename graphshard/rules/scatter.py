@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from graphshard.graph.op import Op
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Label, Labels, LocalForm, Rule, rule
+from graphshard.rules.rule import Label, Labels, LocalForm, Rule, dims, rule
 from graphshard.rules.shard_index import (
     matching_dims,
     own_index,
@@ -36,9 +36,29 @@ def _scatter_elements(op: Op) -> Rule:
     data, updates = matching_dims(op, axis, "index")
 
     def scatter(local: Local) -> ir.Value:
-        return _scatter_own(local, op, own_index(local, local.input(1), axis), [axis], ["index"])
+        ids = own_index(local, local.input(1), axis)
+        if local.axes(axis) and op.attribute("reduction") == "add":
+            return _add_own(local, ids, axis)
+        return _scatter_own(local, op, ids, [axis], ["index"])
 
     return _scatter_rule(op, [data, updates, updates], ["index"], scatter)
+
+
+def _add_own(local: Local, ids: ir.Value, axis: int) -> ir.Value:
+    """Adding zero for other ranks' rows saves two copies of a table, such as a gradient's."""
+    b, data = local.b, local.once(local.input(), "index")
+    updates = b.where(b.GreaterOrEqual(ids, b.number(0, ids)), local.input(2), 0)
+    return local.unless_empty(
+        local.size(axis),
+        lambda: local.same(data, ids, updates),
+        lambda b: [b.full(local.result_shape(), 0, updates.dtype)],
+    )[0]
+
+
+@rule("TensorScatter")
+def _tensor_scatter(op: Op) -> Rule:
+    labels = dims(op.rank(), {op.axis(-2): None})
+    return Rule([labels, labels, [0]], [labels], linear=[0, 1])
 
 
 def _scatter_rule(

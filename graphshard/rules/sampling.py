@@ -1,0 +1,60 @@
+"""Ops that read an image at places given by another tensor, and so need its space whole."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from graphshard.graph.op import Op
+from graphshard.graph.size_rules import Dims, size_rule
+from graphshard.graph.symbols import Symbols
+from graphshard.rules.gather import read_own
+from graphshard.rules.local import Local
+from graphshard.rules.rule import Dim, Rule, dims, rule
+from graphshard.rules.shard_index import own_index
+
+_POOLED: list[Dim] = ["region", "c", None, None]
+
+
+@rule("GridSample")
+def _grid_sample(op: Op) -> Rule:
+    space = dims(op.rank() - 2)
+    image = ["n", "c", *[None] * len(space)]
+    return Rule([image, ["n", *space, None]], [["n", "c", *space]], fragile=True)
+
+
+@size_rule("AffineGrid")
+def _affine_grid_sizes(op: Op, symbols: Symbols) -> list[Dims]:
+    batch, _, *space = op.contents(1).flat
+    batch = op.shape()[0] if batch is None else symbols.equate(batch, op.shape()[0])
+    return [[batch, *space, len(space)]]
+
+
+@rule("AffineGrid")
+def _affine_grid(op: Op) -> Rule:
+    _, *rest = op.sizes(1)
+    return Rule(
+        [["n", None, None]],
+        [["n", *[None] * len(rest)]],
+        local=lambda local: local.same(local.input(), [local.size("n"), *rest]),
+        fragile=True,
+    )
+
+
+@rule("RoiAlign")
+def _roi_align(op: Op) -> Rule:
+    def align(local: Local) -> Sequence[ir.Value]:
+        images = own_index(local, local.input(2), "n")
+
+        def read() -> Sequence[ir.Value]:
+            known = local.b.Max(images, 0) if local.axes("n") else images
+            return local.same(*local.inputs[:2], known)
+
+        return read_own(local, op, ["n"], images, [local.size("region"), 1, 1, 1], read)
+
+    operands: list[list[Dim]] = [["n", "c", None, None], ["region", None], ["region"]]
+    return Rule(operands, [_POOLED], reduced="n", crossed="n", local=align, fragile=True)
+
+
+@rule("MaxRoiPool")
+def _max_roi_pool(op: Op) -> Rule:
+    return Rule([[None, "c", None, None], ["region", None]], [_POOLED], fragile=True)
