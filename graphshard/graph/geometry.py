@@ -1,5 +1,6 @@
 """Index arithmetic of ops, shared by their sizes and their sharding rules."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphshard.graph.facts import contents_of
@@ -70,11 +71,16 @@ def reduced_dims(op: Op) -> list[int]:
 class Window(NamedTuple):
     """How a convolution or pooling slides along one dimension."""
 
-    reach: Size  # the kernel's length, with dilation
-    stride: int
-    before: Size  # padding
-    after: Size
     outputs: Size
+    taps: Size = 1  # the kernel's length
+    dilation: int = 1
+    stride: int = 1
+    before: Size = 0  # padding
+    after: Size = 0
+
+    @property
+    def reach(self) -> Size:
+        return (self.taps - 1) * self.dilation + 1
 
     def span(self, count: Size) -> Size:
         """The length that `count` adjacent outputs read."""
@@ -82,48 +88,59 @@ class Window(NamedTuple):
 
 
 def windows(op: Op, weight: int = 1) -> list[Window]:
-    """The window of each spatial dimension. A convolution's kernel is input `weight`."""
-    lengths = op.shape()[2:]
-    spatial = len(lengths)
-    kernel = op.attribute("kernel_shape") or op.shape(weight)[2:]
-    pads = op.attribute("pads") or [0] * 2 * spatial
-    mode = op.attribute("auto_pad", "NOTSET")
-    found = []
-    for dim, length in enumerate(lengths):
-        stride = (op.attribute("strides") or [1] * spatial)[dim]
-        reach = (kernel[dim] - 1) * (op.attribute("dilations") or [1] * spatial)[dim] + 1
-        before, after = (0, 0) if mode == "VALID" else (pads[dim], pads[dim + spatial])
+    """The window of each spatial dimension. A convolution's kernel is input `weight`.
+
+    Where onnxruntime departs from the standard, this follows onnxruntime.
+    """
+    mode, found = op.attribute("auto_pad", "NOTSET"), []
+    for length, window in zip(op.shape()[2:], _written_windows(op, weight), strict=True):
+        _, taps, _, stride, before, after = window
         if mode.startswith("SAME"):
-            padding = maximum((ceil_divide(length, stride) - 1) * stride + reach - length, 0)
-            before = padding // 2 if mode == "SAME_UPPER" else padding - padding // 2
+            # Dilation does not count, and a stride longer than the kernel makes it negative.
+            padding = (ceil_divide(length, stride) - 1) * stride + taps - length
+            halved = padding + int(mode == "SAME_LOWER")
+            before = (halved if at_least(taps, stride) else maximum(halved, 0)) // 2
             after = padding - before
-        room = length + before + after - reach
+        room = length + before + after - window.reach
         count = room // stride + 1
         if op.attribute("ceil_mode"):  # but no window starts in the trailing padding
             count = minimum(ceil_divide(room, stride) + 1, ceil_divide(length + before, stride))
-        found.append(Window(reach, stride, before, after, count))
+        elif op.type.endswith("Pool") and _may_overhang(window, mode):
+            count = maximum(count, minimum(ceil_divide(room, stride), 0) + 1)
+        found.append(window._replace(outputs=count, before=before, after=after))
     return found
+
+
+def _may_overhang(window: Window, mode: str) -> bool:
+    """Pooling rounds toward zero, so it may give one result for an input that is too short."""
+    if mode.startswith("SAME"):
+        return window.stride > 1 and window.dilation > 1
+    return window.stride > 1 and not at_least(window.before + window.after + 1, window.reach)
 
 
 def transposed_windows(op: Op) -> list[Window]:
-    """The windows of a ConvTranspose, whose padding is cut off its result."""
-    lengths = op.shape()[2:]
-    spatial = len(lengths)
-    kernel = op.attribute("kernel_shape") or op.shape(1)[2:]
-    pads = op.attribute("pads") or [0] * 2 * spatial
-    mode = op.attribute("auto_pad", "NOTSET")
-    given = op.attribute("output_shape", ())[-spatial:]
-    found = []
-    for dim, length in enumerate(lengths):
-        stride = (op.attribute("strides") or [1] * spatial)[dim]
-        reach = (kernel[dim] - 1) * (op.attribute("dilations") or [1] * spatial)[dim] + 1
-        extra = (op.attribute("output_padding") or [0] * spatial)[dim]
-        full = (length - 1) * stride + reach + extra
-        before, after = pads[dim], pads[dim + spatial]
+    """The windows of a ConvTranspose or MaxUnpool, whose padding is cut off its result."""
+    mode, found = op.attribute("auto_pad", "NOTSET"), []
+    given = op.attribute("output_shape", ())[2 - op.rank() :]
+    extra = op.attribute("output_padding") or [0] * op.rank()
+    for dim, window in enumerate(_written_windows(op, 1)):
+        length, before, after = op.shape()[dim + 2], window.before, window.after
+        full = (length - 1) * window.stride + window.reach + extra[dim]
         if given or mode.startswith("SAME"):
-            padding = maximum(full - (given[dim] if given else length * stride), 0)
+            padding = maximum(full - (given[dim] if given else length * window.stride), 0)
             before = padding // 2 if mode == "SAME_UPPER" else padding - padding // 2
             after = padding - before
         count = given[dim] if given else full - before - after
-        found.append(Window(reach, stride, before, after, count))
+        found.append(window._replace(outputs=count, before=before, after=after))
     return found
+
+
+def _written_windows(op: Op, weight: int) -> Iterator[Window]:
+    """What the attributes say, before any length is known."""
+    spatial = op.rank() - 2
+    kernel = op.attribute("kernel_shape") or op.shape(weight)[2:]
+    strides, dilations = (op.attribute(name) or [1] * spatial for name in ("strides", "dilations"))
+    pads = op.attribute("pads") if op.attribute("auto_pad") != "VALID" else None
+    for dim in range(spatial):
+        before, after = pads[dim::spatial] if pads else (0, 0)
+        yield Window(0, kernel[dim], dilations[dim], strides[dim], before, after)

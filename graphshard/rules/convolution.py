@@ -11,7 +11,7 @@ from graphshard.graph.geometry import Window, transposed_windows, windows
 from graphshard.graph.op import Op
 from graphshard.graph.size_rules import Dims, size_rule
 from graphshard.graph.symbols import Symbols
-from graphshard.rules.halo import cut_windows, fetch, slide, unless_hollow
+from graphshard.rules.halo import cut_windows, fetch, slide, space_labels, unless_hollow
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Dim, Labels, Rule, rule
 from graphshard.sharding.size import Size, ceil_divide, maximum, product
@@ -31,9 +31,10 @@ _INPUTS = {
 def _conv(op: Op) -> Rule:
     kernel, bias, zero_point, per_channel = _INPUTS[op.type]
     sliding = windows(op, kernel)
-    space = range(2, op.rank())
+    space = space_labels(op, sliding)
     labels: dict[int, Labels] = {at: [_OUT] for at in per_channel if op.has(at) and op.rank(at)}
     labels |= {0: ["batch", _IN, *space], kernel: [_OUT, "in", *_whole(op)]}
+    unlabelled = product(op.result_shape()[2:]) if None in space else 1
 
     def convolve(local: Local) -> Sequence[ir.Value]:
         rest = _with_bias_once(local, bias)
@@ -52,9 +53,9 @@ def _conv(op: Op) -> Rule:
         sizes={"group": op.attribute("group", 1)},
         # A requantized result is rounded, so its parts do not add up.
         reduced=[] if op.type == "QLinearConv" else ["in"],
-        resized=space,
+        resized=[] if None in space else range(2, op.rank()),
         local=convolve,
-        flops=2 * product(op.shape(kernel)[2:]),
+        flops=2 * product(op.shape(kernel)[2:]) * unlabelled,
     )
 
 

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from graphshard.graph.geometry import Window
 from graphshard.graph.op import Op
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Label
-from graphshard.sharding.size import Size, clamp, minimum
+from graphshard.rules.rule import Dim, Label
+from graphshard.sharding.size import Size, at_least, clamp, minimum
 from graphshard.sharding.spec import Coordinates
 
 # The start and stop of the indices that the rank at the given coordinates reads.
@@ -61,14 +61,24 @@ def read_by(local: Local, label: Label, window: Window) -> Wanted:
 
 def shifted(local: Local, label: Label, length: Size, offset: Size) -> Wanted:
     """Each rank's share of a result of `length`, whose first element is the input's `offset`."""
-    return read_by(local, label, Window(1, 1, -offset, 0, length))
+    return read_by(local, label, Window(length, before=-offset))
+
+
+def space_labels(op: Op, windows: Sequence[Window]) -> list[Dim]:
+    """The resized labels of a convolution's or a pooling's space, if it can be split."""
+    # Padding of less than -1 crops the input, and kernels disagree about where.
+    crops = any(not at_least(window.taps + 1, window.stride) for window in windows)
+    return [None if crops and _pads_itself(op) else dim for dim in range(2, op.rank())]
+
+
+def _pads_itself(op: Op) -> bool:
+    return bool(op.attribute("auto_pad", "").startswith("SAME") or op.attribute("output_shape"))
 
 
 def cut_windows(local: Local, op: Op, windows: Sequence[Window]) -> dict[int, Window]:
     """By dimension, the windows whose padding the local node can no longer leave to attributes."""
     every = dict(enumerate(windows, 2))
-    derived = op.attribute("auto_pad", "").startswith("SAME") or op.attribute("output_shape")
-    if derived and local.axes(*every):
+    if _pads_itself(op) and local.axes(*every):
         return every
     return {dim: window for dim, window in every.items() if local.axes(dim)}
 

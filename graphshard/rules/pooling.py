@@ -10,9 +10,9 @@ from graphshard.graph.geometry import Window, transposed_windows, windows
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.size_rules import Dims, size_rule
 from graphshard.graph.symbols import Symbols
-from graphshard.rules.halo import cut_windows, slide, unless_hollow
+from graphshard.rules.halo import cut_windows, slide, space_labels, unless_hollow
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Dim, Rule, dims, rule
+from graphshard.rules.rule import Dim, Rule, rule
 from graphshard.sharding.size import Shape, product
 
 
@@ -34,7 +34,7 @@ def _pool(op: Op) -> Rule:
         fill = local.b.number(lowest, local.input()) if op.type == "MaxPool" else None
         return slide(local, op, sliding, run, fill)
 
-    labels = dims(op.rank())
+    labels = [0, 1, *space_labels(op, sliding)]
     return Rule([labels], [labels], resized=range(2, op.rank()), local=pool)
 
 
@@ -45,14 +45,13 @@ def _without_fill(local: Local, op: Op, mean: ir.Value, dim: int, window: Window
     low, high = (-window.before, length + window.after) if padded else (0, length)
     if low == -window.before and high - low == window.span(window.outputs):
         return mean
-    taps = op.attribute("kernel_shape")[dim - 2]
-    offsets = np.arange(taps, dtype=np.int64) * op.attribute("dilations", [1] * dim)[dim - 2]
+    offsets = b.Range(0, window.reach, window.dilation)
     first, count = local.extent(dim, window.outputs)
     starts = b.Sub(b.Mul(b.Range(first, first + count, 1), window.stride), window.before)
     places = b.Add(b.Unsqueeze(starts, [1]), offsets)
     counted = b.And(b.GreaterOrEqual(places, low), b.Less(places, high))
     total = b.ReduceSum(b.cast(counted, ir.DataType.FLOAT), [1], keepdims=0)
-    scale = b.Div(b.number(taps, total), b.Max(total, b.number(1, total)))
+    scale = b.Div(b.number(window.taps, total), b.Max(total, b.number(1, total)))
     return b.Mul(mean, b.reshape(b.cast(scale, mean.dtype), [count, *[1] * (op.rank() - dim - 1)]))
 
 

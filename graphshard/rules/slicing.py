@@ -20,6 +20,10 @@ from graphshard.sharding.size import Size, divide
 from graphshard.sharding.spec import Coordinates
 
 
+def _equal_parts(lengths: Sequence[Size]) -> bool:
+    return len(set(lengths)) == 1 and lengths[0] != 0
+
+
 @rule("Split")
 def _split(op: Op) -> Rule:
     axis, parts, labels = op.axis(), len(op.outputs), dims(op.rank())
@@ -38,7 +42,7 @@ def _split(op: Op) -> Rule:
         boxes = [{axis: shifted(local, axis, length, start)} for start, length in pieces]
         return [fetch(local, local.input(), op.shape(), box).inside for box in boxes]
 
-    if len(set(lengths)) > 1:
+    if not _equal_parts(lengths):
         return Rule([labels], [labels] * parts, resized=[axis], linear=[0], local=split_unevenly)
     packed = dims(op.rank(), {axis: ("part", axis)})
     return Rule([packed], [labels] * parts, whole=["part"], linear=[0], local=split_evenly)
@@ -48,7 +52,7 @@ def _split(op: Op) -> Rule:
 def _concat(op: Op) -> Rule:
     axis, parts, labels = op.axis(), len(op.inputs), dims(op.rank())
     lengths = [shape[axis] for shape in op.shapes()]
-    if len(set(lengths)) == 1:
+    if _equal_parts(lengths):
         packed = dims(op.rank(), {axis: ("part", axis)})
         return Rule([labels] * parts, [packed], whole=["part"], linear=range(parts))
 
@@ -115,7 +119,7 @@ def _chunk(span: Span, length: Size) -> Size | None:
 def _read_by(local: Local, dim: int, span: Span, at: Coordinates) -> tuple[Size, Size]:
     first, count = local.extent(dim, span.length, at)
     start = span.start + first * span.step
-    covered = Window(1, abs(span.step), 0, 0, span.length).span(count)
+    covered = Window(span.length, stride=abs(span.step)).span(count)
     return (start, start + covered) if span.step > 0 else (start + 1 - covered, start + 1)
 
 
