@@ -1,7 +1,6 @@
 """Pooling: split by batch, by channel, and in space."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -23,16 +22,13 @@ def _pool(op: Op) -> Rule:
     sliding, dtype = windows(op), op.dtype()
 
     def pool(local: Local) -> Sequence[ir.Value]:
-        def run(x: ir.Value, attributes: dict[str, Any]) -> Sequence[ir.Value]:
-            y = local.same(x, **attributes)[0]
-            if op.type == "AveragePool":
-                for dim, window in cut_windows(local, op, sliding).items():
-                    y = _without_fill(local, op, y, dim, window)
-            return [y]
-
         lowest = -np.inf if dtype.is_floating_point() else int(dtype.min)
         fill = local.b.number(lowest, local.input()) if op.type == "MaxPool" else None
-        return slide(local, op, sliding, run, fill)
+        (y,) = slide(local, op, sliding, lambda x, changed: local.same(x, **changed), fill)
+        if op.type == "AveragePool":
+            for dim, window in cut_windows(local, op, sliding).items():
+                y = _without_fill(local, op, y, dim, window)
+        return [y]
 
     labels = [0, 1, *space_labels(op, sliding)]
     return Rule([labels], [labels], resized=range(2, op.rank()), local=pool)
