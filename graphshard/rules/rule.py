@@ -53,6 +53,8 @@ class Rule:
     fragile: bool = False
     #: For a product of tensors, the flops at each combination of labels; 2 for a matrix product.
     flops: Size | None = None
+    #: Labels that `flops` already accounts for.
+    uncounted: Collection[Label] = ()
     #: In fused attention, the labels of the heads and of the query tokens.
     heads: Collection[Label] = ()
     queries: Collection[Label] = ()

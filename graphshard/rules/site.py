@@ -163,7 +163,8 @@ class Site:
             for dim, labels in enumerate(port.dims):
                 if labels and self.kinds[labels[0]] is Kind.RESIZED:
                     shares[labels[0]] = self.lift(port, layout).local_shape(at)[dim]
-        return (self.rule.flops or 0) * product(shares[label] for label in self.numbers.values())
+        counted = set(self.numbers.values()) - self.numbered(self.rule.uncounted)
+        return (self.rule.flops or 0) * product(shares[label] for label in counted)
 
     def smallest_share(self, layout: ShardingSpec, at: Coordinates) -> Size:
         """A size that is 0 on just the ranks where a split leaves some tensor empty."""
