@@ -97,6 +97,8 @@ class Job:
         else:
             self._enforce(0)
             self._watcher.join()
+            for link in self._links:
+                link.socket.close()
 
     def _enforce(self, grace: float) -> None:
         if not self.ended.wait(grace):

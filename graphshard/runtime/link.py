@@ -26,7 +26,7 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5}
 class Link:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        self._sending = threading.Lock()
+        self._sending = threading.RLock()  # signal handlers send too
         _OPEN.add(connection)
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

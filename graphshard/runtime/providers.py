@@ -19,6 +19,7 @@ class Provider:
 
     name = "cpu"
     ort_name = "CPUExecutionProvider"
+    empty_launch: str  # what an accelerator says of a kernel that was started on no elements
 
     def __init__(self, local_rank: int = 0) -> None:
         self.device_id = 0
@@ -37,6 +38,7 @@ class Provider:
 class Cuda(Provider):
     name = "cuda"
     ort_name = "CUDAExecutionProvider"
+    empty_launch = "invalid configuration argument"
 
     def __init__(self, local_rank: int = 0) -> None:
         if self.ort_name not in ort.get_available_providers():
@@ -60,6 +62,7 @@ class Cuda(Provider):
 class WebGpu(Provider):
     name = "webgpu"
     ort_name = "WebGpuExecutionProvider"
+    empty_launch = "Invalid dispatch group size"
 
     def __init__(self, local_rank: int = 0) -> None:
         super().__init__(local_rank)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container, Sequence
+from functools import cache, partial
 
 import numpy as np
 import onnx
@@ -44,7 +45,10 @@ class Segment:
 
         engine = scope.rank.engine
         model = self._model(scope, nodes)
-        if engine.accelerated and not on_host:
+        self._accelerated = engine.accelerated and not on_host
+        if self._accelerated:
+            self._provider = engine.provider
+            self._host_twin = cache(partial(Segment, scope, nodes, wanted, on_host=True))
             _keep_host_nodes_on_host(scope, model.graph)
         self.session = engine.open(model, scope.folder, on_host=on_host)
         for output in self.session.get_outputs():
@@ -59,6 +63,19 @@ class Segment:
         self._binding = capi.SessionIOBinding(self.session._sess)
 
     def run(self, values: dict[str, Value]) -> None:
+        try:
+            self._run(values)
+        except RuntimeError as error:
+            if not (self._accelerated and self._provider.empty_launch in str(error)):
+                raise self._explain(str(error)) from None
+            # Some kernels refuse an empty shard, and the CPU has little to do for one.
+            own = {
+                n: to_host(values[n]) if is_numeric(values[n]) else values[n] for n in self.reads
+            }
+            self._host_twin().run(own)
+            values.update((name, own[name]) for name in self.writes)
+
+    def _run(self, values: dict[str, Value]) -> None:
         binding = self._binding
         try:
             for name in self.reads:
@@ -69,6 +86,8 @@ class Segment:
                     binding.bind_ortvalue_input(name, value)
             for name, device in zip(self.writes, self._devices, strict=True):
                 binding.bind_output(name, device)
+            if self._accelerated:  # binding may have started copies, on another stream
+                binding.synchronize_inputs()
             self.session._sess.run_with_iobinding(binding, self._run_options)
             results = binding.get_outputs()
             for index, name in enumerate(self.writes):
@@ -78,8 +97,6 @@ class Segment:
                 elif self._devices[index] is HOST_DEVICE and is_numeric(value):
                     value = to_host(value)
                 values[name] = value
-        except RuntimeError as error:
-            raise self._explain(str(error)) from None
         finally:
             binding.clear_binding_inputs()
             binding.clear_binding_outputs()

@@ -71,6 +71,7 @@ class TorchTransport(Transport):
 
     def device_memory(self, provider: Provider) -> DeviceMemory | None:
         if isinstance(provider, Cuda) and dist.is_nccl_available():
+            torch.cuda.set_device(provider.device_id)  # else NCCL opens a context on GPU 0
             return TorchMemory(torch.device("cuda", provider.device_id))
         return None
 

@@ -15,11 +15,15 @@ from graphshard.runtime import collectives
 from graphshard.runtime.executor import Executor
 from graphshard.runtime.inference import Inference, identify
 from graphshard.runtime.segment import Segment
-from graphshard.runtime.values import to_host
+from graphshard.runtime.values import is_numeric, to_host
+
+
+def _device(value):
+    return value.device_name() if is_numeric(value) and not isinstance(value, np.ndarray) else "cpu"
 
 
 def _record(ran, step, values):
-    ran.append([type(step).__name__, sorted(values)])
+    ran.append({name: _device(value) for name, value in values.items()})
     type(step).run(step, values)
 
 
@@ -88,7 +92,7 @@ class Probe:
         self.inference = Inference(self.rank, path, identify(ShardedModel.load(path)))
 
     def infer(self, *arguments):
-        """Run the open model. Returns its results and each step that ran with the live values."""
+        """Run the open model. Returns its results and where each value lived before each step."""
         ran = []
         for step in self.inference.executor.program.steps:
             step.run = partial(_record, ran, step)
@@ -100,6 +104,14 @@ class Probe:
         models = [s.session._model_bytes for s in steps if isinstance(s, Segment)]
         graphs = [onnx.load_model_from_string(model).graph for model in models]
         return [([i.name for i in g.input], [n.op_type for n in g.node]) for g in graphs]
+
+    def accelerated_nodes(self):
+        """The nodes that onnxruntime says it gave to an accelerator."""
+        steps = self.inference.executor.program.steps
+        sessions = [step.session for step in steps if isinstance(step, Segment)]
+        parts = [part for s in sessions for part in s.get_provider_graph_assignment_info()]
+        away = [part for part in parts if part.ep_name != "CPUExecutionProvider"]
+        return self.rank.share([[node.name, node.op_type] for p in away for node in p.get_nodes()])
 
     def kept(self):
         return self.rank.share([item.value.shape for item in self.inference._kept.values()])

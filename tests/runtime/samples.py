@@ -1,10 +1,12 @@
 """Sharded models written by hand, each with the plain model that it stands for."""
 
+import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 
 from graphshard.format import ops
 from graphshard.format.manifest import Boundary, Manifest, Weight
@@ -13,6 +15,10 @@ from graphshard.sharding import Mesh, ShardingSpec
 from graphshard.sharding.size import symbol
 from tests.format.handmade import parse, run_stock
 
+ROOT = Path(__file__).parents[2]
+GRAPHSHARD = [sys.executable, "-m", "graphshard"]
+# Importing torch takes each rank seconds.
+TRANSPORTS = ["mpi", pytest.param("torch", marks=pytest.mark.full)]
 MESH = Mesh("x=2")
 _random = np.random.default_rng(0)
 WEIGHTS = {

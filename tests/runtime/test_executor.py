@@ -207,7 +207,7 @@ def test_random_values_are_not_taken_for_sizes(load):
 def test_values_are_freed_at_their_last_use(load, ranks):
     load("g (float[n] x) => (float[n] y) { a = Neg(x) b = SUM(a) c = Add(b, x) y = SUM(c) }")
     _, ran = ranks.call("infer", {"x": X}, {}, {}, ["y"], {}, [])
-    assert [live for _, live in ran] == [["x"], ["a", "x"], ["b", "x"], ["c"]]
+    assert [sorted(live) for live in ran] == [["x"], ["a", "x"], ["b", "x"], ["c"]]
 
 
 def test_a_kept_cache_is_neither_gathered_nor_scattered(ranks, tmp_path):
@@ -219,7 +219,7 @@ def test_a_kept_cache_is_neither_gathered_nor_scattered(ranks, tmp_path):
     given, sizes = {"ids": feed["ids"]}, {"b": 3, "t": 3}
     _, ran = ranks.call("infer", given, {"past": 0}, sizes, names, {"present": 1}, [])
     assert len(ran) == len(plain) - 2
-    assert not {"past", "present"} & {name for _, live in ran for name in live}
+    assert not {"past", "present"} & {name for live in ran for name in live}
     ranks.call("infer", feed, {}, {"b": 3, "t": 2}, names, {}, [0])
     assert ranks.call("kept") == [[[2, 4, 64]], [[1, 4, 64]]]
 

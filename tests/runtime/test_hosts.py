@@ -1,0 +1,145 @@
+"""Two hosts, as namespaces of this machine that reach only each other."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.runtime.samples import (
+    GRAPHSHARD,
+    ROOT,
+    all_end,
+    check_decoder,
+    decoder_feed,
+    save_decoder,
+)
+
+pytestmark = [pytest.mark.full, pytest.mark.parametrize("transport", ["mpi", "torch"])]
+ADDRESSES = ["10.77.0.1", "10.77.0.2"]
+NAMESPACES = ["--net", "--mount", "--uts", "--ipc"]
+CUT_LINK = """
+import sys, time
+import graphshard
+from tests.runtime.samples import decoder_feed
+
+with graphshard.Session(sys.argv[1], hostfile=sys.argv[2], transport=sys.argv[3]) as session:
+    session.run(None, decoder_feed([1, 2]))
+    print("running", flush=True)
+    while True:
+        session.run(None, decoder_feed([1, 2]))
+"""
+
+
+class Hosts:
+    """Each sees the model's folder with only its own rank's weight files."""
+
+    def __init__(self, root, cleanup):
+        self.root, self.model, self.hostfile = root, root / "model" / "out.onnx", root / "hosts"
+        self.model.parent.mkdir()
+        save_decoder(self.model)
+        self.hostfile.write_text("\n".join(ADDRESSES))
+        self.pids = []
+        for number in 0, 1:
+            others = shutil.ignore_patterns(f"*.x-{1 - number}.safetensors")
+            own = shutil.copytree(self.model.parent, root / f"host{number}", ignore=others)
+            holder = subprocess.Popen(
+                ["unshare", *NAMESPACES, "sh", "-c", "echo; exec cat"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
+            cleanup.enter_context(holder)
+            if not holder.stdout.readline():
+                pytest.skip("cannot make namespaces")
+            self.pids.append(str(holder.pid))
+            self.do(number, "mount", "--bind", own, self.model.parent)
+            self.do(number, "mount", "-t", "sysfs", "sysfs", "/sys")  # MPI finds the wire there
+            self.do(number, "hostname", f"host{number}")
+        self.do(
+            0, "ip", "link", "add", "wire", "type", "veth", "peer", "wire", "netns", self.pids[1]
+        )
+        for number, address in enumerate(ADDRESSES):
+            self.do(number, "ip", "address", "add", f"{address}/24", "dev", "wire")
+            for device in "lo", "wire":
+                self.do(number, "ip", "link", "set", device, "up")
+        # Hydra calls it as `ssh -x HOST COMMAND`. Like a real remote command, it outlives its ssh.
+        ssh = root / "ssh"
+        ssh.write_text(f'#!/bin/sh\nshift 2\nexec setsid -fw {" ".join(self.on(1))} sh -c "$*"\n')
+        ssh.chmod(0o700)
+        self.environment = os.environ | {
+            "HYDRA_LAUNCHER": "ssh",
+            "HYDRA_LAUNCHER_EXEC": str(ssh),
+            "PYTHONPATH": str(ROOT),
+            "UCX_TLS": "self,tcp",  # the hosts share memory, but are to use the wire
+        }
+
+    def on(self, number):
+        return ["nsenter", "--target", self.pids[number], *NAMESPACES]
+
+    def do(self, number, *command):
+        subprocess.run([*self.on(number), *command], check=True)
+
+    def start(self, *command):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen([*self.on(0), *command], env=self.environment, **pipes)
+
+    def processes(self):
+        networks = {Path(f"/proc/{pid}/ns/net").readlink() for pid in self.pids}
+        found = []
+        for link in Path("/proc").glob("[0-9]*/ns/net"):
+            with suppress(OSError):
+                if link.readlink() in networks and link.parts[2] not in self.pids:
+                    found.append(link.parts[2])
+        return found
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    if os.geteuid() or not all(map(shutil.which, ["unshare", "nsenter", "ip"])):
+        pytest.skip("needs root, util-linux and iproute2")
+    with ExitStack() as cleanup:
+        yield Hosts(tmp_path, cleanup)
+
+
+def test_each_host_needs_only_its_own_weight_files(hosts, transport):
+    feed, inputs, outputs = decoder_feed([1, 2, 3]), hosts.root / "in.npz", hosts.root / "out.npz"
+    np.savez(inputs, **feed)
+    options = ["--hostfile", hosts.hostfile, "--transport", transport]
+    run = hosts.start(
+        *GRAPHSHARD, "run", hosts.model, "--inputs", inputs, "--outputs", outputs, *options
+    )
+    said, _ = run.communicate(timeout=120)
+    assert run.returncode == 0, said
+    with np.load(outputs) as found:
+        check_decoder(found.values(), feed)
+    assert all_end(hosts.processes())
+
+
+def test_launch(hosts, transport):
+    script = hosts.root / "script.py"
+    script.write_text(f"""if True:
+        import os, graphshard
+        from tests.runtime.samples import check_decoder, decoder_feed
+        feed = decoder_feed([1, 2, 3])
+        check_decoder(graphshard.run({str(hosts.model)!r}, feed).values(), feed)
+        print(os.uname().nodename, *map(os.getenv, ["LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"]))
+    """)
+    options = ["-n", "2", "--hostfile", hosts.hostfile, "--transport", transport]
+    said, _ = hosts.start(*GRAPHSHARD, "launch", *options, script).communicate(timeout=120)
+    assert sorted(said.splitlines()) == [f"[{n}] host{n} 0 2 {ADDRESSES[0]}" for n in (0, 1)]
+
+
+def test_a_cut_link_is_an_error_and_ends_the_ranks_on_both_sides(hosts, transport):
+    run = hosts.start(sys.executable, "-c", CUT_LINK, hosts.model, hosts.hostfile, transport)
+    assert run.stdout.readline() == "running\n"
+    pids, began = hosts.processes(), time.monotonic()
+    hosts.do(1, "ip", "link", "set", "wire", "down")
+    said, _ = run.communicate(timeout=60)
+    assert "RunError: lost contact with rank 1" in said
+    assert all_end(pids, 30)
+    assert time.monotonic() - began < 30

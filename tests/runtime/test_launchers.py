@@ -1,0 +1,231 @@
+"""Scripts under `graphshard launch`, mpiexec, srun and torchrun."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import graphshard
+from graphshard import InputError, Mesh, RunError
+from graphshard.runtime.hosts import place_ranks
+from graphshard.runtime.job import _mpiexec
+from graphshard.runtime.launcher import Launcher, find_launcher, is_writer
+from tests.runtime.samples import (
+    GRAPHSHARD,
+    ROOT,
+    all_end,
+    check_decoder,
+    decoder_feed,
+    save_decoder,
+    save_unweighted,
+)
+
+MPIEXEC = [_mpiexec("gforker"), "-n", "2"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+# srun's own variables, set from those of mpiexec, which stands in for `srun --mpi=pmi2`.
+AS_SRUN = (
+    "SLURM_PROCID=$PMI_RANK SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2 "
+    'exec env -u PMI_RANK -u PMI_SIZE -u PMI_FD MASTER_ADDR=127.0.0.1 "$@"'
+)
+LAUNCHERS = {
+    "launch": [*GRAPHSHARD, "launch", "-n", "2"],
+    "launch-torch": [*GRAPHSHARD, "launch", "-n", "2", "--transport", "torch"],
+    "mpiexec": [*MPIEXEC, sys.executable],
+    "hydra": [_mpiexec("hydra"), "-n", "2", sys.executable],
+    "torchrun": [*TORCHRUN, "--standalone", "--local-addr", "127.0.0.1"],
+}
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    save_decoder(tmp_path / "out.onnx")
+    save_decoder(tmp_path / "other.onnx", scale=2)
+    save_unweighted(tmp_path / "four.onnx", "g (float x) => (float x) {}", Mesh("x=4"))
+    return tmp_path
+
+
+def run(*command):
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "UCX_TLS": "self,sm"}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+
+
+def play(launcher, scene, folder):
+    return run(*LAUNCHERS[launcher], Path(__file__).with_name("joining.py"), scene, folder)
+
+
+@pytest.mark.parametrize("launcher", ["launch", *map(full, ["launch-torch", "hydra", "torchrun"])])
+def test_sessions_join_and_all_ranks_raise_the_same_errors(launcher, folder):
+    done = play(launcher, "works", folder)
+    assert done.returncode == 0, done.stderr
+    errors = (folder / "errors-0.txt").read_text()
+    assert errors == (folder / "errors-1.txt").read_text()
+    expected = [
+        r"an index is out of range .*\(rank 1\)",
+        r"the model has no input 'extra'.*\(rank 1\)",
+        r"every rank must make the same calls.* ids \[1\]",
+        r"every rank .* rank 0 .* the model \w{12} on the mesh x=2, and rank 1 .* the model",
+        r"cannot read .*absent.onnx.*\(rank 1\)",
+        r".* started 2 ranks, but the mesh x=4 has 4",
+    ]
+    for pattern, error in zip(expected, errors.splitlines(), strict=True):
+        assert re.match(f"InputError {pattern}", error)
+    assert [path.name for path in folder.glob("written-*")] == ["written-0.npz"]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "scene", "message"),
+    [
+        ("launch", "exits-3", "error: rank 1 exited with status 3"),
+        full("launch", "raises", "[1] ValueError: a bug of the script's"),
+        full("launch-torch", "raises", "error: rank 1 exited with status 1"),
+        full("launch-torch", "stalls", "by which ranks start `run` has waited 2 s"),
+        ("mpiexec", "exits-0", "rank 1 has exited while the others go on"),
+        full("hydra", "exits-3", "rank 1 has exited while the others go on"),
+        full("hydra", "raises", "ValueError: a bug of the script's"),
+        full("hydra", "stalls", "by which ranks start `run` has waited 2 s"),
+        full("torchrun", "exits-0", "lost another rank"),
+    ],
+)
+def test_a_rank_that_leaves_hangs_no_other(launcher, scene, message, folder):
+    done = play(launcher, scene, folder)
+    assert done.returncode != 0
+    assert done.stderr.count(message) == 1, done.stderr
+
+
+@pytest.mark.parametrize("transport", ["mpi", full("torch")])
+def test_the_run_command_joins_and_tells_an_error_once(folder, transport):
+    def run_on(ids):
+        np.savez(folder / "in.npz", **decoder_feed(ids))
+        files = ["--inputs", folder / "in.npz", "--outputs", folder / "out.npz"]
+        hydra = [_mpiexec("hydra"), "-n", "2"]
+        return run(
+            *hydra, *GRAPHSHARD, "run", folder / "out.onnx", *files, "--transport", transport
+        )
+
+    done = run_on([1, 50])
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1), done.stderr
+    assert not (folder / "out.npz").exists()
+    assert run_on([1, 2]).stdout.count("wrote") == 1
+    with np.load(folder / "out.npz") as outputs:
+        check_decoder(outputs.values(), decoder_feed([1, 2]))
+
+
+@pytest.mark.full
+def test_srun_without_mpi_needs_the_torch_transport(folder):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = f"MASTER_PORT={probe.getsockname()[1]}"
+    np.savez(folder / "in.npz", **decoder_feed([1, 2]))
+    command = [*MPIEXEC, "sh", "-c", AS_SRUN, "sh", port, *GRAPHSHARD, "run", folder / "out.onnx"]
+    command += ["--inputs", folder / "in.npz", "--outputs", folder / "out.npz"]
+    assert "srun started 2 ranks, but MPI sees 1" in run(*command).stderr
+    assert run(*command, "--transport", "torch").stdout.count("wrote") == 1
+
+
+def script(tmp_path, text):
+    (tmp_path / "helper.py").write_text("import os\nRANK = int(os.environ['RANK'])")
+    path = tmp_path / "my script.py"
+    path.write_text("import os, signal, subprocess, sys, time\nfrom helper import RANK\n" + text)
+    return path
+
+
+def test_launch_labels_output_and_passes_arguments_as_they_are(tmp_path):
+    text = """
+print(RANK, os.environ["LOCAL_RANK"], os.environ["WORLD_SIZE"], __name__, sys.argv[1:])
+print("no end of line", end="", file=sys.stderr)
+"""
+    arguments = ["-n", "5", "--help", "$HOME; a b", ":", "--"]
+    done = run(*GRAPHSHARD, "launch", "-n", "3", script(tmp_path, text), *arguments)
+    assert done.returncode == 0
+    assert sorted(done.stdout.splitlines()) == [
+        f"[{rank}] {rank} {rank} 3 __main__ {arguments}" for rank in range(3)
+    ]
+    assert sorted(done.stderr.splitlines()) == [f"[{rank}] no end of line" for rank in range(3)]
+
+
+def test_launch_reports_the_first_failure_and_leaves_no_orphan(tmp_path, capsys):
+    text = """
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+print(os.getpid(), subprocess.Popen(["sleep", "600"]).pid)
+open(f"{sys.argv[1]}/{RANK}", "w").close()
+while not RANK or not os.path.exists(f"{sys.argv[1]}/0"):
+    time.sleep(0.01)
+sys.exit(7)
+"""
+    with pytest.raises(RunError, match=r"^rank 1 exited with status 7$"):
+        graphshard.launch(script(tmp_path, text), [str(tmp_path)], ranks=2)
+    pids = re.findall(r" (\d+)", capsys.readouterr().out)
+    assert len(pids) == 4
+    assert all_end(pids)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_launch_passes_signals_on(tmp_path, ending):
+    text = """
+signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"poked\\n"))
+for number in signal.SIGTERM, signal.SIGINT:
+    signal.signal(number, lambda number, _: (time.sleep(RANK / 3), sys.exit(f"saved {number}")))
+print(os.getpid())
+time.sleep(600)
+"""
+    command = [*GRAPHSHARD, "launch", "-n", "2", script(tmp_path, text)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=ROOT, **pipes) as launch:
+        pids = [launch.stdout.readline().split()[1] for _ in range(2)]
+        launch.send_signal(signal.SIGUSR1)
+        assert [launch.stdout.readline()[4:] for _ in range(2)] == 2 * ["poked\n"]
+        launch.send_signal(ending)
+        assert all_end(pids)
+        if ending != signal.SIGKILL:
+            *saved, error = launch.stdout.read().splitlines()
+            assert sorted(saved) == [f"[{rank}] saved {ending.value}" for rank in range(2)]
+            assert error == f"error: stopped by {ending.name}"
+
+
+def test_launch_refuses_bad_input(tmp_path):
+    with pytest.raises(InputError, match="no such file"):
+        graphshard.launch(tmp_path / "absent.py", ranks=2)
+    with pytest.raises(InputError, match="from 1 to 4,096"):
+        graphshard.launch(__file__, ranks=0)
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("", None),
+        ("RANK=1 WORLD_SIZE=2", None),
+        ("SLURM_PROCID=0 SLURM_NTASKS=8", None),  # a batch script
+        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1", None),  # srun --pty bash
+        ("SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4", ("srun", 3, 4, False, "mpi")),
+        ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1", ("mpiexec", 0, 1, False, "mpi")),
+        (
+            "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=3 RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 "
+            "MASTER_ADDR=a",
+            ("torchrun", 1, 2, True, "torch"),
+        ),
+    ],
+)
+def test_finding_the_launcher(monkeypatch, variables, expected):
+    monkeypatch.setattr(os, "environ", dict(entry.split("=") for entry in variables.split()))
+    assert find_launcher() == (expected and Launcher(*expected))
+    assert is_writer() == (not expected or expected[1] == 0)
+
+
+def test_hostfiles(tmp_path):
+    path = tmp_path / "hosts"
+    path.write_bytes("\ufeff# ours\r\n a : 2 \r\n\r\nB slots=3  # big\r\nA\r\nc\r\n".encode())
+    assert place_ranks(str(path), 5) == {"a": 3, "b": 2}
+    with pytest.raises(InputError, match="slots for 7 of the 8 ranks"):
+        place_ranks(str(path), 8)
+    path.write_text("a\n-oProxyCommand=x")
+    with pytest.raises(InputError, match="line 2: write HOST"):
+        place_ranks(str(path), 1)

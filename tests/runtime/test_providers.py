@@ -1,0 +1,137 @@
+"""Accelerators. WebGPU runs on Mesa's software Vulkan driver, so it needs no GPU."""
+
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import graphshard
+from graphshard import InputError, Mesh
+from graphshard.format import ops
+from graphshard.format.sharded import ShardedModel
+from graphshard.runtime import providers
+from graphshard.runtime.options import Options
+from graphshard.runtime.ranks import open_ranks
+from graphshard.runtime.session import _check_feed
+from graphshard.runtime.signature import Signature
+from tests.format.handmade import parse, run_stock
+from tests.runtime.residents import Probe
+from tests.runtime.samples import ROOT
+
+HAS_CUDA = providers.Cuda.ort_name in onnxruntime.get_available_providers()
+# The sizes from NonZero are computed on the host, in the middle of the accelerator's work.
+COUNTING = """
+g (float[b, 8] x, int64[b] ids) => (float[b, 8] y, float[b, 8] carried)
+<float[3] table = {1, 2, 3}, int64[1] last = {-1}> {
+    carried = Exp(x)
+    positive = Relu(x)
+    found = NonZero(positive)
+    size = Shape <start = 1> (found)
+    count = Cast <to = 1> (size)
+    root = Sqrt(count)
+    picked = Gather(table, ids)
+    column = Unsqueeze(picked, last)
+    scaled = Mul(carried, column)
+    y = Div(scaled, root)
+}
+"""
+
+
+@pytest.fixture(params=["webgpu", "cuda"])
+def provider(request, monkeypatch):
+    if request.param == "cuda":
+        if not HAS_CUDA or providers._count_cuda_devices() < 2:
+            pytest.skip("needs onnxruntime-gpu and two GPUs")
+        return request.param
+    prefix = ROOT / ".cache" / "lavapipe"
+    if not (prefix / "lib" / "libvulkan.so.1").exists():
+        if not shutil.which("micromamba"):
+            pytest.skip("needs micromamba, to install Mesa's software Vulkan driver")
+        packages = ["-c", "conda-forge", "mesa-lavapipe", "libvulkan-loader"]
+        subprocess.run(["micromamba", "create", "-y", "-q", "-p", prefix, *packages], check=True)
+    monkeypatch.setenv("VK_DRIVER_FILES", str(next(prefix.glob("share/vulkan/icd.d/lvp_*.json"))))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(prefix / "lib"), prepend=":")
+    monkeypatch.setenv("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
+    return request.param
+
+
+def assert_close(outputs, source, feed):
+    for actual, expected in zip(outputs, run_stock(source, **feed), strict=True):
+        tolerance = 1e-4 * np.abs(expected).max()
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, strict=True)
+
+
+def check_on_ranks(source, path, mesh, provider, feeds):
+    """Check the numbers and the placement. Returns the ops that ran on the accelerator."""
+    graphshard.rewrite(source, path, mesh=mesh)
+    model = ShardedModel.load(path)
+    graph, signature = model.proto.graph, Signature(model)
+    locations = {i.name: ops.metadata(i)[ops.LOCATION] for i in (*graph.value_info, *graph.output)}
+    ranks = open_ranks(Probe, mesh=Mesh(mesh), options=Options.checked(provider=provider))
+    try:
+        ranks.call("open", str(path))
+        for feed in feeds:
+            given, _, sizes = _check_feed(signature, feed)
+            outputs, ran = ranks.call("infer", given, {}, sizes, list(signature.outputs), {}, [])
+            assert_close(outputs, source, feed)
+        assignments = ranks.call("accelerated_nodes")
+    finally:
+        ranks.close()
+
+    computed = {name for node in graph.node if not node.domain for name in node.output}
+    seen = {name: device for live in ran for name, device in live.items() if name in computed}
+    assert provider in seen.values()
+    assert all(device == "cpu" for name, device in seen.items() if locations[name] == ops.HOST)
+    on_host = {
+        node.name
+        for node in graph.node
+        # The accelerator's Shape kernel only reads a tensor's header.
+        if node.op_type != "Shape" and all(locations.get(n) == ops.HOST for n in node.output)
+    }
+    assert on_host - {""}
+    for accelerated in assignments:
+        assert not {name for name, _ in accelerated} & (on_host - {""})
+    return {op for _, op in assignments[0]}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("mesh", ["tp=2", "dp=2"])
+def test_minilm(provider, mesh, corpus, tmp_path):
+    folder = corpus("minilm")
+    feeds = [dict(np.load(folder / name)) for name in ("inputs.npz", "inputs_odd.npz")]
+    feeds.append({name: array[:1] for name, array in feeds[0].items()})
+    accelerated = check_on_ranks(folder / "model.onnx", tmp_path / "o.onnx", mesh, provider, feeds)
+    assert "MatMul" in accelerated
+
+
+@pytest.mark.full
+def test_host_arithmetic_within_a_segment_and_handles(provider, tmp_path):
+    source, path = tmp_path / "in.onnx", tmp_path / "out.onnx"
+    model = parse(COUNTING)
+    del model.opset_import[1]
+    for node in model.graph.node:
+        node.name = node.output[0]
+    source.write_bytes(model.SerializeToString())
+    feed = {"x": np.random.default_rng(0).standard_normal((3, 8), np.float32), "ids": np.arange(3)}
+    accelerated = check_on_ranks(source, path, "dp=2", provider, [feed])
+    assert "Exp" in accelerated
+    assert "Sqrt" not in accelerated
+    with graphshard.Session(path, provider=provider) as session:
+        _, handle = session.run(None, feed, keep=["carried"])
+        assert_close(session.run(None, feed | {"x": handle}), source, feed | {"x": handle.numpy()})
+
+
+@pytest.mark.skipif(HAS_CUDA, reason="CUDA is installed")
+def test_missing_cuda_is_an_error_with_the_install_command():
+    with pytest.raises(InputError, match="pip install 'onnxruntime-gpu"):
+        graphshard.Session("any.onnx", provider="cuda")
+
+
+def test_missing_webgpu_is_an_error_with_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime_ep_webgpu", None)
+    monkeypatch.setattr(onnxruntime, "get_ep_devices", list)
+    with pytest.raises(InputError, match="pip install onnxruntime-ep-webgpu"):
+        graphshard.Session("any.onnx", provider="webgpu")
