@@ -4,14 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from graphshard.annotating import annotate as annotate
     from graphshard.errors import GraphshardError as GraphshardError
     from graphshard.errors import InputError as InputError
     from graphshard.errors import RunError as RunError
     from graphshard.format.unroll import unroll as unroll
     from graphshard.report.diff import diff as diff
     from graphshard.report.explain import explain as explain
+    from graphshard.report.inspect import inspect as inspect
     from graphshard.report.verify import verify as verify
     from graphshard.rewriting import rewrite as rewrite
+    from graphshard.rules.custom import register_rule as register_rule
+    from graphshard.rules.rule import Rule as Rule
     from graphshard.runtime.launch import launch as launch
     from graphshard.runtime.session import Session as Session
     from graphshard.runtime.session import run as run
@@ -23,12 +27,16 @@ _HOMES = {
     "GraphshardError": "errors",
     "InputError": "errors",
     "Mesh": "sharding",
+    "Rule": "rules.rule",
     "RunError": "errors",
     "Session": "runtime.session",
     "ShardingSpec": "sharding",
+    "annotate": "annotating",
     "diff": "report.diff",
     "explain": "report.explain",
+    "register_rule": "rules.custom",
     "rewrite": "rewriting",
+    "inspect": "report.inspect",
     "launch": "runtime.launch",
     "run": "runtime.session",
     "unroll": "format.unroll",

@@ -7,11 +7,16 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from graphshard.errors import InputError
 from graphshard.passes.job import Pass
 from graphshard.plan.dimensions import Dimension
-from graphshard.plan.names import resolve
+from graphshard.plan.layers import Layers
+from graphshard.plan.names import Names
+from graphshard.plan.requests import resolve
 from graphshard.plan.strategies import seed_strategies
 from graphshard.plan.structure import Structure
+from graphshard.plan.syntax import Annotation
+from graphshard.rules.site import Kind, Site, shardable_shape
 from graphshard.sharding import ShardingSpec
 from graphshard.sharding.size import Size, product
 
@@ -21,22 +26,84 @@ class Annotate(Pass):
 
     def run(self) -> None:
         job = self.job
-        seed_strategies(job.plan, Structure(self.graph, job.sites, job.dimensions), job.wishes)
-        requests = resolve(job.plan, self.graph, job.original_names, job.warnings.append)
-        for value, request in requests.items():
-            job.wishes.pin(value, self._spec(value, request.axes))
+        self._note_typical_sizes()
+        structure = Structure(self.graph, job.sites, job.dimensions)
+        seed_strategies(job.plan, structure, job.wishes)
+        # The values that the plan itself asks for, and not through a strategy.
+        self.asked: dict[ir.Value, ShardingSpec] = {}
+        if job.plan.entries or job.plan.annotations:
+            names = Names(self.graph, job.original_names)
+            self._follow_annotations(names)
+            requests = resolve(job.plan, names, Layers(structure), job.warnings.append)
+            self.asked |= {value: self._spec(value, axes) for value, axes in requests.items()}
+        for value, spec in self.asked.items():
+            job.wishes.pin(value, spec)
+
+    def _note_typical_sizes(self) -> None:
+        job, given = self.job, self.job.plan.input_sizes
+        job.typical_sizes = dict(job.typical_sizes) | {
+            symbol: given[value.name, dim]
+            for symbol, (value, dim) in self.program.symbols.origins.items()
+            if value.name and dim is not None and (value.name, dim) in given
+        }
 
     def _spec(self, value: ir.Value, axes: Sequence[tuple[str, ...]]) -> ShardingSpec:
         seeded, spec = self.job.wishes.of(value), self.job.spec(value)
         table = self.job.dimensions.of(value)
         for dim, wanted in enumerate(axes):
             agreed = [split for split in seeded.ordered_splits if split.dim == dim]
-            if tuple(split.axis for split in agreed) == wanted:
+            cutting = [axis for axis in wanted if self.job.mesh[axis] > 1]
+            if [split.axis for split in agreed] == cutting:
                 spec = spec.merging(agreed)
             else:
                 outer, units = _units(table[dim] if table else [])
                 spec = spec.split(dim, wanted, outer=outer, units=units)
         return spec
+
+    def _follow_annotations(self, names: Names) -> None:
+        """A value is pinned as its producer has it, or else its first user. Other users reshard."""
+        wishes = self.job.wishes
+        sites = {site.node: site for site in self.job.sites}
+        for annotation in sorted(self.job.plan.annotations, key=lambda a: a.user is not None):
+            for value in filter(shardable_shape, names.values(annotation.name)):
+                spec = self._annotated_spec(value, annotation)
+                if value not in self.asked and (annotation.pinned or spec != wishes.of(value)):
+                    self.asked[value] = spec
+                elif annotation.user in sites and spec != self.asked.get(value, spec):
+                    self._lay_out(sites[annotation.user], value, spec)
+
+    def _annotated_spec(self, value: ir.Value, annotation: Annotation) -> ShardingSpec:
+        shape = self.job.spec(value).shape
+        if stray := [dim for dim in annotation.dims if not -len(shape) <= dim < len(shape)]:
+            raise InputError(
+                f"the model's annotations split axis {stray[0]} of {value.name!r}, "
+                f"which has shape {list(shape)}: give a plan instead"
+            )
+        dims = {dim % len(shape): factors for dim, factors in annotation.dims.items()}
+        # Only a dimension that is spelled out as a product says which of its factors is cut.
+        spelled = {
+            dim: factors
+            for dim, factors in dims.items()
+            if len(factors) > 1 and product(factor.size for factor in factors) == shape[dim]
+        }
+        axes = [
+            () if dim in spelled else tuple(a for f in dims.get(dim, ()) for a in f.axes)
+            for dim in range(len(shape))
+        ]
+        spec = self._spec(value, axes)
+        for dim, factors in spelled.items():
+            for at, (size, cutting) in enumerate(factors):
+                outer = product(factor.size for factor in factors[:at])
+                spec = spec.split(dim, cutting, outer=outer, units=size)
+        return spec
+
+    def _lay_out(self, site: Site, value: ir.Value, spec: ShardingSpec) -> None:
+        layouts = self.job.wishes.layouts
+        layout = layouts.get(site) or ShardingSpec(self.job.mesh, tuple(site.sizes))
+        splits = (
+            s for port in site.operands if port.value is value for s in site.project(port, spec)
+        )
+        layouts[site] = layout.merging(s for s in splits if site.kinds[s.dim] is not Kind.WHOLE)
 
 
 def _units(factors: Sequence[Dimension]) -> tuple[Size, Size | None]:

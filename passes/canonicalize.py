@@ -14,8 +14,10 @@ from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.graph.facts import values
 from graphshard.graph.program import remove_node
+from graphshard.graph.torch_names import TorchNames
 from graphshard.graph.upgrade import upgrade
 from graphshard.passes.job import Pass
+from graphshard.plan import annotations
 from graphshard.plan.structure import weight_bytes
 from graphshard.sharding.spec import COORDINATE_PREFIX
 
@@ -46,6 +48,9 @@ class Canonicalize(Pass):
         self.program.remove_unused()
         self.job.weight_bytes = sum(map(weight_bytes, self.graph.initializers.values()))
         self.job.original_names |= dict.fromkeys(value.name or "" for value in values(self.graph))
+        TorchNames.of(self.graph)  # while the exporter's nodes still stand
+        model.device_configurations = ()
+        model.metadata_props.pop(annotations.METADATA, None)
         upgrade(self.program)
         model.opset_imports[ops.DOMAIN] = ops.DOMAIN_VERSION
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from graphshard.cli import describe, execute, launch, transform
+from graphshard.cli import describe, execute, launch, plans, transform
 from graphshard.cli.console import complain, exit_status
 from graphshard.errors import GraphshardError
 
@@ -24,6 +24,8 @@ app.command()(execute.verify)
 app.command()(describe.explain)
 app.command()(describe.diff)
 app.command()(transform.unroll)
+app.command()(plans.inspect)
+app.command()(plans.annotate)
 app.command(context_settings=launch.SETTINGS)(launch.launch)
 
 

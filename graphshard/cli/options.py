@@ -24,8 +24,11 @@ PlanOption = Annotated[
 ]
 StrictOption = Annotated[bool, Option("--strict", help="Make any fallback an error.")]
 AttentionOption = Annotated[
-    Literal["gather", "all-to-all", "ring"],
+    Literal["gather", "all-to-all", "ring"] | None,
     Option("--cp-attention", case_sensitive=False, help="How attention crosses the cp axis."),
+]
+RulesOption = Annotated[
+    Path | None, Option("--rules", metavar="FILE", help="A Python file with rules for custom ops.")
 ]
 
 # Sizes

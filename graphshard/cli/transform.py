@@ -17,7 +17,8 @@ def rewrite(
     shard: options.ShardOption = None,
     plan: options.PlanOption = None,
     strict: options.StrictOption = False,
-    cp_attention: options.AttentionOption = "gather",
+    cp_attention: options.AttentionOption = None,
+    rules: options.RulesOption = None,
     dim: options.DimOption = None,
     inputs: options.SizesOption = None,
     dump: Annotated[
@@ -25,14 +26,10 @@ def rewrite(
     ] = None,
 ) -> None:
     """Shard a model over a mesh."""
-    from graphshard.format.files import read_model
-    from graphshard.report.inputs import declared_sizes
     from graphshard.report.text import summary
 
     dims = options.parse_dims(dim)
     with progress("loading") as update:
-        if dims or inputs:  # the summary would refuse bad ones too, but only once OUT is replaced
-            dims = declared_sizes(read_model(source).graph, dims, inputs)
         result = graphshard.rewrite(
             source,
             output,
@@ -41,6 +38,7 @@ def rewrite(
             plan=plan,
             strict=strict,
             cp_attention=cp_attention,
+            rules=rules,
             dims=dims,
             inputs=inputs,
             dump=dump,

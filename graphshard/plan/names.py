@@ -1,89 +1,139 @@
-"""Which values a plan's entries name, and which mesh axes they put on each dimension."""
+"""What a NAME stands for: values, torch parameters or torch modules."""
 
 import difflib
 import fnmatch
+import heapq
+import itertools
+import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from graphshard.errors import InputError
-from graphshard.graph.facts import values
-from graphshard.plan.syntax import Entry, Plan
-from graphshard.rules.site import shardable_shape
-from graphshard.sharding.spec import parse_axes
+from graphshard.graph.facts import is_arithmetic, values
+from graphshard.graph.torch_names import Parameter, TorchNames, owner
+from graphshard.plan.syntax import MAX_NAME_LENGTH
+
+PART_OF = "part of"  # on a piece of a packed value, the name of that value
+_SUGGESTIONS = 5
 
 
-class Request(NamedTuple):
-    """What an entry asks of one value."""
+class Target(NamedTuple):
+    """A value under one of its names."""
 
-    entry: Entry
-    axes: list[tuple[str, ...]]
+    name: str
+    value: ir.Value
+    parameter: Parameter | None = None
+
+
+class Match(NamedTuple):
+    names: list[str]
     exact: bool
 
 
-def resolve(
-    plan: Plan, graph: ir.Graph, original_names: Collection[str], warn: Callable[[str], None]
-) -> dict[ir.Value, Request]:
-    """An exact name outranks a glob. Other disagreements are errors."""
-    by_name = {value.name or "": value for value in values(graph)}
-    requests: dict[ir.Value, Request] = {}
-    for entry in plan.entries:
-        names, exact = _match(entry, original_names)
-        if not any(name in by_name for name in names):
-            warn(f"skipped {entry}: that value is unused, or is folded into others")
-        for value in (by_name[name] for name in names if name in by_name):
-            if (axes := _axes(plan, entry, value, warn)) is None:
-                continue
-            request = Request(entry, axes, exact)
-            earlier = requests.setdefault(value, request)
-            if earlier.exact == exact and earlier.axes != axes:
-                raise InputError(
-                    f"{earlier.entry} and {entry} disagree about {value.name!r}: drop one"
-                )
-            if exact:
-                requests[value] = request
-    return requests
+class Names:
+    def __init__(self, graph: ir.Graph, original_names: Collection[str]) -> None:
+        self.torch = TorchNames.of(graph)
+        self._original = original_names
+        self._values: defaultdict[str, list[ir.Value]] = defaultdict(list)
+        for value in dict.fromkeys(values(graph)):
+            for name in filter(None, (value.name, value.meta.get(PART_OF))):
+                self._values[name].append(value)
+        self._members: defaultdict[str, list[str]] = defaultdict(list)
+        for path in self.torch.parameters:
+            for module in _ancestors(path):
+                self._members[module].append(path)
+        everything = *original_names, *self.torch.parameters, *self.torch.modules
+        self._spellings: defaultdict[str, list[str]] = defaultdict(list)
+        for name in filter(None, dict.fromkeys(everything)):
+            self._spellings[_plain(name).lower()].append(name)
+
+    def match(self, typed: str) -> Match:
+        """An exact name first, else a glob. Letter case counts where it tells names apart."""
+        plain = _plain(typed)
+        alike = self._spellings.get(plain.lower(), [])
+        same = [typed] if typed in alike else [name for name in alike if _plain(name) == plain]
+        if same or len(alike) == 1:
+            return Match(same or alike, exact=True)
+        if len(typed) > MAX_NAME_LENGTH:
+            raise InputError(f"the name {typed[:40]!r}… is over {MAX_NAME_LENGTH:,} characters")
+        glob = re.compile(fnmatch.translate(plain.lower()))
+        found = [name for key, some in self._spellings.items() if glob.match(key) for name in some]
+        strict = [name for name in found if fnmatch.fnmatchcase(_plain(name), plain)]
+        if found and not alike:
+            return Match(strict or found, exact=False)
+        near = [
+            name
+            for key in _nearest(plain.lower(), self._spellings)
+            for name in self._spellings[key]
+        ]
+        hint = (
+            f"near names are {', '.join(map(repr, near))}"
+            if near
+            else "`graphshard inspect` lists the names"
+        )
+        raise InputError(f"{typed!r} matches no value, parameter or module of the model: {hint}")
+
+    def values(self, name: str) -> list[ir.Value]:
+        """The value of that name, or its parts."""
+        return self._values[name]
+
+    def tensors(self, names: Iterable[str]) -> list[Target]:
+        """The parameters and values among `names`, each value under its first name."""
+        found: dict[ir.Value, Target] = {}
+        for name in sorted(names, key=lambda name: name not in self.torch.parameters):
+            for target in self._tensors(name):
+                found.setdefault(target.value, target)
+        return list(found.values())
+
+    def _tensors(self, name: str) -> Iterator[Target]:
+        for parameter in self.torch.parameters.get(name, ()):
+            yield from (Target(name, value, parameter) for value in self._values[parameter.weight])
+        if name in self._original:
+            yield from (Target(name, value) for value in self._values[name])
+
+    def modules(self, names: Iterable[str]) -> list[str]:
+        """The modules among `names` that lie in none of the others."""
+        found = dict.fromkeys(name for name in names if name in self.torch.modules)
+        return [path for path in found if found.keys().isdisjoint(_ancestors(path))]
+
+    def outputs(self, module: str) -> list[Target]:
+        leaving = self.torch.modules[module]
+        for names in leaving.results, leaving.shared:
+            made = [v for name in names for v in self._values[name] if _is_computed(v)]
+            if made:
+                return [Target(module, value) for value in made]
+        return []
+
+    def parameters(self, module: str) -> list[Target]:
+        """Those of the module and of all modules in it."""
+        return self.tensors(self._members[module])
 
 
-def _match(entry: Entry, names: Collection[str]) -> tuple[list[str], bool]:
-    if entry.name in names:
-        return [entry.name], True
-    typed = _plain(entry.name)
-    if same := [name for name in names if _plain(name) == typed]:
-        return same, True
-    if matches := [name for name in names if fnmatch.fnmatchcase(_plain(name), typed)]:
-        return matches, False
-    raise InputError(f"{entry.name!r} matches no value of the model{_suggest(typed, names)}")
+def _ancestors(path: str) -> Iterator[str]:
+    while path := owner(path):
+        yield path
+
+
+def _is_computed(value: ir.Value) -> bool:
+    producer = value.producer()
+    return producer is not None and not is_arithmetic(producer)
 
 
 def _plain(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip()
 
 
-def _suggest(typed: str, names: Iterable[str]) -> str:
-    lowered = {name.lower(): name for name in names}
-    near = difflib.get_close_matches(typed.lower(), lowered, n=5, cutoff=0.4)
-    return f": near names are {', '.join(repr(lowered[name]) for name in near)}" if near else ""
+def _nearest(typed: str, names: Iterable[str]) -> list[str]:
+    """Shared pairs of letters pick a few candidates, since difflib is slow on a large model."""
+    stem = typed.replace("*", "")
+    pairs = set(itertools.pairwise(f" {stem} "))
 
+    def likeness(name: str) -> tuple[int, int]:
+        return len(pairs.intersection(itertools.pairwise(f" {name} "))), -len(name)
 
-def _axes(
-    plan: Plan, entry: Entry, value: ir.Value, warn: Callable[[str], None]
-) -> list[tuple[str, ...]] | None:
-    text = entry.spec.strip()
-    shape = shardable_shape(value)
-    try:
-        axes = parse_axes(text.removesuffix("?"), plan.mesh, len(shape or ()))
-    except InputError as error:
-        raise InputError(f"{entry}: {error}") from None
-    if shape is not None and axes is not None:
-        return axes
-    what = "is no numeric tensor of known rank" if shape is None else f"has shape {list(shape)}"
-    if not text.endswith("?"):
-        raise InputError(
-            f"{entry} does not fit {value.name!r}, which {what}: give one entry a dimension, "
-            "or end the spec in ? to skip it"
-        )
-    warn(f"skipped {entry} for {value.name!r}, which {what}")
-    return None
+    candidates = heapq.nlargest(10 * _SUGGESTIONS, names, key=likeness)
+    return difflib.get_close_matches(stem, candidates, _SUGGESTIONS, cutoff=0.25)

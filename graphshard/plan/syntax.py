@@ -2,15 +2,19 @@
 
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import onnx_ir as ir
 
 from graphshard.errors import InputError
 from graphshard.format.files import PathLike
 from graphshard.sharding import Mesh
+from graphshard.sharding.spec import Factor
 
 MAX_PLAN_BYTES = 16 * 2**20
+MAX_NAME_LENGTH = 1024
 CP_ATTENTION = ("gather", "all-to-all", "ring")
 _TABLES = ("mesh", "shard")
 
@@ -22,8 +26,29 @@ class Entry:
     name: str
     spec: str
 
+    @property
+    def word(self) -> str:
+        """The spec without its `?`, in lower case."""
+        return self.spec.strip().removesuffix("?").strip().lower()
+
+    @property
+    def optional(self) -> bool:
+        return self.spec.rstrip().endswith("?")
+
     def __str__(self) -> str:
         return f"{self.name}={self.spec}"
+
+
+@dataclass(frozen=True)
+class Annotation:
+    """How the model's own annotations split a value: the factors of each split dimension."""
+
+    name: str
+    dims: Mapping[int, list[Factor]]
+    # Otherwise it only shows what a strategy chose, and counts just where it has been changed.
+    pinned: bool = True
+    # The node that wants the value so; None for the node that makes it.
+    user: ir.Node | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +56,15 @@ class Plan:
     mesh: Mesh
     entries: tuple[Entry, ...] = ()
     cp_attention: str = "gather"
+    annotations: tuple[Annotation, ...] = ()
+    # Typical lengths, by input and dimension, for comparing costs. The result serves any.
+    input_sizes: Mapping[tuple[str, int], int] = field(default_factory=dict)
+
+
+def read_cp_attention(text: str) -> str:
+    if (method := text.strip().lower()) not in CP_ATTENTION:
+        raise InputError(f"--cp-attention is {text!r}: use {', '.join(CP_ATTENTION)}")
+    return method
 
 
 def read_plan(
@@ -40,18 +74,17 @@ def read_plan(
     cp_attention: str = "gather",
 ) -> Plan | None:
     """The plan of the flags and the file, if there is any. A flag replaces the file's own."""
-    if cp_attention.lower() not in CP_ATTENTION:
-        raise InputError(f"--cp-attention is {cp_attention!r}: use {', '.join(CP_ATTENTION)}")
+    cp_attention = read_cp_attention(cp_attention)
     tables = _read_file(Path(file)) if file is not None else {}
     flags = list(_flag_entries(shard or ()))
     replaced = {entry.name for entry in flags}
-    entries = [e for e in _file_entries(file, tables.get("shard", {})) if e.name not in replaced]
+    entries = [e for e in _table_entries(file, tables.get("shard", {})) if e.name not in replaced]
     entries += flags
     if mesh is not None:
-        return Plan(Mesh(mesh), tuple(entries), cp_attention.lower())
+        return Plan(Mesh(mesh), tuple(entries), cp_attention)
     if "mesh" in tables:
         try:
-            return Plan(Mesh(tables["mesh"]), tuple(entries), cp_attention.lower())
+            return Plan(Mesh(tables["mesh"]), tuple(entries), cp_attention)
         except InputError as error:
             raise InputError(f"{file}: {error}") from None
     if entries or file is not None:
@@ -61,7 +94,7 @@ def read_plan(
 
 def _flag_entries(shard: Mapping[str, str] | Iterable[str]) -> Iterator[Entry]:
     if isinstance(shard, Mapping):
-        yield from (Entry(name, spec) for name, spec in shard.items())
+        yield from _table_entries("shard", shard)
         return
     for text in [shard] if isinstance(shard, str) else shard:
         name, _, spec = text.rpartition("=")
@@ -70,12 +103,14 @@ def _flag_entries(shard: Mapping[str, str] | Iterable[str]) -> Iterator[Entry]:
         yield Entry(name, spec)
 
 
-def _file_entries(
-    file: PathLike | None, table: dict[str, Any], prefix: str = ""
+def _table_entries(
+    file: PathLike | None, table: Mapping[str, Any], prefix: str = ""
 ) -> Iterator[Entry]:
+    if len(prefix) > MAX_NAME_LENGTH:
+        raise InputError(f"{file}: a name is over the limit of {MAX_NAME_LENGTH:,} characters")
     for key, spec in table.items():
         if isinstance(spec, dict):  # TOML reads an unquoted fc.weight as a table
-            yield from _file_entries(file, spec, f"{prefix}{key}.")
+            yield from _table_entries(file, spec, f"{prefix}{key}.")
         elif isinstance(spec, str):
             yield Entry(prefix + key, spec)
         else:

@@ -16,7 +16,8 @@ from graphshard.format.manifest import Fallback, Manifest, Weight
 from graphshard.format.sharded import ShardedModel
 from graphshard.format.weights import weight_files
 from graphshard.report.costs import Costs
-from graphshard.report.inputs import DEFAULT_SIZE, Inputs, given_sizes
+from graphshard.input_sizes import Inputs
+from graphshard.report.inputs import DEFAULT_SIZE, given_sizes
 from graphshard.report.ranks import ByRank, RankSizes, same
 from graphshard.sharding import Mesh
 from graphshard.sharding.spec import own_coordinates

@@ -2,8 +2,7 @@
 
 import itertools
 import math
-import operator
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,14 +11,10 @@ from numpy.typing import NDArray
 
 from graphshard.errors import InputError
 from graphshard.format import ops
-from graphshard.format.files import PathLike
 from graphshard.format.sharded import ShardedModel
-from graphshard.runtime.arrays import read_arrays
+from graphshard.input_sizes import Arrays, Inputs, input_lengths
 from graphshard.sharding.size import Shape, Size, evaluate, parse, symbol, symbols
 from graphshard.sharding.spec import COORDINATE_PREFIX
-
-Arrays = dict[str, NDArray[Any]]
-Inputs = PathLike | Mapping[str, NDArray[Any]]
 
 DEFAULT_SIZE = 16
 MAX_MADE_ELEMENTS = 1 << 31
@@ -32,71 +27,19 @@ _LOOKUPS = {
 _KEEPS_IDS = {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
 
 
-def as_arrays(inputs: Inputs) -> Arrays:
-    return dict(inputs) if isinstance(inputs, Mapping) else read_arrays(inputs)
-
-
 def given_sizes(
     model: ShardedModel, dims: Mapping[str, int] | None, inputs: Inputs | None
 ) -> dict[str, int]:
     """The manifest's symbols, as far as `inputs` and, above them, `dims` give their sizes."""
     weights = {weight.name for weight in model.manifest.weights}
-    values = [value for value in model.proto.graph.input if value.name not in weights]
-    return _sizes(values, model.manifest.symbols, dims, inputs)
-
-
-def declared_sizes(
-    graph: onnx.GraphProto, dims: Mapping[str, int] | None, inputs: Inputs | None
-) -> dict[str, int]:
-    """The same for the named dimensions of a plain model's inputs."""
-    places = {
-        dim.dim_param: (value.name, at)
-        for value in reversed(graph.input)
-        for at, dim in enumerate(value.type.tensor_type.shape.dim)
-        if dim.dim_param
-    }
-    return _sizes(graph.input, places, dims, inputs)
-
-
-def _sizes(
-    values: Iterable[onnx.ValueInfoProto],
-    places: Mapping[str, tuple[str, int]],
-    dims: Mapping[str, int] | None,
-    inputs: Inputs | None,
-) -> dict[str, int]:
     declared = {
         value.name: [dim.dim_param for dim in value.type.tensor_type.shape.dim]
-        for value in values
-        if not value.name.startswith(COORDINATE_PREFIX)
+        for value in model.proto.graph.input
+        if value.name not in weights and not value.name.startswith(COORDINATE_PREFIX)
     }
-    spelled = {name: declared[source][at : at + 1] for name, (source, at) in places.items()}
-    names = {*itertools.chain(*declared.values()), *(n for n in places if not any(spelled[n]))}
-    dims = _checked_dims(dims, sorted(names - {""}), places)
-    shapes = {name: np.shape(array) for name, array in as_arrays(inputs or {}).items()}
-    for name, shape in shapes.items():
-        if name not in declared:
-            raise InputError(f"the model has no input {name!r}: it has {', '.join(declared)}")
-        if declared[name] and len(shape) != (rank := len(declared[name])):
-            raise InputError(f"input {name!r} has {len(shape)} dimensions, not {rank}")
-    found = {}
-    for name, (source, at) in places.items():
-        if at < len(shapes.get(source, ())):
-            found[name] = shapes[source][at]
-        for spelling in dims.keys() & {name, *spelled[name]}:
-            found[name] = dims[spelling]
-    return found
-
-
-def _checked_dims(
-    dims: Mapping[str, int] | None, names: list[str], aliases: Container[str]
-) -> dict[str, int]:
-    for name, size in (dims or {}).items():
-        if name not in names and name not in aliases:
-            choices = f"choose from {', '.join(names)}" if names else "its sizes are all fixed"
-            raise InputError(f"the model has no dynamic dimension {name!r}: {choices}")
-        if not hasattr(size, "__index__") or size < 0:
-            raise InputError(f"dimension {name!r} has size {size!r}: give a whole number from 0 up")
-    return {name: operator.index(size) for name, size in (dims or {}).items()}
+    places = model.manifest.symbols
+    lengths = input_lengths(declared, places, dims, inputs)
+    return {name: lengths[place] for name, place in places.items() if place in lengths}
 
 
 def made_inputs(

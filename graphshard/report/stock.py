@@ -8,7 +8,7 @@ import onnx
 import onnxruntime
 
 from graphshard.errors import InputError
-from graphshard.report.inputs import Arrays
+from graphshard.input_sizes import Arrays
 
 _FATAL_ONLY = 4
 

@@ -17,9 +17,9 @@ def summary(report: Explanation) -> str:
     """A few lines: the mesh, the largest rank's share, the communication and the fallbacks."""
     fields = "weight_bytes", "activation_bytes", "flops"
     weights, activations, flops = (max(getattr(r, f) for r in report.ranks) for f in fields)
-    kinds = _groups(report.collectives, lambda each: (each.op, *each.axes))
+    kinds = grouped(report.collectives, lambda each: (each.op, *each.axes))
     sent = ", ".join(f"{len(g)} {g[0].op} over {'+'.join(g[0].axes)}" for g in kinds)
-    ops = _groups(report.fallbacks, lambda each: each.op)
+    ops = grouped(report.fallbacks, lambda each: each.op)
     gathered = ", ".join(f"{len(group)} {group[0].op}" for group in ops)
     rows = [
         *_heading(report),
@@ -29,11 +29,11 @@ def summary(report: Explanation) -> str:
         ["collectives", sent or "none"],
         ["fallbacks", gathered and f"{gathered}; `graphshard explain` says why"],
     ]
-    return _table([name, text or "none"] for name, text in rows)
+    return as_table([name, text or "none"] for name, text in rows)
 
 
 def full_text(report: Explanation) -> str:
-    sections = _table(_heading(report)), _ranks(report), _weights(report), _collectives(report)
+    sections = as_table(_heading(report)), _ranks(report), _weights(report), _collectives(report)
     return "\n\n".join([*sections, _fallbacks(report)])
 
 
@@ -58,21 +58,21 @@ def _ranks(report: Explanation) -> str:
             decimal(group[0].activation_bytes),
         ]
 
-    groups = _groups(report.ranks, lambda r: (r.weight_bytes, r.flops, r.activation_bytes))
+    groups = grouped(report.ranks, lambda r: (r.weight_bytes, r.flops, r.activation_bytes))
     rows = [["ranks", "weights", "flops", "peak activations"], *map(row, groups[:MAX_RANK_ROWS])]
     if rest := sum(map(len, groups[MAX_RANK_ROWS:])):
         rows.append([f"{rest:,} more", "see --json", "", ""])
-    return _table([*rows, ["unsharded", decimal(report.weight_bytes), _count(report.flops), ""]])
+    return as_table([*rows, ["unsharded", decimal(report.weight_bytes), _count(report.flops), ""]])
 
 
 def _weights(report: Explanation) -> str:
-    groups = _groups(report.weights, report.weights.__getitem__)
+    groups = grouped(report.weights, report.weights.__getitem__)
     rows = [[str(len(names)), report.weights[names[0]], _some(names)] for names in groups]
-    return _table([["weights", "spec", "names"], *rows]) if rows else "no weights"
+    return as_table([["weights", "spec", "names"], *rows]) if rows else "no weights"
 
 
 def _collectives(report: Explanation) -> str:
-    groups = _groups(report.collectives, lambda c: (c.op, *c.axes, c.bytes, c.source, c.target))
+    groups = grouped(report.collectives, lambda c: (c.op, *c.axes, c.bytes, c.source, c.target))
     rows = [
         [
             f"{len(group)} {first.op} over {'+'.join(first.axes)}",
@@ -84,25 +84,25 @@ def _collectives(report: Explanation) -> str:
         for first in group[:1]
     ]
     heading = ["collectives", "each on rank 0", "spec", "values"]
-    return _table([heading, *rows]) if rows else "no collectives"
+    return as_table([heading, *rows]) if rows else "no collectives"
 
 
 def _fallbacks(report: Explanation) -> str:
     rows = [
         [f"{len(group)} {group[0].op}", _some([each.node for each in group]), group[0].reason]
-        for group in _groups(report.fallbacks, lambda each: (each.op, each.reason))
+        for group in grouped(report.fallbacks, lambda each: (each.op, each.reason))
     ]
-    return _table([["fallbacks", "nodes", "reason"], *rows]) if rows else "no fallbacks"
+    return as_table([["fallbacks", "nodes", "reason"], *rows]) if rows else "no fallbacks"
 
 
-def _groups(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
+def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
     return list(groups.values())
 
 
-def _table(rows: Iterable[Sequence[str]]) -> str:
+def as_table(rows: Iterable[Sequence[str]]) -> str:
     rows = list(rows)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -14,8 +14,9 @@ from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.format.files import PathLike, read_model
 from graphshard.format.sharded import ShardedModel
+from graphshard.input_sizes import Arrays, Inputs, as_arrays
 from graphshard.report.compare import Comparison, Tolerance, compare
-from graphshard.report.inputs import Arrays, Inputs, as_arrays, given_sizes, made_inputs
+from graphshard.report.inputs import given_sizes, made_inputs
 from graphshard.report.stock import Stock
 from graphshard.report.trace import first_difference
 from graphshard.runtime.ranks import checking

@@ -1,0 +1,102 @@
+"""`annotate`: store a plan in a model, and change nothing else."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from graphshard.errors import InputError
+from graphshard.format import ops
+from graphshard.format.external import byte_count, read_external
+from graphshard.format.files import (
+    MAX_MODEL_BYTES,
+    PathLike,
+    atomic_together,
+    check_output,
+    read_model,
+)
+from graphshard.passes.annotate import Annotate
+from graphshard.plan.annotations import write_plan
+from graphshard.rewriting import load_job, run_passes_before
+from graphshard.sharding import Mesh
+
+_PAGE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Annotated:
+    """What `annotate` wrote: each annotated value's spec by name, and any warnings."""
+
+    path: Path
+    mesh: Mesh
+    specs: dict[str, str]
+    warnings: list[str]
+
+
+def annotate(
+    source: PathLike,
+    output: PathLike,
+    *,
+    mesh: str | Mapping[str, int] | None = None,
+    shard: Mapping[str, str] | Iterable[str] | None = None,
+    plan: PathLike | None = None,
+    cp_attention: str | None = None,
+    rules: PathLike | None = None,
+) -> Annotated:
+    """Copy the model at `source` to `output`, with the plan as ONNX's multi-device annotations.
+
+    The plan is given as for `rewrite`. External data is copied to `output` + ".data".
+    """
+    output = Path(output)
+    check_output(output, source)
+    job, sources = load_job(
+        source, mesh=mesh, shard=shard, plan=plan, cp_attention=cp_attention, rules=rules
+    )
+    check_output(output, *sources)
+    run_passes_before(job, Annotate)
+    (step := Annotate(job)).run()
+    specs = {
+        value.name or "": spec
+        for value, spec in job.wishes.specs.items()
+        if value in step.asked or (spec.splits and value.name in job.original_names)
+    }
+    model = read_model(source)
+    write_plan(model, job.plan, specs, [value.name or "" for value in step.asked])
+    _save(model, Path(source).parent, output, sources)
+    return Annotated(output, job.mesh, {name: str(s) for name, s in specs.items()}, job.warnings)
+
+
+def _save(model: onnx.ModelProto, folder: Path, output: Path, sources: Iterable[PathLike]) -> None:
+    stored = [t for t in _tensors(model) if t.data_location == onnx.TensorProto.EXTERNAL]
+    data = output.with_name(f"{output.name}.data")
+    if stored:
+        check_output(data, *sources)
+    with atomic_together([data, output] if stored else [output]) as scratches:
+        if stored:
+            _copy_data(stored, folder, scratches[0], data.name)
+        if model.ByteSize() > MAX_MODEL_BYTES:
+            raise InputError(f"{output} would pass ONNX's 2 GB limit: use external data")
+        scratches[-1].write_bytes(model.SerializeToString())
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    nodes = list(ops.walk([*model.graph.node, *(n for f in model.functions for n in f.node)]))
+    for graph in (model.graph, *(graph for node in nodes for graph in ops.subgraphs(node))):
+        yield from graph.initializer
+        for sparse in graph.sparse_initializer:
+            yield from (sparse.values, sparse.indices)
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        yield from (attribute.t, *attribute.tensors)
+
+
+def _copy_data(tensors: Iterable[onnx.TensorProto], folder: Path, path: Path, name: str) -> None:
+    with path.open("wb") as file:
+        for tensor in tensors:
+            if byte_count(tensor) >= _PAGE_BYTES:  # aligned, so that a runtime can map it
+                file.write(bytes(-file.tell() % _PAGE_BYTES))
+            place = {"location": name, "offset": file.tell(), "length": byte_count(tensor)}
+            file.writelines(read_external(tensor, folder))
+            del tensor.external_data[:]
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
