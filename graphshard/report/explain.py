@@ -15,8 +15,8 @@ from graphshard.format.files import PathLike
 from graphshard.format.manifest import Fallback, Manifest, Weight
 from graphshard.format.sharded import ShardedModel
 from graphshard.format.weights import weight_files
-from graphshard.report.costs import Costs
 from graphshard.input_sizes import Inputs
+from graphshard.report.costs import Costs
 from graphshard.report.inputs import DEFAULT_SIZE, given_sizes
 from graphshard.report.ranks import ByRank, RankSizes, same
 from graphshard.sharding import Mesh

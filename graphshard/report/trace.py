@@ -16,8 +16,8 @@ from graphshard.format import ops
 from graphshard.format.files import read_model
 from graphshard.format.sharded import ShardedModel
 from graphshard.format.unroll import rank_prefixes, unroll_stored
-from graphshard.report.compare import Comparison, Tolerance, compare, largest
 from graphshard.input_sizes import Arrays
+from graphshard.report.compare import Comparison, Tolerance, compare, largest
 from graphshard.report.inputs import given_sizes
 from graphshard.report.stock import Stock
 from graphshard.sharding import Mesh, ShardingSpec

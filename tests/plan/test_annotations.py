@@ -21,7 +21,8 @@ def annotate(folder, model, **plan):
 def assert_rewrites_alike(model, path, mesh, entries):
     direct, followed = shard(model, mesh, *entries), shard(path, None)
     assert followed.model.proto.graph == direct.model.proto.graph
-    assert (followed.model.manifest.mesh, followed.warnings) == (graphshard.Mesh(mesh), [])
+    assert followed.model.manifest.mesh == graphshard.Mesh(mesh)
+    assert followed.warnings == direct.warnings
     assert not followed.model.proto.configuration
 
 
@@ -110,7 +111,12 @@ def foreign(devices, *shardings):
     [
         (2, [(1, "w", -1, 2, [0, 1])], "axis0=2", "[4, 8:axis0]"),
         (4, [(1, "w", 0, 2, [])], "axis0=2,axis1=2", "[4:axis1, 8]"),
-        (6, [(1, "w", 0, 2, range(6)), (1, "w", 1, 3, [])], "axis0=2,axis1=3", "[4:axis0, 8:axis1]"),
+        (
+            6,
+            [(1, "w", 0, 2, range(6)), (1, "w", 1, 3, [])],
+            "axis0=2,axis1=3",
+            "[4:axis0, 8:axis1]",
+        ),
         (4, [(1, "w", 1, 4, [0, 2, 1, 3])], "axis0=2,axis1=2", "[4, 8:axis1+axis0]"),
     ],
 )

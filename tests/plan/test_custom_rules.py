@@ -42,7 +42,9 @@ def test_a_function_reads_the_node_and_may_skip_empty_shards():
 
 def test_a_rules_file(tmp_path):
     file = tmp_path / "rules.py"
-    file.write_text("import graphshard\ngraphshard.register_rule('com.microsoft.CDist', 'ik,jk->ij')")
+    file.write_text(
+        "import graphshard\ngraphshard.register_rule('com.microsoft.CDist', 'ik,jk->ij')"
+    )
     assert not check(DISTANCES, "dp=2", sizes=SIZES, rules=file).fallbacks
     file.write_text("\nregister_rule()")
     with pytest.raises(InputError, match=r"rules\.py: line 2: NameError"):

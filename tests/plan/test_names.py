@@ -82,7 +82,9 @@ def test_replicate_keeps_a_whole_module_from_a_strategy():
 def test_a_question_mark_skips_what_does_not_fit():
     sharded = planned("x=2", "h.*.weight=x,_?")
     assert sharded.spec("up") == "[4, 6:x]"
-    assert sharded.warnings == ["skipped h.*.weight=x,_? for 'h.0.norm.weight', which has shape [4]"]
+    assert sharded.warnings == [
+        "skipped h.*.weight=x,_? for 'h.0.norm.weight', which has shape [4]"
+    ]
 
 
 def test_an_exact_name_settles_what_globs_dispute():
