@@ -18,6 +18,7 @@ from graphshard.passes.localize import Localize
 from graphshard.passes.lower_collectives import LowerCollectives
 from graphshard.passes.place import Place
 from graphshard.passes.propagate import Propagate
+from graphshard.passes.route_attention import RouteAttention
 from graphshard.passes.schedule import Schedule
 from graphshard.passes.simplify import Simplify
 from graphshard.plan.dimensions import Dimension
@@ -30,6 +31,7 @@ PASSES: tuple[type[Pass], ...] = (
     FindDimensions,
     Annotate,
     Propagate,
+    RouteAttention,
     ChooseLayouts,
     InsertReshards,
     LowerCollectives,

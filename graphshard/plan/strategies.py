@@ -1,9 +1,11 @@
 """What the mesh's axis names ask for."""
 
+from graphshard.plan.context_parallel import seed_context_parallel
 from graphshard.plan.data_parallel import find_batch
 from graphshard.plan.structure import Structure
 from graphshard.plan.syntax import Plan
 from graphshard.plan.tensor_parallel import seed_tensor_parallel
+from graphshard.plan.tesseract import seed_tesseract
 from graphshard.plan.wishes import Wishes
 from graphshard.sharding import Mesh
 
@@ -20,3 +22,7 @@ def seed_strategies(plan: Plan, structure: Structure, wishes: Wishes) -> None:
         wishes.seed(structure.dimensions, find_batch(structure), batch_axes)
     if "tp" in plan.mesh:
         seed_tensor_parallel(structure, wishes, "tp")
+    if "cp" in plan.mesh:
+        seed_context_parallel(structure, wishes)
+    if "col" in plan.mesh:
+        seed_tesseract(structure, wishes)
