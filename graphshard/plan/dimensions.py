@@ -21,6 +21,7 @@ class Dimension:
     parts: list[Dimension] = field(default_factory=list)
     whole: bool = False
     crossed: bool = False
+    resized: bool = False
     holders: dict[ir.Value, list[int]] = field(default_factory=dict)
 
 
@@ -110,7 +111,8 @@ class Dimensions:
             for port in site.ports:
                 for factors, labels in zip(self.of(port.value), port.dims, strict=True):
                     for factor in factors if labels else ():
-                        factor.crossed |= site.kinds[labels[0]] is Kind.RESIZED
+                        factor.resized |= site.kinds[labels[0]] is Kind.RESIZED
+                        factor.crossed |= factor.resized
 
 
 def _new(size: Size) -> list[Dimension]:

@@ -140,3 +140,9 @@ def test_outputs_that_are_weights_constants_or_inputs():
     text = """g (float[3,4] a, float[3,4] w) => (float[3,4] w, float[3,4] sum, int64[2] c, float[3,4] a) {
         sum = Add (a, w) c = Constant <value_ints = [1, 2]> () }"""
     check(text, "x=2", "w=x,_", "a=_,x", weights="w")
+
+
+def test_tp_leaves_alone_what_is_joined_to_something_of_another_length():
+    text = """g (float[2,8] a, float[8,6] v, float[8,4] w, float[10,8] down) => (float[2,8] out) {
+        p = MatMul (a, v) q = MatMul (a, w) both = Concat <axis = 1> (p, q) out = MatMul (both, down) }"""
+    assert check(text, "tp=2", weights="v w down").collectives == ["AllGather"]
