@@ -134,6 +134,12 @@ def _compress_sizes(op: Op, symbols: Symbols) -> list[Dims]:
     return [[None if dim == op.axis() else size for dim, size in enumerate(op.shape())]]
 
 
+@size_rule("ReverseSequence")
+def _reverse_sequence_sizes(op: Op, symbols: Symbols) -> list[Dims]:
+    symbols.equate(op.shape()[op.attribute("batch_axis", 1)], product(op.shape(1)))
+    return [op.shape()]
+
+
 @rule("ReverseSequence")
 def _reverse_sequence(op: Op) -> Rule:
     labels = dims(op.rank(), {op.attribute("time_axis", 0): None})

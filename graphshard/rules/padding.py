@@ -53,7 +53,8 @@ def _center_crop_pad(op: Op) -> Rule:
 
 def _apart_from(op: Op, padded: Iterable[int], linear: bool) -> Rule:
     labels = dims(op.rank(), dict.fromkeys(padded))
-    return Rule([labels], [labels], linear=[0] if linear else [])
+    fragile = op.attribute("mode") == "wrap"
+    return Rule([labels], [labels], linear=[0] if linear else [], fragile=fragile)
 
 
 def _bordered(op: Op, borders: Mapping[int, tuple[Size, Size]], linear: bool) -> Rule:

@@ -11,7 +11,7 @@ from graphshard.graph.size_rules import Dims, size_rule
 from graphshard.graph.symbols import Symbols
 from graphshard.rules.halo import cut_windows, slide, space_labels, unless_hollow
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Dim, Rule, rule
+from graphshard.rules.rule import Dim, Rule, dims, rule
 from graphshard.sharding.size import Shape, product
 
 
@@ -92,8 +92,27 @@ def _max_unpool(op: Op) -> Rule:
     return Rule([_planes(op)] * 2, [_planes(op)], local=unpool, fragile=True)
 
 
-@rule("GlobalAveragePool GlobalMaxPool GlobalLpPool")
+@rule("GlobalAveragePool GlobalMaxPool")
 def _global_pool(op: Op) -> Rule:
-    return Rule(
-        [_planes(op)], [_planes(op)], local=lambda local: unless_hollow(local, op, local.same)
-    )
+    space, is_mean = range(2, op.rank()), op.type == "GlobalAveragePool"
+
+    def pool(local: Local) -> Sequence[ir.Value]:
+        if not local.axes(*space):
+            return unless_hollow(local, op, local.same)
+        if not is_mean:
+            return local.unless_empty(
+                product(local.shape()[1:]),
+                local.same,
+                lambda b: [b.full(local.result_shape(), -np.inf, op.dtype())],
+            )
+        b = local.b
+        total = b.ReduceSum(b.widen(local.input()), list(space))
+        return [b.cast(b.Div(total, b.number(product(op.shape()[2:]), total)), op.dtype())]
+
+    reduction = "sum" if is_mean else "max"
+    return Rule([dims(op.rank())], [_planes(op)], reduced=space, reduction=reduction, local=pool)
+
+
+@rule("GlobalLpPool")
+def _global_lp_pool(op: Op) -> Rule:
+    return Rule([_planes(op)], [_planes(op)], fragile=True)

@@ -15,6 +15,11 @@ from graphshard.rules.shard_index import own_index
 _POOLED: list[Dim] = ["region", "c", None, None]
 
 
+@size_rule("GridSample")
+def _grid_sample_sizes(op: Op, symbols: Symbols) -> list[Dims]:
+    return [[symbols.equate(op.shape()[0], op.shape(1)[0]), op.shape()[1], *op.shape(1)[1:-1]]]
+
+
 @rule("GridSample")
 def _grid_sample(op: Op) -> Rule:
     space = dims(op.rank() - 2)
@@ -38,6 +43,13 @@ def _affine_grid(op: Op) -> Rule:
         local=lambda local: local.same(local.input(), [local.size("n"), *rest]),
         fragile=True,
     )
+
+
+@size_rule("RoiAlign")
+def _roi_align_sizes(op: Op, symbols: Symbols) -> list[Dims]:
+    regions = symbols.equate(op.shape(1)[0], op.shape(2)[0])
+    pooled = (op.attribute(name, 1) for name in ("output_height", "output_width"))
+    return [[regions, op.shape()[1], *pooled]]
 
 
 @rule("RoiAlign")

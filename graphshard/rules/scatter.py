@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from graphshard.graph.op import Op
+from graphshard.graph.size_rules import Dims, size_rule
+from graphshard.graph.symbols import Symbols
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Label, Labels, LocalForm, Rule, dims, rule
 from graphshard.rules.shard_index import (
@@ -15,6 +17,16 @@ from graphshard.rules.shard_index import (
 )
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
+
+
+@size_rule("ScatterND ScatterElements")
+def _scatter_sizes(op: Op, symbols: Symbols) -> list[Dims]:
+    updates = op.shape(1)
+    if op.type == "ScatterND":
+        updates = (*updates[:-1], *op.shape()[tuple_length(op) :])
+    for needed, given in zip(updates, op.shape(2), strict=False):
+        symbols.equate(needed, given)
+    return [op.shape()]
 
 
 @rule("ScatterND")
@@ -53,6 +65,15 @@ def _add_own(local: Local, ids: ir.Value, axis: int) -> ir.Value:
         lambda: local.same(data, ids, updates),
         lambda b: [b.full(local.result_shape(), 0, updates.dtype)],
     )[0]
+
+
+@size_rule("TensorScatter")
+def _tensor_scatter_sizes(op: Op, symbols: Symbols) -> list[Dims]:
+    for other in op.shapes()[1:]:
+        for dim, (size, given) in enumerate(zip(op.shape(), other, strict=False)):
+            if dim != op.axis(-2):
+                symbols.equate(size, given)
+    return [op.shape()]
 
 
 @rule("TensorScatter")
