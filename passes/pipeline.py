@@ -20,6 +20,7 @@ from graphshard.passes.place import Place
 from graphshard.passes.propagate import Propagate
 from graphshard.passes.route_attention import RouteAttention
 from graphshard.passes.schedule import Schedule
+from graphshard.passes.seed_random import SeedRandom
 from graphshard.passes.simplify import Simplify
 from graphshard.plan.dimensions import Dimension
 
@@ -35,6 +36,7 @@ PASSES: tuple[type[Pass], ...] = (
     ChooseLayouts,
     InsertReshards,
     LowerCollectives,
+    SeedRandom,
     Localize,
     Schedule,
     Place,

@@ -20,6 +20,7 @@ FLOPS = "graphshard.flops"
 CARRIES = "graphshard.carries"
 REQUIRES = "graphshard.requires"
 RANK_ATTRIBUTES = "graphshard.attributes"
+STREAM = "graphshard.stream"
 
 HOST = "cpu:0"
 PINNED = "pinned:0"

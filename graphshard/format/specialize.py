@@ -1,5 +1,6 @@
 """One rank's view of the SPMD graph."""
 
+import hashlib
 import json
 from functools import cache
 
@@ -12,10 +13,11 @@ from graphshard.sharding.size import Size, parse, substitute
 from graphshard.sharding.spec import COORDINATE_PREFIX
 
 
-def specialize(graph: onnx.GraphProto, mesh: Mesh, rank: int) -> onnx.GraphProto:
+def specialize(graph: onnx.GraphProto, mesh: Mesh, rank: int, entropy: int = 0) -> onnx.GraphProto:
     """A copy of `graph` for `rank`: only collectives and weight inputs remain to be dealt with.
 
     Coordinates become initializers, also within shapes and attributes, and Scatter becomes Slice.
+    `entropy` seeds the random ops that have no seed, and must be the same on all ranks.
     """
     own = onnx.GraphProto()
     own.CopyFrom(graph)
@@ -43,6 +45,8 @@ def specialize(graph: onnx.GraphProto, mesh: Mesh, rank: int) -> onnx.GraphProto
             for attribute in node.attribute:
                 if attribute.name in by_rank:
                     attribute.i = int(str(here(by_rank[attribute.name])))
+            if stream := ops.metadata(node).get(ops.STREAM):
+                _seed(node, here(stream), entropy)
             if (node.domain, node.op_type) == (ops.DOMAIN, ops.SCATTER):
                 along = _vector(
                     f"{node.output[0]}/dim", onnx.helper.get_node_attr_value(node, "dim")
@@ -52,6 +56,18 @@ def specialize(graph: onnx.GraphProto, mesh: Mesh, rank: int) -> onnx.GraphProto
                 node.input.append(along.name)
                 del node.attribute[:]
     return own
+
+
+def _seed(node: onnx.NodeProto, stream: Size, entropy: int) -> None:
+    """Hashed, because onnxruntime's streams from nearby seeds are multiples of one another."""
+    given = next((attribute for attribute in node.attribute if attribute.name == "seed"), None)
+    source = (given.i, given.f) if given else (entropy, node.output[0])
+    # Three bytes, which a float attribute holds exactly.
+    seed = int.from_bytes(hashlib.sha256(repr((source, stream)).encode()).digest()[:3])
+    if given:
+        node.attribute.remove(given)
+    typed = seed if node.op_type == "Dropout" else float(seed)
+    node.attribute.append(onnx.helper.make_attribute("seed", typed))
 
 
 def _vector(name: str, number: int) -> onnx.TensorProto:

@@ -22,7 +22,9 @@ def matmul_labels(left_rank: int, right_rank: int) -> tuple[list[Dim], list[Dim]
 @rule("MatMul")
 def _matmul(op: Op) -> Rule:
     left, right, result = matmul_labels(op.rank(0), op.rank(1))
-    return Rule([left, right], [result], reduced="k", flops=2)
+    # The kernels for unsigned types fail where `k` is empty.
+    fragile = op.dtype() in (ir.DataType.UINT32, ir.DataType.UINT64)
+    return Rule([left, right], [result], reduced="k", flops=2, fragile=fragile)
 
 
 @rule("Gemm")
@@ -35,3 +37,9 @@ def _gemm(op: Op) -> Rule:
         return local.same(*local.inputs[:2], *(local.once(c, "k") for c in local.inputs[2:]))
 
     return Rule([left, right, bias], ["ij"], reduced="k", flops=2, local=add_bias_once)
+
+
+@rule("Det")
+def _determinant(op: Op) -> Rule:
+    batch = dims(op.rank() - 2)
+    return Rule([[*batch, None, None]], [batch], fragile=True)

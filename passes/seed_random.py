@@ -1,0 +1,48 @@
+"""Make random ops agree among replicas and differ among shards.
+
+    x: [batch:dp, 64]     on dp=2,tp=2
+    y = RandomNormalLike (x)             →     y = RandomNormalLike (x)     stream: coordinate_dp
+
+A rank derives the node's seed from its stream as it loads the graph. A seeded node that nothing
+splits keeps its seed, and so draws the unsharded model's numbers.
+"""
+
+import onnx_ir as ir
+
+from graphshard.format import ops
+from graphshard.graph.facts import constant_of
+from graphshard.graph.op import Op, op_name
+from graphshard.passes.job import Pass
+from graphshard.sharding.size import Size
+from graphshard.sharding.spec import own_coordinates
+
+_RANDOM = {
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
+
+
+class SeedRandom(Pass):
+    name = "seed_random"
+
+    def run(self) -> None:
+        mesh = self.job.mesh
+        me = own_coordinates(mesh)
+        for node in filter(_draws, self.graph.all_nodes()):
+            splits = self.job.spec(node.outputs[0]).ordered_splits
+            stream: Size = 0
+            for split in splits:
+                stream = stream * mesh[split.axis] + me[split.axis]
+            if splits or "seed" not in node.attributes:
+                node.metadata_props[ops.STREAM] = str(stream)
+
+
+def _draws(node: ir.Node) -> bool:
+    if op_name(node) == "Dropout" and (op := Op(node)).has(2):
+        training = constant_of(op.input(2))
+        return training is None or bool(training.any())
+    return op_name(node) in _RANDOM
