@@ -10,6 +10,7 @@ splits keeps its seed, and so draws the unsharded model's numbers.
 import onnx_ir as ir
 
 from graphshard.format import ops
+from graphshard.graph.builder import Builder
 from graphshard.graph.facts import constant_of
 from graphshard.graph.op import Op, op_name
 from graphshard.passes.job import Pass
@@ -39,6 +40,15 @@ class SeedRandom(Pass):
                 stream = stream * mesh[split.axis] + me[split.axis]
             if splits or "seed" not in node.attributes:
                 node.metadata_props[ops.STREAM] = str(stream)
+
+
+def keep_dropout(b: Builder, op: Op) -> ir.Value | None:
+    """onnxruntime removes an inner Dropout whose mask nothing reads, even in training mode."""
+    read = any(mask.uses() or mask.is_graph_output() for mask in op.outputs[1:])
+    if read or not _draws(op.node):
+        return None
+    dropped, mask = b.node("Dropout", op.inputs, op.node.attributes, results=2)
+    return b.where(mask, dropped, 0)
 
 
 def _draws(node: ir.Node) -> bool:

@@ -17,6 +17,7 @@ from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import replace_value
 from graphshard.graph.upgrade import SPANS_TRAILING_DIMS
 from graphshard.passes.job import Pass
+from graphshard.passes.seed_random import keep_dropout
 from graphshard.sharding.size import product
 
 
@@ -110,6 +111,7 @@ def _producer(value: ir.Value, op_type: str) -> Op | None:
 
 
 REWRITES: dict[str, Callable[[Builder, Op], ir.Value | None]] = {
+    "Dropout": keep_dropout,
     "GatherND": _gather_at_ranges,
     "Hardmax": _old_softmax,
     "LogSoftmax": _old_softmax,

@@ -7,6 +7,8 @@ import onnx_ir as ir
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import contents_of
 from graphshard.graph.op import Op
+from graphshard.graph.size_rules import Dims, size_rule
+from graphshard.graph.symbols import Symbols
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Dim, Rule, dims, rule
 from graphshard.rules.statistics import along, extreme, without_late_nan
@@ -65,12 +67,18 @@ def _winner(op: Op, local: Local, axis: int, kind: str) -> ir.Value:
     return group.all_reduce(b.Where(wins, index, loser), "max" if last else "min")
 
 
+@size_rule("TopK")
+def _top_k_sizes(op: Op, symbols: Symbols) -> list[Dims]:
+    shape, axis = op.shape(), op.axis(-1)
+    return [[*shape[:axis], _known_k(op), *shape[axis + 1 :]]] * 2
+
+
 @rule("TopK")
 def _top_k(op: Op) -> Rule:
     axis, k = op.axis(-1), op.result_shape()[op.axis(-1)]
     labels, picked = dims(op.rank()), dims(op.rank(), {axis: None})
     # The order of an unsorted result depends on the whole axis.
-    if not op.attribute("sorted", 1) or not _knows_k(op):
+    if not op.attribute("sorted", 1) or _known_k(op) is None:
         return Rule([labels], [picked, picked], whole=[axis])
 
     def top(local: Local, x: ir.Value, count: Size) -> Sequence[ir.Value]:
@@ -104,9 +112,9 @@ def _top_k(op: Op) -> Rule:
     return Rule([labels], [picked, picked], crossed=[axis], local=select)
 
 
-def _knows_k(op: Op) -> bool:
+def _known_k(op: Op) -> Size | None:
     contents = contents_of(op.input(1))
-    return contents is not None and None not in contents.flat
+    return None if contents is None else contents.flat[0]
 
 
 def _with_length(shape: Shape, axis: int, length: Size) -> Shape:
