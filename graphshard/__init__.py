@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from graphshard.runtime.session import run as run
     from graphshard.sharding import Mesh as Mesh
     from graphshard.sharding import ShardingSpec as ShardingSpec
+    from graphshard.training.loop import train as train
+    from graphshard.training.trainer import Trainer as Trainer
 
 # Imported on first use, so that a rank never pays for the compiler.
 _HOMES = {
@@ -28,6 +30,8 @@ _HOMES = {
     "InputError": "errors",
     "Mesh": "sharding",
     "Rule": "rules.rule",
+    "Trainer": "training.trainer",
+    "train": "training.loop",
     "RunError": "errors",
     "Session": "runtime.session",
     "ShardingSpec": "sharding",

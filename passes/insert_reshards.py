@@ -3,7 +3,8 @@
     h: [2, 4] partial sum over x               whole = Reshard (h)
     y = Tanh (h)                         →     y = Tanh (whole)
 
-Afterwards every use gets the spec that it needs, and the model's inputs and outputs are whole.
+Afterwards every use gets the spec that it needs, and the model's inputs and outputs are whole,
+apart from those that are resident.
 """
 
 from collections import defaultdict
@@ -31,7 +32,9 @@ class InsertReshards(Pass):
         self._forms: defaultdict[ir.Value, list[ir.Value]] = defaultdict(list)
         self._read: defaultdict[ir.Value, set[ir.Value]] = defaultdict(set)
         self._names = {value: value.name or "" for value in (*job.specs, *self.graph.inputs)}
-        for value in sorted(job.wishes.pinned, key=lambda value: value.name or ""):
+        for value in sorted(
+            job.wishes.pinned - set(job.wishes.at_rest), key=lambda v: v.name or ""
+        ):
             self._pin(value)
         order = {node: at for at, node in enumerate(self.graph.all_nodes())}
         for slot in sorted(job.needs, key=lambda slot: (order[slot.node], slot.position)):
@@ -116,6 +119,8 @@ class InsertReshards(Pass):
         name, shape = value.name or "", shardable_shape(value)
         if shape is None or value.is_graph_input():
             return value, Boundary(name)
+        if name in self.job.resident:
+            return value, Boundary(name, self.job.spec(value))
         shard = (self._forms[value] or [value])[0]
         whole = self._form(value, ShardingSpec(self.job.mesh, shape), None)
         if whole is not value:

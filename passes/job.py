@@ -29,6 +29,9 @@ class Job:
     # The sizes of symbols, for comparing costs. The result serves any sizes.
     typical_sizes: Mapping[str, int] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    # The names of the weights that change between runs, and of the outputs that stay on the ranks
+    # as they are made, sharded or partial.
+    resident: set[str] = field(default_factory=set)
 
     # From canonicalize.
     weight_bytes: int = 0

@@ -21,6 +21,7 @@ from graphshard.passes.propagate import Propagate
 from graphshard.passes.route_attention import RouteAttention
 from graphshard.passes.schedule import Schedule
 from graphshard.passes.seed_random import SeedRandom
+from graphshard.passes.shard_at_rest import ShardAtRest
 from graphshard.passes.simplify import Simplify
 from graphshard.plan.dimensions import Dimension
 
@@ -34,6 +35,7 @@ PASSES: tuple[type[Pass], ...] = (
     Propagate,
     RouteAttention,
     ChooseLayouts,
+    ShardAtRest,
     InsertReshards,
     LowerCollectives,
     SeedRandom,
@@ -48,7 +50,8 @@ NEEDS = "graphshard.needs"
 def stored_weights(job: Job) -> list[ir.Value]:
     """The initializers that go to weight files."""
     weights = job.program.graph.initializers.values()
-    return [w for w in weights if (is_large(w) or job.spec(w).splits) and not w.is_graph_input()]
+    stored = (w for w in weights if is_large(w) or job.spec(w).splits or w.name in job.resident)
+    return [w for w in stored if not w.is_graph_input()]
 
 
 def snapshot(job: Job) -> onnx.ModelProto:

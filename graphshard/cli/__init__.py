@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from graphshard.cli import describe, execute, launch, plans, transform
+from graphshard.cli import describe, execute, launch, plans, train, transform
 from graphshard.cli.console import complain, exit_status
 from graphshard.errors import GraphshardError
 
@@ -21,6 +21,7 @@ app = typer.Typer(
 app.command()(transform.rewrite)
 app.command()(execute.run)
 app.command()(execute.verify)
+app.command()(train.train)
 app.command()(describe.explain)
 app.command()(describe.diff)
 app.command()(transform.unroll)

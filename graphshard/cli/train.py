@@ -1,0 +1,145 @@
+"""The `train` command."""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+import graphshard
+from graphshard.cli import options
+from graphshard.cli.console import Progress, complain, on_ranks, show
+
+if TYPE_CHECKING:
+    from graphshard.training.loop import Training
+
+_LISTED_NAMES = 3
+_RECENT_STEPS = 20
+_SECONDS_BETWEEN_LINES = 10
+
+
+def _option(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text)
+
+
+def train(
+    source: options.Source,
+    trained: Annotated[Path, Argument(metavar="TRAINED", help="Where to write the result.")],
+    data: Annotated[Path, _option("FILE", "The inputs by name, and labels (.npz, .safetensors).")],
+    mesh: options.MeshOption = None,
+    shard: options.ShardOption = None,
+    plan: options.PlanOption = None,
+    strict: options.StrictOption = False,
+    cp_attention: options.AttentionOption = "gather",
+    zero: Annotated[
+        int, _option("1|2|3", "What fsdp splits: optimizer state, gradients too, or weights too.")
+    ] = 3,
+    loss: Annotated[
+        str, _option("LOSS", "cross-entropy, causal-lm, mse or output:NAME.")
+    ] = "cross-entropy",
+    optimizer: Annotated[str, _option("sgd|adamw|adagrad", "With torch's defaults.")] = "adamw",
+    lr: Annotated[float | None, _option("X", "The learning rate.")] = None,
+    weight_decay: Annotated[float | None, _option("X", "The weight decay.")] = None,
+    momentum: Annotated[float | None, _option("X", "For sgd.")] = None,
+    betas: Annotated[tuple[float, float] | None, _option("X Y", "For adamw.")] = None,
+    eps: Annotated[float | None, _option("X", "For adamw and adagrad.")] = None,
+    batch_size: Annotated[int, _option("N", "Rows a step, over all ranks.")] = 8,
+    steps: Annotated[int | None, _option("N", "Train up to this step.")] = None,
+    epochs: Annotated[int | None, _option("N", "Passes over the data; by default 1.")] = None,
+    warmup: Annotated[int, _option("N", "Steps over which the learning rate rises from 0.")] = 0,
+    schedule: Annotated[
+        str, _option("constant|linear|cosine", "How the learning rate then falls to 0.")
+    ] = "constant",
+    eval_data: Annotated[Path | None, _option("FILE", "Held-out data, like --data.")] = None,
+    eval_every: Annotated[int | None, _option("N", "Evaluate every N steps, too.")] = None,
+    accumulate: Annotated[int, _option("N", "Cut each batch into N micro-batches.")] = 1,
+    clip_norm: Annotated[float | None, _option("X", "The largest norm of the gradient.")] = None,
+    amp: Annotated[bool, Option("--amp", help="Multiply in float16, with loss scaling.")] = False,
+    freeze: Annotated[
+        list[str] | None, _option("GLOB", "Leave these weights as they are. Repeatable.")
+    ] = None,
+    unfreeze: Annotated[
+        list[str] | None, _option("GLOB", "Train these, even if they seem constants. Repeatable.")
+    ] = None,
+    seed: Annotated[int, _option("N", "For the order of the data, and for dropout.")] = 0,
+    shuffle: Annotated[bool, Option(help="Shuffle the rows for each epoch.")] = True,
+    checkpoint: Annotated[Path | None, _option("DIR", "Write a checkpoint at the end.")] = None,
+    checkpoint_every: Annotated[int | None, _option("N", "And every N steps.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")] = False,
+    log: Annotated[Path | None, _option("FILE", "Write a line of JSON for each step.")] = None,
+    engine: Annotated[str, _option("graphshard|ort-training", "What computes.")] = "graphshard",
+    transport: options.TransportOption = None,
+    provider: options.ProviderOption = None,
+    threads: options.ThreadsOption = None,
+    timeout: options.TimeoutOption = None,
+    hostfile: options.HostfileOption = None,
+) -> None:
+    """Train a model on a mesh. TRAINED is an ordinary unsharded model."""
+    keywords = dict(locals())
+    del keywords["source"], keywords["trained"]
+    keywords |= {
+        "mesh": mesh and ",".join(mesh),
+        "freeze": freeze or (),
+        "unfreeze": unfreeze or (),
+    }
+    from graphshard.runtime.launcher import is_writer
+
+    with on_ranks("loading") as update:
+        if is_writer():
+            keywords["watch"] = watch = _Watch(update)
+        training = graphshard.train(source, trained, progress=update, **keywords)
+    if is_writer():
+        watch.warn(training)
+        ending = f": {_status(training)}" if training.history else ""
+        show(f"wrote {trained}{ending}")
+
+
+class _Watch:
+    """A bar on a terminal. Elsewhere, a line now and then."""
+
+    def __init__(self, update: Progress) -> None:
+        self._update = update
+        self._warned = 0
+        self._next_line = 0.0
+
+    def __call__(self, training: Training) -> None:
+        self.warn(training)
+        if not training.history:
+            show(_weights(training))
+            return
+        self._update(_status(training), training.steps, training.last_step)
+        due = time.monotonic() > self._next_line and not sys.stderr.isatty()
+        if due or "eval_loss" in training.history[-1]:
+            complain(_status(training))
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+
+    def warn(self, training: Training) -> None:
+        for warning in training.warnings[self._warned :]:
+            complain(f"warning: {warning}")
+        self._warned = len(training.warnings)
+
+
+def _weights(training: Training) -> str:
+    groups = defaultdict(list)
+    for weight in training.weights:
+        groups[f"frozen ({weight.frozen})" if weight.frozen else "trained"].append(weight)
+    lines = []
+    for title, weights in sorted(groups.items(), reverse=True):
+        elements = sum(math.prod(weight.shape) for weight in weights)
+        names = ", ".join(weight.name for weight in weights[:_LISTED_NAMES])
+        more = f" and {len(weights) - _LISTED_NAMES} more" if len(weights) > _LISTED_NAMES else ""
+        lines.append(f"{title}: {elements:,} numbers in {names}{more}")
+    return "\n".join(lines)
+
+
+def _status(training: Training) -> str:
+    recent, last = training.history[-_RECENT_STEPS:], training.history[-1]
+    speed = sum(line["rows"] for line in recent) / sum(line["seconds"] for line in recent)
+    total = f"/{training.last_step}" if training.last_step else ""
+    held_out = f", held-out loss {last['eval_loss']:.4f}" if "eval_loss" in last else ""
+    return f"step {last['step']}{total}, loss {last['loss']:.4f}{held_out}, {speed:,.1f} rows/s"

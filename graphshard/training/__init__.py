@@ -1,0 +1,1 @@
+"""Training: `Trainer` and `train` in the caller, and a `Learner` on each rank."""

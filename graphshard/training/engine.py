@@ -1,0 +1,60 @@
+"""What a Trainer needs of whatever does the arithmetic."""
+
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from graphshard.rewriting import Progress
+from graphshard.runtime.options import Options
+from graphshard.runtime.values import Array
+from graphshard.training.batches import Part
+from graphshard.training.settings import choice
+from graphshard.training.task import Task
+
+ENGINES = {
+    "graphshard": "graphshard.training.sharded_engine:ShardedEngine",
+}
+
+
+class Outcome(NamedTuple):
+    loss: float  # the mean over the batch
+    grad_norm: float
+    updated: bool  # False if either is not finite; then nothing has changed
+
+
+class Engine(Protocol):
+    """The constructor does all checking and no more. Under a launcher, all ranks make each call."""
+
+    #: The weights that `fetch` gives: those that are trained, and running statistics.
+    changing: Sequence[str]
+    warnings: Sequence[str]
+
+    def __init__(self, task: Task, options: Options, progress: Progress) -> None: ...
+
+    def start(self) -> None:
+        """Start or join the ranks."""
+
+    def step(self, parts: Sequence[Part], lr: float, step: int, seed: int) -> Outcome:
+        """Do step number `step`, counted from 1, with one update for all `parts`."""
+
+    def evaluate(self, part: Part) -> float:
+        """The sum of the loss's terms."""
+
+    def fetch(self, name: str) -> Array: ...
+
+    def wait(self) -> None:
+        """Return once every rank has come."""
+
+    def write_state(self, folder: Path) -> dict[str, Any]:
+        """Write the tensors of a checkpoint. Returns what `read_state` must know, as JSON."""
+
+    def read_state(self, folder: Path, state: Mapping[str, Any]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def engine_class(name: str) -> type[Engine]:
+    module, _, attribute = ENGINES[choice("--engine", name, ENGINES)].partition(":")
+    found: type[Engine] = getattr(import_module(module), attribute)
+    return found

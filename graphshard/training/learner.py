@@ -1,0 +1,169 @@
+"""A Trainer's part on each rank. It imports nothing of the compiler.
+
+A step runs the gradient program on each micro-batch and adds up the gradients. It then reduces
+them bucket by bucket, agrees on their norm, and updates its own shards.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphshard.format.manifest import spec_from_json
+from graphshard.runtime.rank import Rank
+from graphshard.runtime.values import Array, Value, to_host
+from graphshard.training import checkpoint
+from graphshard.training.kernels import Kernels, formula_of, numbers_of
+from graphshard.training.settings import Settings
+from graphshard.training.stage import Runner, Stage
+from graphshard.training.tensors import Tensors, local_shape
+
+Spec = dict[str, Any]
+_CLIP_EPSILON = 1e-6
+
+
+class Bucket(NamedTuple):
+    """Weights whose gradients are reduced together. A stage that would do nothing is None."""
+
+    update_specs: Mapping[str, Spec]
+    reduce: Stage | None  # gradients, from the form that they are made in to that of the update
+    narrow: Stage | None  # weights, from the form that they rest in to that of the update
+    widen: Stage | None  # and back
+
+
+class Learner:
+    def __init__(
+        self,
+        rank: Rank,
+        settings: Mapping[str, Any],
+        gradient: Stage,
+        buckets: Sequence[Bucket],
+        trained: Sequence[str],
+        statistics: Sequence[str],
+    ) -> None:
+        """`gradient` gives the loss, then an output for each of `trained` and `statistics`."""
+        self._rank, self._settings = rank, Settings(**settings)
+        self._trained, self._statistics = trained, statistics
+        self._formula, self._kernels = formula_of(self._settings), Kernels(rank)
+        self.tensors = Tensors(rank)
+        self.gradient = Runner(rank, gradient)
+        self._update_specs = {
+            name: spec_from_json(spec, rank.mesh)
+            for specs, *_ in buckets
+            for name, spec in specs.items()
+        }
+        self._buckets = [
+            (list(specs), [Runner(rank, stage) if stage else None for stage in stages])
+            for specs, *stages in buckets
+        ]
+
+    def load(self, weights: Sequence[tuple[str, Spec, Array]]) -> None:
+        """Keep this rank's shard of each whole weight, and start its optimizer state."""
+        number = self._rank.number
+        for key, document, whole in weights:
+            spec = spec_from_json(document, self._rank.mesh)
+            self.tensors.put(key, spec, spec.shard(whole, number))
+            if finer := self._update_specs.get(key):
+                for state in self._state_of(key):
+                    self.tensors.put(
+                        state, finer, np.zeros(local_shape(finer, number), whole.dtype)
+                    )
+
+    def add_evaluation(self, stage: Stage) -> None:
+        self._evaluation = Runner(self._rank, stage)
+
+    def evaluate(self, inputs: Mapping[str, Array], labels: Array | None) -> float:
+        return float(to_host(self._evaluation(self.tensors, inputs, labels=labels)[0]))
+
+    def step(
+        self,
+        parts: Sequence[tuple[Mapping[str, Array], Array | None, Array, Array]],
+        loss_scale: float,
+        lr: float,
+        update: int,
+    ) -> tuple[list[float], float, bool]:
+        """Each part's loss, the gradient's norm, and whether these were finite.
+
+        A part is the inputs, the labels, the random key and the gradient of its loss. Unless all
+        is finite, nothing changes.
+        """
+        losses, gradients, statistics = self._accumulate(parts)
+        for _, (reduce, _, _) in self._buckets:
+            _move(reduce, gradients)
+        norm = self._norm(gradients) / loss_scale
+        # All ranks have the same bits here, so they make the same choice.
+        if not all(map(math.isfinite, (*losses, norm))):
+            return losses, norm, False
+        clip = min(1, (self._settings.clip_norm or math.inf) / (norm + _CLIP_EPSILON))
+        self._update(
+            gradients, numbers_of(self._settings, lr, update) | {"factor": clip / loss_scale}
+        )
+        self.tensors |= statistics
+        return losses, norm, True
+
+    def fetch(self, key: str) -> Array:
+        return self.tensors.whole(key)
+
+    def write_shards(self, folder: str) -> list[Any]:
+        return self._rank.share(checkpoint.write_shards(Path(folder), self.tensors, self._changing))
+
+    def read_shards(self, folder: str, contents: checkpoint.Contents) -> None:
+        checkpoint.read_shards(Path(folder), contents, self.tensors, self._changing)
+
+    def wait(self) -> None:
+        """Under a launcher, lets rank 0 finish its writing before the others go on."""
+
+    @property
+    def _changing(self) -> list[str]:
+        states = (state for name in self._trained for state in self._state_of(name))
+        return [*self._trained, *self._statistics, *states]
+
+    def _state_of(self, weight: str) -> list[str]:
+        return [f"{weight}:{state}" for state in self._formula.updated[1:]]
+
+    def _accumulate(
+        self, parts: Sequence[tuple[Mapping[str, Array], Array | None, Array, Array]]
+    ) -> tuple[list[float], dict[str, Value], dict[str, Value]]:
+        losses: list[float] = []
+        totals: dict[str, Value] = {}
+        statistics: dict[str, Value] = {}
+        for inputs, labels, random, scale in parts:
+            held = self.tensors | statistics
+            results = self.gradient(held, inputs, labels=labels, random=random, scale=scale)[::-1]
+            losses.append(float(to_host(results.pop())))
+            for name in self._trained:
+                new = results.pop()
+                totals[name] = self._kernels.add(totals[name], new) if name in totals else new
+            statistics = {name: results.pop() for name in self._statistics}
+        return losses, totals, statistics
+
+    def _norm(self, gradients: Mapping[str, Value]) -> float:
+        """Every copy of a shard has its say, so that an overflow on any rank reaches all."""
+        mesh = self._rank.mesh
+        own = sum(
+            self._kernels.squares(g) * mesh.group_size(self._update_specs[name].axes) / mesh.size
+            for name, g in gradients.items()
+        )
+        return math.sqrt(sum(self._rank.share(own)))
+
+    def _update(self, gradients: dict[str, Value], numbers: Mapping[str, float]) -> None:
+        tensors = self.tensors
+        for names, (_, narrow, widen) in self._buckets:
+            weights = {name: tensors[name] for name in names}
+            _move(narrow, weights)
+            for name in names:
+                states = self._state_of(name)
+                old = [weights[name], *(tensors[state] for state in states)]
+                weights[name], *new = self._kernels.apply(
+                    self._formula, old, gradients.pop(name), numbers
+                )
+                tensors.update(zip(states, new, strict=True))
+            _move(widen, weights)
+            tensors |= weights
+
+
+def _move(transfer: Runner | None, values: dict[str, Value]) -> None:
+    if transfer:
+        values.update(zip(transfer.held.values(), transfer(values), strict=True))

@@ -1,0 +1,59 @@
+"""The passes that make the gradient program and the evaluation program."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from graphshard.passes.add_loss import AddLoss
+from graphshard.passes.choose_layouts import ChooseLayouts
+from graphshard.passes.defer_reductions import DeferReductions
+from graphshard.passes.differentiate import Differentiate
+from graphshard.passes.find_dimensions import FindDimensions
+from graphshard.passes.fold_sizes import FoldSizes
+from graphshard.passes.infer_sizes import InferSizes
+from graphshard.passes.inherit_wishes import FindModelDimensions, InheritWishes
+from graphshard.passes.job import Pass
+from graphshard.passes.keep_on_ranks import KeepOnRanks
+from graphshard.passes.mix_precision import MixPrecision
+from graphshard.passes.pipeline import PASSES, snapshot, stored_weights
+from graphshard.passes.set_mode import SetMode
+from graphshard.passes.shard_at_rest import ShardAtRest
+from graphshard.passes.training_job import TrainingJob
+from graphshard.rewriting import Progress
+from graphshard.sharding import ShardingSpec
+from graphshard.training.stage import Stage
+
+# What stands in the place of a pass of `rewrite`.
+_INSTEAD: dict[type[Pass], tuple[type[Pass], ...]] = {
+    FoldSizes: (SetMode, MixPrecision, AddLoss, Differentiate, FoldSizes),
+    FindDimensions: (FindModelDimensions,),
+    ChooseLayouts: (InheritWishes, ChooseLayouts, DeferReductions),
+    ShardAtRest: (KeepOnRanks,),
+}
+TRAINING_PASSES = tuple(
+    each
+    for usual in PASSES[PASSES.index(InferSizes) + 1 :]
+    for each in _INSTEAD.get(usual, [usual])
+)
+
+
+@dataclass
+class Compiled:
+    stage: Stage
+    # The weights that the ranks must be given, by their keys there.
+    weights: dict[str, tuple[ShardingSpec, ir.TensorProtocol]]
+
+
+def compile_job(job: TrainingJob, progress: Progress, prefix: str = "") -> Compiled:
+    """Weights in `job.stored_specs` are on the ranks already. Others get keys with `prefix`."""
+    for number, make in enumerate(TRAINING_PASSES):
+        progress(make.name, number, len(TRAINING_PASSES))
+        make(job).run()
+    held, weights = {}, {}
+    for weight in stored_weights(job):
+        name = held[weight.name or ""] = weight.name or ""
+        if name not in job.stored_specs:
+            assert weight.const_value is not None
+            held[name] = prefix + name
+            weights[prefix + name] = job.spec(weight), weight.const_value
+    return Compiled(Stage.of(snapshot(job), held, job.extra_inputs), weights)

@@ -1,0 +1,178 @@
+"""Training on stock onnxruntime: the caller compiles the programs, and the ranks run them."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphshard.errors import InputError, RunError
+from graphshard.format.manifest import spec_to_json
+from graphshard.rewriting import Progress
+from graphshard.runtime.launcher import find_launcher
+from graphshard.runtime.options import Options
+from graphshard.runtime.ranks import open_ranks
+from graphshard.runtime.values import DTYPES, Array
+from graphshard.training.batches import Part
+from graphshard.training.engine import Outcome
+from graphshard.training.learner import Learner
+from graphshard.training.programs import Compiled, compile_job
+from graphshard.training.settings import OUTPUT_LOSS
+from graphshard.training.task import Task
+from graphshard.training.transfers import BUCKET_BYTES, Forms, make_buckets
+
+
+@dataclass
+class Scaler:
+    """Dynamic loss scaling, with the numbers of torch's GradScaler."""
+
+    scale: float = 2.0**16
+    good_steps: int = 0
+
+    GROWTH_INTERVAL = 2000
+    SMALLEST = 2.0**-24
+
+    def note(self, finite: bool) -> None:
+        self.good_steps = (self.good_steps + 1) % self.GROWTH_INTERVAL if finite else 0
+        if not self.good_steps:
+            self.scale *= 2 if finite else 0.5
+        if self.scale < self.SMALLEST:
+            raise RunError("the gradient is not finite at any loss scale: train without --amp")
+
+
+class ShardedEngine:
+    def __init__(self, task: Task, options: Options, progress: Progress) -> None:
+        self._task, self._options, self._progress = task, options, progress
+        job = task.job
+        self.compiled = compile_job(job, progress)
+        self._trained = [weight.name or "" for weight in job.trained]
+        self._statistics = [statistic.name or "" for statistic in job.statistics]
+        self.changing = [*self._trained, *self._statistics]
+        self.warnings, self.fallbacks = job.warnings, job.fallbacks
+        made = (end.spec for end in job.outputs[1:] if end.spec)
+        forms = [
+            Forms(weight, job.spec(weight), spec, job.update_specs[weight])
+            for weight, spec in zip(job.trained, made, strict=False)
+        ]
+        self.buckets = list(make_buckets(forms))
+        self._loss_type = DTYPES[job.program.graph.outputs[0].dtype or 0]
+        self._scaler = Scaler() if task.settings.amp else None
+        self._updates = 0
+        self._evaluates = False
+        self._joined = find_launcher() is not None
+
+    def start(self) -> None:
+        settings, stage = self._task.settings, self.compiled.stage
+        self.ranks = open_ranks(
+            Learner,
+            asdict(settings),
+            stage,
+            self.buckets,
+            self._trained,
+            self._statistics,
+            mesh=self._task.plan.mesh,
+            options=self._options,
+            fingerprint=f"the program {_checksum([stage.model])} and {settings}",
+        )
+        self._load(self.compiled)
+
+    def step(self, parts: Sequence[Part], lr: float, step: int, seed: int) -> Outcome:
+        total = max(1, sum(part.terms for part in parts))
+        shares = [self._weight(part) / total for part in parts]
+        scale = self._scaler.scale if self._scaler else 1
+        requests = [
+            (
+                part.inputs,
+                part.labels,
+                np.random.SeedSequence([seed, step, number]).generate_state(2),
+                np.array(scale * share, self._loss_type),
+            )
+            for number, (part, share) in enumerate(zip(parts, shares, strict=True))
+        ]
+        fingerprint = self._describe(parts) and f"lr {lr} and {self._describe(parts)}"
+        losses, norm, finite = self.ranks.call(
+            "step", requests, scale, lr, self._updates + 1, fingerprint=fingerprint
+        )
+        self._updates += finite
+        if self._scaler:
+            self._scaler.note(finite)
+        loss = sum(part * share for part, share in zip(losses, shares, strict=True))
+        return Outcome(loss, norm, finite)
+
+    def evaluate(self, part: Part) -> float:
+        if not self._evaluates:
+            self._add_evaluation()
+        fingerprint = self._describe([part])
+        loss: float = self.ranks.call("evaluate", part.inputs, part.labels, fingerprint=fingerprint)
+        return loss * self._weight(part)
+
+    def fetch(self, name: str) -> Array:
+        array: Array = self.ranks.call("fetch", name, fingerprint=name)
+        return array
+
+    def wait(self) -> None:
+        self.ranks.call("wait")
+
+    def write_state(self, folder: Path) -> dict[str, Any]:
+        written = self.ranks.call("write_shards", str(folder))
+        return {
+            "contents": {"mesh": dict(self._task.plan.mesh), "ranks": written},
+            "updates": self._updates,
+            "scaler": self._scaler and asdict(self._scaler),
+        }
+
+    def read_state(self, folder: Path, state: Mapping[str, Any]) -> None:
+        self.ranks.call("read_shards", str(folder), state["contents"])
+        self._updates = state["updates"]
+        if self._scaler and state["scaler"]:
+            self._scaler = Scaler(**state["scaler"])
+
+    def close(self) -> None:
+        if hasattr(self, "ranks"):
+            self.ranks.close()
+
+    def _weight(self, part: Part) -> int:
+        """A model's own loss is a mean already, and stands for all rows of its part."""
+        return part.terms if self._task.settings.loss.startswith(OUTPUT_LOSS) else 1
+
+    def _add_evaluation(self) -> None:
+        job, originals = self._task.evaluation_job(), {w.name for w in self._task.weights}
+        held = self.compiled.weights
+        job.stored_specs = {name: spec for name, (spec, _) in held.items() if name in originals}
+        compiled = compile_job(job, lambda label, done, total: None, prefix="evaluation:")
+        self._load(compiled, lambda label, done, total: None)
+        self.ranks.call("add_evaluation", compiled.stage)
+        self._evaluates = True
+
+    def _load(self, compiled: Compiled, progress: Progress | None = None) -> None:
+        """Send the weights a few at a time, so that no rank ever holds the whole model."""
+        pending: list[tuple[str, Any, Array]] = []
+        filled = 0
+        for done, (key, (spec, tensor)) in enumerate(compiled.weights.items(), start=1):
+            if tensor.dtype not in DTYPES:
+                raise InputError(f"training cannot hold {key!r}, which is of type {tensor.dtype}")
+            pending.append((key, spec_to_json(spec), tensor.numpy()))
+            filled += tensor.nbytes
+            if filled > BUCKET_BYTES or done == len(compiled.weights):
+                arrays = [array for *_, array in pending] if self._joined else []
+                self.ranks.call("load", pending, fingerprint=f"weights {_checksum(arrays)}")
+                (progress or self._progress)("load weights", done, len(compiled.weights))
+                pending, filled = [], 0
+
+    def _describe(self, parts: Sequence[Part]) -> str:
+        """Under a launcher, tells apart the calls of ranks that were given different batches."""
+        if not self._joined:
+            return ""
+        arrays = [
+            a for part in parts for a in (*part.inputs.values(), part.labels) if a is not None
+        ]
+        return f"the batch {_checksum(arrays)}"
+
+
+def _checksum(arrays: Sequence[Array]) -> str:
+    checksum = 0
+    for array in arrays:
+        checksum = zlib.crc32(array.ravel().view(np.uint8).data, checksum)
+    return f"{checksum:08x}"

@@ -1,0 +1,248 @@
+"""Training a model from Python, a step at a time."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from graphshard.errors import InputError, RunError
+from graphshard.format.files import PathLike, check_output
+from graphshard.plan.syntax import read_plan
+from graphshard.rewriting import Progress
+from graphshard.runtime.launcher import find_launcher, is_writer
+from graphshard.runtime.options import Options
+from graphshard.runtime.ranks import checking
+from graphshard.training import checkpoint
+from graphshard.training.batches import Batch, Batches
+from graphshard.training.engine import engine_class
+from graphshard.training.settings import Settings, amount
+from graphshard.training.task import Task
+from graphshard.training.trained import data_file, write_trained
+
+# Under --amp, one batch may overflow float16 in the forward pass. So many in a row are no accident.
+_MAX_OVERFLOWS = 3
+
+
+@dataclass(frozen=True)
+class Step:
+    """`loss` is from before the update, and `grad_norm` from before clipping."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    lr: float
+    skipped: bool  # by `amp`, after an overflow
+
+
+class Trainer:
+    """Trains an ONNX model on a mesh. docs/training.md describes the options.
+
+    It starts its own ranks. Under a launcher it joins those, and every rank makes the same calls
+    with the same whole batches.
+    """
+
+    def __init__(
+        self,
+        source: PathLike,
+        *,
+        mesh: str | Mapping[str, int] | None = None,
+        shard: Mapping[str, str] | Iterable[str] | None = None,
+        plan: PathLike | None = None,
+        strict: bool = False,
+        cp_attention: str = "gather",
+        zero: int = 3,
+        loss: str = "cross-entropy",
+        optimizer: str = "adamw",
+        lr: float | None = None,
+        weight_decay: float | None = None,
+        momentum: float | None = None,
+        betas: tuple[float, float] | None = None,
+        eps: float | None = None,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        amp: bool = False,
+        freeze: str | Iterable[str] = (),
+        unfreeze: str | Iterable[str] = (),
+        seed: int = 0,
+        resume: PathLike | None = None,
+        engine: str = "graphshard",
+        threads: int | None = None,
+        provider: str | None = None,
+        transport: str | None = None,
+        timeout: float | None = None,
+        hostfile: PathLike | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self._transport = transport
+        with checking(transport):
+            options = Options.checked(
+                threads=threads,
+                provider=provider,
+                transport=transport,
+                timeout=timeout,
+                hostfile=hostfile,
+            )
+            tuning = {
+                "weight_decay": weight_decay,
+                "momentum": momentum,
+                "betas": betas,
+                "eps": eps,
+            }
+            settings = Settings.checked(
+                loss, optimizer, accumulate, clip_norm, amp, zero, seed, lr=lr, **tuning
+            )
+            make_engine, launcher = engine_class(engine), find_launcher()
+            chosen = read_plan(mesh, shard, plan, cp_attention) or read_plan(
+                {"dp": launcher.size if launcher else 1}, None, None
+            )
+            assert chosen is not None
+            self._task = Task(source, chosen, settings, _listed(freeze), _listed(unfreeze))
+            self._batches = Batches(self._task)
+            saved = None if resume is None else self._find_checkpoint(Path(resume))
+            self._engine = make_engine(self._task, options, progress or (lambda *_: None))
+            self.fallbacks = self._task.job.fallbacks
+            if strict and self.fallbacks:
+                first = self.fallbacks[0]
+                raise InputError(
+                    f"--strict allows no fallback, but node {first.node!r} ({first.op}) is one: "
+                    f"{first.reason}"
+                )
+        #: Each weight with its shape and, unless it is trained, why it is frozen.
+        self.weights = self._task.weights
+        self.warnings = list(self._engine.warnings)
+        self.mesh = chosen.mesh
+        #: The number of steps done, also before a checkpoint that was resumed.
+        self.steps = 0
+        #: Any JSON that a loop wants back from a checkpoint, such as its place in the data.
+        self.position: Any = None
+        self.seed, self._lr = settings.seed, settings.lr
+        self._overflows = 0
+        self._closed = False
+        try:
+            self._engine.start()
+            if saved:
+                self._restore(*saved)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of the next step."""
+        return self._lr
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self._lr = amount("the learning rate", value)
+
+    def step(self, batch: Batch) -> Step:
+        """One update from a whole batch: the model's inputs by name, and `labels`.
+
+        Raises RunError if the loss is not finite, and then no weight has changed.
+        """
+        settings, number = self._task.settings, self.steps + 1
+        with checking(self._transport):
+            self._check_open()
+            parts = self._batches.parts(batch)
+        loss, norm, updated = self._engine.step(parts, self._lr, number, self.seed)
+        self._overflows = 0 if math.isfinite(loss) else self._overflows + 1
+        if not updated and (not settings.amp or self._overflows >= _MAX_OVERFLOWS):
+            raise not_finite(number, loss)
+        self.steps = number
+        return Step(number, loss, norm, self._lr, not updated)
+
+    def evaluate(self, data: Batch | Iterable[Batch]) -> float:
+        """The mean loss over a batch or several, with no dropout and with running statistics."""
+        total, terms = 0.0, 0
+        for batch in [data] if isinstance(data, Mapping) else data:
+            with checking(self._transport):
+                self._check_open()
+                parts = self._batches.parts(batch)
+            total += sum(map(self._engine.evaluate, parts))
+            terms += sum(part.terms for part in parts)
+        if not terms:
+            raise InputError("there is nothing to evaluate: no batch, or only ignored labels")
+        return total / terms
+
+    def save(self, path: PathLike) -> None:
+        """Write the model with its weights as they are now, unsharded. Only rank 0 writes."""
+        engine = self._engine
+        with checking(self._transport):
+            self._check_open()
+            if is_writer():
+                self._check_output(Path(path))
+                write_trained(self._task, Path(path), engine.changing, engine.fetch)
+            else:
+                for name in engine.changing:
+                    engine.fetch(name)
+        engine.wait()
+
+    def checkpoint(self, folder: PathLike) -> None:
+        """Add a checkpoint of this step to `folder`, for `resume`. The last two are kept."""
+        root = Path(folder)
+        with checking(self._transport):
+            self._check_open()
+            if is_writer():
+                checkpoint.begin(root, self.steps)
+        state = {
+            "model": self._task.identity,
+            "optimizer": self._task.settings.optimizer,
+            "step": self.steps,
+            "seed": self.seed,
+            "position": self.position,
+            "engine": self._engine.write_state(checkpoint.scratch_in(root)),
+        }
+        with checking(self._transport):
+            if is_writer():
+                checkpoint.commit(root, self.steps, state)
+        self._engine.wait()
+
+    def close(self) -> None:
+        """End the ranks that this Trainer started."""
+        self._closed = True
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InputError("this Trainer is closed: open another")
+
+    def _check_output(self, path: Path) -> None:
+        for target in path, *data_file(self._task, path):
+            check_output(target, self._task.path, *self._task.data_files)
+
+    def _find_checkpoint(self, root: Path) -> tuple[Path, dict[str, Any]]:
+        """`root` is one checkpoint, or a folder of them."""
+        folder = [root, *checkpoint.saved_steps(root).values()][-1]
+        if folder is root and not (root / checkpoint.MANIFEST).exists():
+            raise InputError(f"{root} holds no checkpoint to resume")
+        state = checkpoint.read_manifest(folder)
+        if state["model"] != self._task.identity:
+            raise InputError(
+                f"the checkpoint {folder} is another model's: resume with the model that its run "
+                f"started from, not {self._task.path}"
+            )
+        if state["optimizer"] != self._task.settings.optimizer:
+            raise InputError(f"the checkpoint {folder} needs --optimizer {state['optimizer']}")
+        return folder.absolute(), state
+
+    def _restore(self, folder: Path, state: Mapping[str, Any]) -> None:
+        self._engine.read_state(folder, state["engine"])
+        if state["seed"] != self.seed:
+            self.warnings.append(f"going on with the checkpoint's seed, {state['seed']}")
+        self.steps, self.seed, self.position = state["step"], state["seed"], state["position"]
+
+
+def not_finite(step: int, loss: float) -> RunError:
+    what = "the gradient" if math.isfinite(loss) else f"the loss ({loss})"
+    return RunError(f"{what} is not finite at step {step}: lower --lr, or check the data")
+
+
+def _listed(patterns: str | Iterable[str]) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns)

@@ -1,0 +1,39 @@
+"""Plan the model as for inference, and let what training has added follow.
+
+    h: [batch:dp, 16:tp]                 →     h/grad: [batch:dp, 16:tp]
+
+`FindModelDimensions` hides the loss, the dropout masks and the backward pass from strategies.
+`InheritWishes` brings them back.
+"""
+
+from graphshard.passes.propagate import Propagate
+from graphshard.passes.training_job import TrainingPass, is_of_model
+from graphshard.plan.dimensions import Dimensions
+from graphshard.rules.sites import find_sites
+
+
+class FindModelDimensions(TrainingPass):
+    name = "find_dimensions"
+
+    def run(self) -> None:
+        job = self.job
+        job.all_sites = find_sites(self.program)
+        job.sites = [site for site in job.all_sites if is_of_model(site.node)]
+        job.dimensions = Dimensions(job.sites)
+
+
+class InheritWishes(TrainingPass):
+    name = "inherit_wishes"
+
+    def run(self) -> None:
+        job, wishes = self.job, self.job.wishes
+        del self.graph.outputs[0]
+        planned = {port.value: wishes.of(port.value) for site in job.sites for port in site.ports}
+        for value, gradient in job.gradients.items():
+            if value in wishes.specs:
+                inherited = wishes.of(value).ordered_splits
+                wishes.specs[gradient] = wishes.of(gradient).merging(inherited)
+        job.sites = [site for site in job.all_sites if not is_of_model(site.node)]
+        Propagate(job).run()
+        wishes.specs |= planned
+        job.sites = job.all_sites
