@@ -9,6 +9,7 @@ The input `scale` is the gradient of the loss. New running statistics become out
 import onnx_ir as ir
 
 from graphshard.autodiff import differentiate, is_backward
+from graphshard.errors import InputError
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import set_shape, shape_of
 from graphshard.graph.op import op_name
@@ -25,6 +26,8 @@ class Differentiate(TrainingPass):
         if job.evaluates:
             job.trained = []
             return
+        if lost := [weight.name for weight in job.trained if not weight.uses()]:
+            raise InputError(f"cannot train {lost[0]!r}, which was folded away: --freeze it")
         assert loss.dtype is not None
         scale = self.add_input("scale", loss.dtype, [])
         set_shape(scale, ())

@@ -29,9 +29,9 @@ class KeepOnRanks(TrainingPass):
         self._adopt_stored_specs()
         for weight in job.trained:
             spec = job.update_specs[weight] if job.zero > 1 else job.spec(weight)
-            self._keep(weight, job.gradients[weight], spec, may_be_partial=True)
+            self._keep(job.gradients[weight], spec, may_be_partial=True)
         for statistic, new in job.statistics.items():
-            self._keep(statistic, new, job.spec(statistic), may_be_partial=False)
+            self._keep(new, job.spec(statistic), may_be_partial=False)
 
     def _adopt_stored_specs(self) -> None:
         job = self.job
@@ -41,9 +41,7 @@ class KeepOnRanks(TrainingPass):
                 if job.stored_specs[name] != job.spec(weight):
                     job.specs[weight] = job.wishes.at_rest[weight] = job.stored_specs[name]
 
-    def _keep(
-        self, weight: ir.Value, output: ir.Value, spec: ShardingSpec, *, may_be_partial: bool
-    ) -> None:
+    def _keep(self, output: ir.Value, spec: ShardingSpec, *, may_be_partial: bool) -> None:
         """`output` comes from an Identity, so any spec that it reads is the one that it gives."""
         job, end = self.job, output.producer()
         assert end is not None
@@ -51,4 +49,4 @@ class KeepOnRanks(TrainingPass):
         if may_be_partial and made.reduction == "sum":
             spec = spec.as_partial(made.partial - spec.axes)
         job.needs[Slot(end, 0)] = job.specs[output] = spec
-        job.resident |= {weight.name or "", output.name or ""}
+        job.resident.add(output.name or "")

@@ -35,7 +35,7 @@ def train(
     shard: options.ShardOption = None,
     plan: options.PlanOption = None,
     strict: options.StrictOption = False,
-    cp_attention: options.AttentionOption = "gather",
+    cp_attention: options.AttentionOption = None,
     zero: Annotated[
         int, _option("1|2|3", "What fsdp splits: optimizer state, gradients too, or weights too.")
     ] = 3,

@@ -1,6 +1,5 @@
 """Which weights are trained, and why the others are not."""
 
-import fnmatch
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,8 @@ import onnx_ir as ir
 from graphshard.errors import InputError
 from graphshard.graph.facts import is_floating, reads
 from graphshard.graph.op import op_name
+from graphshard.passes.job import Job
+from graphshard.plan.names import Names
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
@@ -52,15 +53,15 @@ class Weight:
 
 
 def choose_weights(
-    graph: ir.Graph, names: Collection[str], freeze: Sequence[str], unfreeze: Sequence[str]
+    job: Job, stored: Collection[str], freeze: Sequence[str], unfreeze: Sequence[str]
 ) -> list[Weight]:
-    """The weights among `names` that might be trained. `graph` has only the output to train on."""
-    stored = [value for name, value in graph.initializers.items() if name in names]
-    weights = [w for w in stored if is_floating(w) or _is_quantized(w)]
-    frozen, thawed = (
-        _matching("--freeze", freeze, weights),
-        _matching("--unfreeze", unfreeze, weights),
-    )
+    """The weights that the loss reads, among the initializers that the file has `stored`."""
+    graph = job.program.graph
+    candidates = (value for name, value in graph.initializers.items() if name in stored)
+    weights = [w for w in candidates if is_floating(w) or _is_quantized(w)]
+    names = Names(graph, job.original_names)
+    frozen = _matching("--freeze", freeze, names, weights)
+    thawed = _matching("--unfreeze", unfreeze, names, weights)
     kinds = _torch_kinds(graph)
     reaching, angles = _upstream(graph.outputs), _angles(graph)
 
@@ -94,20 +95,21 @@ def choose_weights(
     return found
 
 
-def _matching(flag: str, patterns: Sequence[str], weights: Sequence[ir.Value]) -> set[ir.Value]:
-    """A pattern is a weight's name or torch name, a module's path, or a glob over these."""
-    names = {weight: [weight.name or "", *_sources(weight)] for weight in weights}
+def _matching(
+    flag: str, patterns: Sequence[str], names: Names, weights: Collection[ir.Value]
+) -> set[ir.Value]:
+    """A pattern is a NAME as in plans. A module stands for all weights in it."""
     found: set[ir.Value] = set()
-    for pattern in map(str.strip, patterns):
-        matches = [w for w, own in names.items() if pattern in own] or [
-            weight
-            for weight, own in names.items()
-            if fnmatch.filter(own, pattern) or fnmatch.filter(own, f"{pattern}.*")
-        ]
-        if not matches:
-            near = ""
-            raise InputError(f"{flag} {pattern!r} matches no weight that the loss reads{near}")
-        found.update(matches)
+    for pattern in patterns:
+        try:
+            matched = names.match(pattern).names
+        except InputError as error:
+            raise InputError(f"{flag} {error}") from None
+        inside = (target for name in matched for target in names.parameters(name))
+        own = {target.value for target in (*names.tensors(matched), *inside)}.intersection(weights)
+        if not own:
+            raise InputError(f"{flag} {pattern!r} matches no weight that the loss reads")
+        found |= own
     return found
 
 

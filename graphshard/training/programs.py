@@ -18,6 +18,7 @@ from graphshard.passes.mix_precision import MixPrecision
 from graphshard.passes.pipeline import PASSES, snapshot, stored_weights
 from graphshard.passes.set_mode import SetMode
 from graphshard.passes.shard_at_rest import ShardAtRest
+from graphshard.passes.simplify import Simplify
 from graphshard.passes.training_job import TrainingJob
 from graphshard.rewriting import Progress
 from graphshard.sharding import ShardingSpec
@@ -25,7 +26,8 @@ from graphshard.training.stage import Stage
 
 # What stands in the place of a pass of `rewrite`.
 _INSTEAD: dict[type[Pass], tuple[type[Pass], ...]] = {
-    FoldSizes: (SetMode, MixPrecision, AddLoss, Differentiate, FoldSizes),
+    Simplify: (SetMode, Simplify),
+    FoldSizes: (MixPrecision, AddLoss, Differentiate, FoldSizes),
     FindDimensions: (FindModelDimensions,),
     ChooseLayouts: (InheritWishes, ChooseLayouts, DeferReductions),
     ShardAtRest: (KeepOnRanks,),

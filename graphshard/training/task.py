@@ -3,6 +3,7 @@
 import hashlib
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -16,7 +17,10 @@ from graphshard.graph.program import Program
 from graphshard.passes.canonicalize import Canonicalize
 from graphshard.passes.infer_sizes import InferSizes
 from graphshard.passes.training_job import TrainingJob
-from graphshard.plan.syntax import Plan
+from graphshard.plan.annotations import annotated_plan
+from graphshard.plan.syntax import Plan, read_cp_attention
+from graphshard.runtime.launcher import find_launcher
+from graphshard.sharding import Mesh
 from graphshard.training.parameters import STATISTIC, choose_weights
 from graphshard.training.settings import OUTPUT_LOSS, Settings
 
@@ -25,19 +29,21 @@ class Task:
     def __init__(
         self,
         source: PathLike,
-        plan: Plan,
+        plan: Plan | None,
+        cp_attention: str | None,
         settings: Settings,
         freeze: Sequence[str],
         unfreeze: Sequence[str],
     ) -> None:
-        self.path, self.plan, self.settings = Path(source), plan, settings
+        self.path, self.settings = Path(source), settings
+        self._plan, self._cp_attention = plan, cp_attention
         #: The model as it was read. No pass touches it.
         self.model, self.data_files = load_model(source)
         #: The start of the training program, with sizes inferred.
         self.job = job = self._canonical_job()
-        graph = job.program.graph
+        self.plan, graph = job.plan, job.program.graph
         names = {name for part in self.model.graphs() for name in part.initializers}
-        self.weights = choose_weights(graph, names, freeze, unfreeze)
+        self.weights = choose_weights(job, names, freeze, unfreeze)
         self._prepare(job)
         self._check_output(graph.outputs[0])
 
@@ -54,6 +60,7 @@ class Task:
         for weight in self.weights:
             if weight.frozen in (None, STATISTIC):
                 set_contents(initializers[weight.name], None)
+                job.resident.add(weight.name)
         InferSizes(job).run()
 
     @cached_property
@@ -69,12 +76,31 @@ class Task:
 
     def _canonical_job(self) -> TrainingJob:
         settings, model = self.settings, self.model.clone()
+        warnings: list[str] = []
+        plan = self._choose_plan(model, warnings)
         model.graph.outputs[:] = [self._loss_output(model.graph)]
         job = TrainingJob(
-            Program(model), self.plan, loss=settings.loss, amp=settings.amp, zero=settings.zero
+            Program(model),
+            plan,
+            warnings=warnings,
+            loss=settings.loss,
+            amp=settings.amp,
+            zero=settings.zero,
         )
         Canonicalize(job).run()
         return job
+
+    def _choose_plan(self, model: ir.Model, warnings: list[str]) -> Plan:
+        plan = self._plan or annotated_plan(model, warnings.append)
+        if plan is None:
+            launcher = find_launcher()
+            plan = Plan(Mesh({"dp": launcher.size if launcher else 1}))
+            warnings.append(f"no plan given: using {plan.mesh}")
+        method = read_cp_attention(self._cp_attention or plan.cp_attention)
+        if method == "ring":
+            method = "gather"
+            warnings.append("attention uses gather, not ring: a ring has no backward pass")
+        return replace(plan, cp_attention=method)
 
     def _loss_output(self, graph: ir.Graph) -> ir.Value:
         if not self.settings.loss.startswith(OUTPUT_LOSS):

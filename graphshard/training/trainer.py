@@ -10,7 +10,7 @@ from graphshard.errors import InputError, RunError
 from graphshard.format.files import PathLike, check_output
 from graphshard.plan.syntax import read_plan
 from graphshard.rewriting import Progress
-from graphshard.runtime.launcher import find_launcher, is_writer
+from graphshard.runtime.launcher import is_writer
 from graphshard.runtime.options import Options
 from graphshard.runtime.ranks import checking
 from graphshard.training import checkpoint
@@ -50,7 +50,7 @@ class Trainer:
         shard: Mapping[str, str] | Iterable[str] | None = None,
         plan: PathLike | None = None,
         strict: bool = False,
-        cp_attention: str = "gather",
+        cp_attention: str | None = None,
         zero: int = 3,
         loss: str = "cross-entropy",
         optimizer: str = "adamw",
@@ -92,12 +92,10 @@ class Trainer:
             settings = Settings.checked(
                 loss, optimizer, accumulate, clip_norm, amp, zero, seed, lr=lr, **tuning
             )
-            make_engine, launcher = engine_class(engine), find_launcher()
-            chosen = read_plan(mesh, shard, plan, cp_attention) or read_plan(
-                {"dp": launcher.size if launcher else 1}, None, None
+            make_engine, chosen = engine_class(engine), read_plan(mesh, shard, plan)
+            self._task = Task(
+                source, chosen, cp_attention, settings, _listed(freeze), _listed(unfreeze)
             )
-            assert chosen is not None
-            self._task = Task(source, chosen, settings, _listed(freeze), _listed(unfreeze))
             self._batches = Batches(self._task)
             saved = None if resume is None else self._find_checkpoint(Path(resume))
             self._engine = make_engine(self._task, options, progress or (lambda *_: None))
@@ -111,7 +109,7 @@ class Trainer:
         #: Each weight with its shape and, unless it is trained, why it is frozen.
         self.weights = self._task.weights
         self.warnings = list(self._engine.warnings)
-        self.mesh = chosen.mesh
+        self.mesh = self._task.plan.mesh
         #: The number of steps done, also before a checkpoint that was resumed.
         self.steps = 0
         #: Any JSON that a loop wants back from a checkpoint, such as its place in the data.
