@@ -25,7 +25,7 @@ from graphshard.rules.attention_parts import (
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Dim, Label, Rule, rule, trailing
 from graphshard.rules.running_softmax import RunningSoftmax, wide_type
-from graphshard.sharding.size import Shape, Size, ceil_divide, maximum, product
+from graphshard.sharding.size import Shape, Size, maximum, product
 
 HEADS = ("kv", "group")
 SCORES = 3  # the last result, after the two of the cache
@@ -59,10 +59,7 @@ def _attention(op: Op) -> Rule:
 
 def describe(a: Attention, query: Label, key: Label | None, mask_key: Label | None) -> Rule:
     """The rule of an Attention node, with these labels for its tokens."""
-    widths: dict[Label, Size] = {}
-    value_width = "width" if a.value_width == a.width else "value width"
-    if a.packed:
-        widths = {"width": a.width, value_width: a.value_width}
+    widths: dict[Label, Size] = {"width": a.width, "value width": a.value_width} if a.packed else {}
 
     def tensor(heads: tuple[Label, ...], tokens: Dim, width: Label) -> list[Dim]:
         return ["batch", tokens, (*heads, width)] if a.packed else ["batch", heads, tokens, None]
@@ -73,21 +70,21 @@ def describe(a: Attention, query: Label, key: Label | None, mask_key: Label | No
         rows = query if a.op.shape(MASK)[-2:-1] == (a.queries,) else None
         mask = trailing(["batch", HEADS, rows, mask_key], a.op.rank(MASK))
     shared = ["key"] if key == "key" else []
-    flops = 2 * (a.width + a.value_width) * (1 if shared else a.keys)
     return Rule(
         [
             tensor(HEADS, query, "width"),
             tensor(("kv",), key, "width"),
-            tensor(("kv",), key, value_width),
+            tensor(("kv",), key, "value width"),
             *(mask, cache, cache, ["batch"]),
         ],
-        [tensor(HEADS, query, value_width), cache, cache, ["batch", HEADS, query, None]],
+        [tensor(HEADS, query, "value width"), cache, cache, ["batch", HEADS, query, None]],
         {"batch": a.batch, "kv": a.kv_heads, "group": a.heads // a.kv_heads, **widths},
         reduced=shared,
         crossed=shared,
         whole=[*widths, *([] if _rows_follow_queries(a) else [query])],
         local=partial(_local_form, a),
-        flops=ceil_divide(flops, product(widths.values())),
+        flops=2 * (a.width + a.value_width) * (1 if shared else a.keys),
+        uncounted=list(widths),
         heads=HEADS,
         queries=[query],
     )
