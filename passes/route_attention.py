@@ -7,7 +7,7 @@
 Where the plan's method cannot serve, keys and values are gathered, and a warning says why.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
@@ -43,6 +43,7 @@ class RouteAttention(Pass):
         route = {"all-to-all": self._by_heads, "ring": self._ring}.get(method, self._gather)
 
         found = list(find_attention(Structure(self.graph, job.sites, job.dimensions)))
+        self._shared_readers = Counter(site for attention in found for site in attention.readers)
         self._make_masks_locally(mask for attention in found for mask in attention.masks)
         refused: defaultdict[str, list[str | None]] = defaultdict(list)
         for attention in filter(self._crosses, found):
@@ -79,10 +80,35 @@ class RouteAttention(Pass):
         if any(site.kinds[split.dim] is not Kind.FREE for split in splits):
             return
         wishes.layouts[site] = self._layout(site).merging(splits)
-        for port in site.operands[1:3] if not attention.keys else ():
-            # The node needs them whole, and here that is the plan, not a fallback.
-            if port.value not in wishes.pinned:
-                wishes.pin(port.value, wishes.of(port.value).without([AXIS]))
+        if attention.scores:
+            for product_site in site, attention.end:
+                self._gather_before_repeats(product_site.operands[-1].value)
+        elif not attention.keys:
+            # The node needs its keys and values whole. Here that is the plan, not a fallback.
+            for port in site.operands[1:3]:
+                self._make_whole(port.value, pin=True)
+
+    def _gather_before_repeats(self, value: ir.Value) -> None:
+        """Keys and values that are repeated for each head of a group travel only once."""
+        wishes, copies = self.job.wishes, []
+        while (maker := self._makers.get(value)) and not maker.rule.flops:
+            sources = [p.value for p in maker.operands if AXIS in wishes.of(p.value).axes]
+            if len(sources) != 1 or value in copies:
+                return
+            copies.append(value)
+            (value,) = sources
+            if op_name(maker.node) in ("Expand", "Tile"):
+                for copy in copies:
+                    self._make_whole(copy)
+                self._make_whole(value, pin=True)
+                return
+
+    def _make_whole(self, value: ir.Value, *, pin: bool = False) -> None:
+        wishes = self.job.wishes
+        if value in wishes.specs and value not in wishes.pinned:
+            wishes.specs[value] = wishes.specs[value].without([AXIS])
+            if pin:
+                wishes.pinned.add(value)
 
     def _by_heads(self, attention: FoundAttention) -> None:
         site, wishes = attention.site, self.job.wishes
@@ -98,13 +124,13 @@ class RouteAttention(Pass):
         options = [wider for label in labels for wider in _cuts(layout, label)]
         best = min(options, key=lambda option: _share(option, labels), default=layout)
         if _share(best, labels) == _share(layout, labels):
-            raise NoRule("a rank has only one head to share out")
+            raise NoRule("no rank has more than one head")
         wishes.layouts[site] = best
         if attention.scores:
             self._follow_scores(site)
-        for result in attention.results:
-            if not result.is_graph_output():
-                wishes.pin(result, wishes.of(result))
+        result = attention.end.results[0].value
+        if result not in attention.scores and not result.is_graph_output():
+            wishes.pin(result, wishes.of(result))
 
     def _follow_scores(self, first: Site) -> None:
         """Split by heads all that touches a tensor like the scores, their gradients included."""
@@ -136,6 +162,8 @@ class RouteAttention(Pass):
         if attention.scores:
             if not wishes.pinned.isdisjoint(attention.scores):
                 raise NoRule("the plan says how to split its scores")
+            if any(self._shared_readers[site] > 1 for site in attention.readers):
+                raise NoRule("its scores come from several products")
             recipe = read_recipe(attention)
             shapes = [shape for value in recipe.operands if (shape := shape_of(value)) is not None]
             if len(shapes) < len(recipe.operands):
@@ -165,8 +193,7 @@ class RouteAttention(Pass):
             if (value := waiting.pop()) in seen:
                 continue
             seen.add(value)
-            if value in wishes.specs:
-                wishes.specs[value] = wishes.specs[value].without([AXIS])
+            self._make_whole(value)
             if maker := self._makers.get(value):
                 waiting += [port.value for port in maker.operands]
 

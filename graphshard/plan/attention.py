@@ -35,10 +35,9 @@ class FoundAttention:
         return self.site, *self.readers
 
     @property
-    def results(self) -> list[ir.Value]:
-        """The weighted sums of values."""
-        products = (site.results[0].value for site in self.sites if site.rule.flops)
-        return [value for value in products if value not in self.scores][:1]
+    def end(self) -> Site:
+        """The site that weighs the values. Later products belong to a backward pass."""
+        return next((site for site in self.readers if site.rule.flops), self.site)
 
     @property
     def masks(self) -> list[ir.Value]:
@@ -102,7 +101,7 @@ def read_recipe(attention: FoundAttention) -> Recipe:
     if softmax.axis(-1) != softmax.rank() - 1:
         raise NoRule("its Softmax is not over the keys")
     for op in before:
-        if op_name(op.node) not in _ELEMENTWISE:
+        if op_name(op.node) not in _ELEMENTWISE or op.outputs[0] not in attention.scores:
             raise NoRule(f"its scores go through {op.type}, which is not elementwise")
     guarded = _follow_probabilities(softmax, after, last)
     weighs = last.input(1) not in attention.scores and min(first.rank(), last.rank(1)) > 1

@@ -1,8 +1,11 @@
 from collections import Counter
 
 import numpy as np
+import onnx
 import pytest
 
+import graphshard
+from graphshard.format import ops
 from tests.harness import assert_same, check, make_model, run_stock, shard
 
 METHODS = ("gather", "all-to-all", "ring")
@@ -183,6 +186,14 @@ def test_heads_that_tp_has_split_already(method, heads, share):
         (written(heads=1), "all-to-all", "head"),
         (written(outputs=", float[?,?,?,?] p"), "ring", "are outputs"),
         (written("soft = Softmax(scores) p = Mul(soft, soft)"), "ring", "go through Mul"),
+        (
+            written(
+                "more = MatMul(v2, kt) both = Add(scores, more) p = Softmax(both)",
+                ", float[b,3,s,4] v2",
+            ),
+            "ring",
+            "several products",
+        ),
         (written("p = Softmax <axis = 1> (scores)"), "ring", "not over the keys"),
     ],
 )
@@ -222,6 +233,27 @@ def test_a_cache_is_no_fallback(method):
     assert ["keeps a cache" in warning for warning in sharded.warnings] == [True] * (
         method == "ring"
     )
+
+
+def test_grouped_keys_are_gathered_before_they_are_repeated():
+    text = """
+    g (float[2,6,7,4] q, float[2,2,1,7,4] x) => (float[?,?,?,?] y)
+    <int64[5] group = {1, 1, 3, 1, 1}, int64[4] by_head = {2, 6, 7, 4}> {
+        once = Sin(x) repeated = Expand(once, group) k = Reshape(repeated, by_head)
+        kt = Transpose <perm = [0,1,3,2]> (k)
+        scores = MatMul(q, kt) p = Softmax(scores) y = MatMul(p, k)
+    }"""
+    sharded = check(text, "cp=2")
+    gathers = [ops.metadata(n)[ops.CARRIES] for n in sharded.nodes if n.op_type == "AllGather"]
+    assert gathers == ["once", "y"]
+
+
+def test_a_ring_runs_on_real_ranks(tmp_path):
+    model, feed = make_model(fused("<is_causal = 1>"), sizes=LENGTHS[2], opset=23)
+    sharded = shard(model, "cp=3", cp_attention="ring", dump=tmp_path)
+    onnx.checker.check_model(sharded.model.path)
+    with graphshard.Session(sharded.model.path, threads=1) as session:
+        assert_same({"y": session.run(None, feed)[0]}, run_stock(model, feed))
 
 
 def test_a_model_without_attention_splits_its_sequence():
