@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from graphshard.errors import GraphshardError as GraphshardError
     from graphshard.errors import InputError as InputError
     from graphshard.errors import RunError as RunError
+    from graphshard.exporting import export as export
     from graphshard.format.unroll import unroll as unroll
     from graphshard.report.diff import diff as diff
     from graphshard.report.explain import explain as explain
@@ -39,6 +40,7 @@ _HOMES = {
     "diff": "report.diff",
     "explain": "report.explain",
     "register_rule": "rules.custom",
+    "export": "exporting",
     "rewrite": "rewriting",
     "inspect": "report.inspect",
     "launch": "runtime.launch",

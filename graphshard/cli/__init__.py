@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from graphshard.cli import describe, execute, launch, plans, train, transform
+from graphshard.cli import describe, execute, export, launch, plans, train, transform
 from graphshard.cli.console import complain, exit_status
 from graphshard.errors import GraphshardError
 
@@ -27,6 +27,7 @@ app.command()(describe.diff)
 app.command()(transform.unroll)
 app.command()(plans.inspect)
 app.command()(plans.annotate)
+app.command()(export.export)
 app.command(context_settings=launch.SETTINGS)(launch.launch)
 
 

@@ -1,0 +1,56 @@
+"""The command that brings a model from torch."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import graphshard
+from graphshard.cli.console import complain, progress, show
+
+_SHOWN = 4
+
+
+def export(
+    source: Annotated[
+        str, Argument(metavar="NAME_OR_FOLDER", help="A Hugging Face model, with safetensors.")
+    ],
+    output: Annotated[Path, Argument(metavar="OUT", help="The ONNX model to write.")],
+    task: Annotated[
+        str | None,
+        Option(metavar="T", help="The head, such as text-classification. Default: the model's."),
+    ] = None,
+    labels: Annotated[
+        int | None,
+        Option("--labels", "--num-labels", metavar="N", help="Classes of a new classifier head."),
+    ] = None,
+    kv_cache: Annotated[
+        bool, Option("--kv-cache", "--cache", help="Take and give a KV cache.")
+    ] = False,
+    training: Annotated[
+        bool, Option("--training", help="Have train use dropout and batch statistics.")
+    ] = False,
+    opset: Annotated[int, Option(metavar="N", help="The ONNX opset.")] = 20,
+    seed: Annotated[int, Option(metavar="N", help="The seed of new weights.")] = 0,
+) -> None:
+    """Write a Hugging Face model as ONNX, with every parameter, name and tie kept."""
+    with progress("exporting"):
+        result = graphshard.export(
+            source,
+            output,
+            task=task,
+            labels=labels,
+            kv_cache=kv_cache,
+            training=training,
+            opset=opset,
+            seed=seed,
+        )
+    if result.new_parameters:
+        complain(f"warning: these start at random, so train them: {_some(result.new_parameters)}")
+    show(f"wrote {output}: {result.parameters:,} parameters")
+    show(f"inputs   {_some(result.inputs)}\noutputs  {_some(result.outputs)}")
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    return ", ".join(names[:_SHOWN]) + more
