@@ -14,16 +14,18 @@ from graphshard.format.sharded import ShardedModel
 from graphshard.format.specialize import specialize
 from graphshard.runtime.collectives import all_gather
 from graphshard.runtime.executor import Executor
+from graphshard.runtime.messages import Part
 from graphshard.runtime.rank import Rank
 from graphshard.runtime.values import Value, capi, is_numeric, read_only, shape_of, to_host
 from graphshard.sharding import ShardingSpec
-from graphshard.sharding.size import substitute, symbols
+from graphshard.sharding.size import evaluate, substitute, symbols
 
 Symbols = tuple[tuple[str, int], ...]
+_LARGE_OUTPUT = 1 << 18  # elements
 
 
-class Kept(NamedTuple):
-    """A value that stays on the ranks: a shard with its spec, or whole."""
+class Held(NamedTuple):
+    """A value as a rank holds it: a shard with its spec, or whole."""
 
     value: Value
     spec: ShardingSpec | None = None
@@ -41,7 +43,7 @@ class Inference:
         self._outputs = {b.name: b for b in manifest.outputs if b.shape and _has_shard(b, known)}
         graph = specialize(model.proto.graph, manifest.mesh, rank.number)
         self._types = {info.name: info.type for info in graph.input}
-        self._kept: dict[int, Kept] = {}
+        self._kept: dict[int, Held] = {}
         self.executor = Executor(
             rank,
             model.proto,
@@ -67,7 +69,12 @@ class Inference:
         """
         self.drop(dropped)
         engine, bound = self._rank.engine, tuple(sizes.items())
-        sharded = {name: self._outputs[name] for name in keep if name in self._outputs}
+        sharded = {
+            name: boundary
+            for name in names
+            if (boundary := self._outputs.get(name))
+            and (name in keep or self._goes_in_parts(boundary, sizes))
+        }
         wanted = [name for name in names if name not in sharded]
         wanted += [name for b in sharded.values() for name in (b.shard, b.shape) if name]
 
@@ -77,16 +84,16 @@ class Inference:
         shapes = {name: _whole_shape(spec) for name, (_, spec) in kept.items() if spec}
         values = dict(zip(wanted, self.executor.run(feeds, wanted, shapes), strict=True))
 
-        results = {n: _own(engine.to_python(values[n])) for n in names if n not in keep}
-        for name, number in keep.items():
-            if boundary := sharded.get(name):
-                shape = tuple(to_host(values[str(boundary.shape)]).tolist())
-                item = Kept(values[str(boundary.shard)], _concrete(boundary.spec, bound, shape))
-            else:
-                item = Kept(values[name])
-            self._kept[number] = item._replace(value=read_only(_own(item.value)))
-            results[name] = _describe(item)
-        return [results[name] for name in names]
+        def output(name: str) -> Held:
+            if not (boundary := sharded.get(name)):
+                return Held(values[name])
+            shape = tuple(to_host(values[str(boundary.shape)]).tolist())
+            return Held(values[str(boundary.shard)], _concrete(boundary.spec, bound, shape))
+
+        return [
+            self._keep(keep[name], output(name)) if name in keep else self._give(name, output(name))
+            for name in names
+        ]
 
     def fetch(self, number: int) -> Any:
         return _own(self._rank.engine.to_python(self._whole(self._kept[number])))
@@ -95,8 +102,32 @@ class Inference:
         for number in numbers:
             self._kept.pop(number, None)
 
+    def _goes_in_parts(self, output: Boundary, sizes: Mapping[str, int]) -> bool:
+        """Whether the caller is to collect the shards, which saves the ranks their gather."""
+        if not (self._rank.started and output.spec):
+            return False
+        return math.prod(evaluate(size, sizes, 1) for size in output.spec.shape) >= _LARGE_OUTPUT
+
+    def _give(self, name: str, held: Held) -> Any:
+        value, spec = held
+        if spec is None:
+            return _own(self._rank.engine.to_python(value))
+        coordinates = spec.mesh.coordinates(self._rank.number)
+        if any(at for axis, at in coordinates.items() if axis not in spec.axes):
+            return None  # a replica sends it
+        return Part(name, _whole_shape(spec), *spec.window(self._rank.number), to_host(value))
+
+    def _keep(self, number: int, held: Held) -> tuple[int, ...] | None:
+        """Returns the whole shape, if the value is a tensor."""
+        value, spec = held
+        self._kept[number] = Held(read_only(_own(value)), spec)
+        if spec:
+            return _whole_shape(spec)
+        is_tensor = is_numeric(value) or (isinstance(value, capi.OrtValue) and value.is_tensor())
+        return shape_of(value) if is_tensor else None
+
     def _feed_kept(
-        self, kept: Mapping[str, Kept], bound: Symbols, wanted: Sequence[str]
+        self, kept: Mapping[str, Held], bound: Symbols, wanted: Sequence[str]
     ) -> dict[str, Value]:
         """Each value as its input's shard if it is just that, and whole if that is needed."""
         feeds, placed = {}, set()
@@ -109,7 +140,7 @@ class Inference:
         whole = (name for name in kept if name in needs or name not in placed)
         return feeds | {name: self._whole(kept[name]) for name in whole}
 
-    def _whole(self, kept: Kept) -> Value:
+    def _whole(self, kept: Held) -> Value:
         value, spec = kept
         if spec is None:
             return value
@@ -151,14 +182,6 @@ def _concrete(spec: ShardingSpec, bound: Symbols, shape: tuple[int, ...]) -> Sha
 
 def _whole_shape(spec: ShardingSpec) -> tuple[int, ...]:
     return tuple(int(str(size)) for size in spec.shape)
-
-
-def _describe(kept: Kept) -> tuple[int, ...] | None:
-    value, spec = kept
-    if spec:
-        return _whole_shape(spec)
-    is_tensor = is_numeric(value) or (isinstance(value, capi.OrtValue) and value.is_tensor())
-    return shape_of(value) if is_tensor else None
 
 
 def _own(item: Any) -> Any:

@@ -131,7 +131,7 @@ class JoinedRanks:
                     f"{launcher.name} started {launcher.size} ranks, but the mesh {mesh} has "
                     f"{mesh.size}: start {mesh.size}, or use another mesh"
                 )
-            rank = Rank(mesh, self._world.transport, options, owns_process=False)
+            rank = Rank(mesh, self._world.transport, options, started=False)
             return factory(rank, *arguments)
 
         self.closed = False

@@ -1,6 +1,7 @@
 """Nested lists, dicts and arrays on a link. Arrays go from and into their own memory."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (gives numpy the names of its types)
@@ -8,6 +9,22 @@ import numpy as np
 
 from graphshard.runtime.link import Link
 from graphshard.runtime.values import Array
+
+_STAGED_BYTES = 1 << 18  # small enough to stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class Part:
+    """One rank's box of an array, which the receiver puts together from all the parts of `name`.
+
+    `view` and `box` are as `ShardingSpec.window` gives them.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    view: tuple[int, ...]
+    box: tuple[slice, ...]
+    array: Array
 
 
 def encode(message: object) -> tuple[Any, list[memoryview]]:
@@ -20,6 +37,10 @@ def encode(message: object) -> tuple[Any, list[memoryview]]:
                 return {"shape": item.shape, "strings": item.ravel().tolist()}
             buffers.append(_memory(np.asarray(item, item.dtype.newbyteorder("="), "C")))
             return {"shape": item.shape, "dtype": item.dtype.name}
+        if isinstance(item, Part):
+            content = item.array.reshape([run.stop - run.start for run in item.box])
+            bounds = [(run.start, run.stop) for run in item.box]
+            return visit(content) | {"part": [item.name, item.shape, item.view, bounds]}
         if isinstance(item, Mapping):
             return {"items": [[key, visit(value)] for key, value in item.items()]}
         if isinstance(item, list | tuple):
@@ -29,9 +50,16 @@ def encode(message: object) -> tuple[Any, list[memoryview]]:
     return visit(message), buffers
 
 
-def receive(link: Link) -> Any:
+def receive(link: Link, wholes: dict[str, Array] | None = None) -> Any:
+    """The next message. Each Part is written into its array in `wholes`, which stands for it."""
+
     def visit(item: Any) -> Any:
         match item:
+            case {"part": [name, shape, view, bounds], "dtype": dtype} if wholes is not None:
+                if name not in wholes:
+                    wholes[name] = np.empty(shape, dtype)
+                _fill(link, wholes[name].reshape(view)[tuple(slice(*run) for run in bounds)])
+                return wholes[name]
             case {"strings": strings, "shape": shape}:
                 return np.array(strings, object).reshape(shape)
             case {"dtype": dtype, "shape": shape}:
@@ -45,6 +73,16 @@ def receive(link: Link) -> Any:
         return item
 
     return visit(link.receive())
+
+
+def _fill(link: Link, place: Array) -> None:
+    if place.flags.c_contiguous:
+        link.read_into(_memory(place))
+    elif place.nbytes <= _STAGED_BYTES:
+        place[...] = np.frombuffer(link.read(place.nbytes), place.dtype).reshape(place.shape)
+    else:
+        for piece in np.array_split(place, 2) if len(place) > 1 else place:
+            _fill(link, piece)
 
 
 def _memory(array: Array) -> memoryview:

@@ -21,11 +21,12 @@ class Rank:
     """All ranks make theirs together."""
 
     def __init__(
-        self, mesh: Mesh, transport: Transport, options: Options, *, owns_process: bool
+        self, mesh: Mesh, transport: Transport, options: Options, *, started: bool
     ) -> None:
         self.mesh = mesh
         self.transport = transport
         self.number = transport.rank
+        self.started = started  # by graphshard, whose own process this then is
         self._members: dict[tuple[str, ...], tuple[int, ...]] = {}
 
         host, own = os.uname().nodename, cores.available_cores()
@@ -35,9 +36,9 @@ class Rank:
         threads = options.threads or cores.default_threads(own, on_host)
         provider = PROVIDERS[options.provider](self.local_number)
         # The threads of gloo and of an accelerator's driver would crowd a pinned rank's cores.
-        if owns_process and (options.transport, options.provider) == ("mpi", "cpu"):
+        if started and (options.transport, options.provider) == ("mpi", "cpu"):
             cores.pin(on_host, self.local_number, threads)
-        self.engine = Engine(provider, threads, owns_process=owns_process)
+        self.engine = Engine(provider, threads, owns_process=started)
 
     def group(self, axes: Sequence[str]) -> Group:
         """This rank's group along `axes`. All ranks ask for new axes together."""

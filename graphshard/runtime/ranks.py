@@ -13,6 +13,7 @@ from graphshard.sharding import Mesh
 
 class Ranks(Protocol):
     """Arguments and results are JSON's types and arrays, nested at will. Tuples may become lists.
+    On started ranks, a result that is a list may also hold a `messages.Part` of an array.
 
     An InputError on any rank is raised in the caller, and leaves the ranks usable. After a
     RunError or an interrupt they may be `closed`.

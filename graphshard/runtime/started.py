@@ -16,6 +16,7 @@ from graphshard.runtime.failure import Failure, Kind, first_cause
 from graphshard.runtime.job import Job, module_path
 from graphshard.runtime.options import Options
 from graphshard.runtime.transport import DEFAULT_TIMEOUT
+from graphshard.runtime.values import Array
 from graphshard.sharding import Mesh
 
 _LAST_LINES = 20
@@ -90,6 +91,7 @@ class StartedRanks:
         """Send `message` to all ranks. Returns rank 0's result, and the failures."""
         result, rank = None, 0
         failures: list[Failure] = []
+        wholes: dict[str, Array] = {}
         deadline = None  # the work may take any time, but ranks finish it together
         try:
             with selectors.DefaultSelector() as waiting:
@@ -102,7 +104,7 @@ class StartedRanks:
                         rank = min(key.data for key in late.values())
                         raise TimeoutError
                     rank = ready[0][0].data
-                    answer, failure = messages.receive(self._links[rank])
+                    answer, failure = messages.receive(self._links[rank], wholes)
                     waiting.unregister(self._links[rank])
                     deadline = deadline or time.monotonic() + timeout
                     result = result if rank else answer

@@ -40,7 +40,7 @@ class Worker:
     ) -> None:
         options = Options(**options)
         self._transport = connect(self._launcher, options.transport)
-        rank = Rank(Mesh(mesh), self._transport, options, owns_process=True)
+        rank = Rank(Mesh(mesh), self._transport, options, started=True)
         self._object = getattr(import_module(module), name)(rank, *arguments)
         self._transport.timeout = options.timeout
 
@@ -52,7 +52,10 @@ class Worker:
     def _answer(self, work: Callable[[], Any]) -> None:
         try:
             result = work()
-            reply = messages.encode([None if self._launcher.rank else result, None])
+            if self._launcher.rank:
+                items = result if isinstance(result, list) else []
+                result = [item for item in items if isinstance(item, messages.Part)]
+            reply = messages.encode([result, None])
         except Exception as error:
             reply = messages.encode([None, Failure.of(error, self._launcher.rank)])
             if self._transport:

@@ -92,11 +92,11 @@ class Probe:
         self.inference = Inference(self.rank, path, identify(ShardedModel.load(path)))
 
     def infer(self, *arguments):
-        """Run the open model. Returns its results and where each value lived before each step."""
+        """Run the open model. Returns its results, and then where each value lived before each step."""
         ran = []
         for step in self.inference.executor.program.steps:
             step.run = partial(_record, ran, step)
-        return self.inference.run(*arguments), ran
+        return [*self.inference.run(*arguments), ran]
 
     def segments(self):
         """For each segment, the names of its inputs and the ops of its nodes."""

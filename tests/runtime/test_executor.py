@@ -39,7 +39,7 @@ def load(ranks, tmp_path):
         manifest = Manifest(MESH, *(list(map(Boundary, side)) for side in names))
         save_sharded(tmp_path / "out.onnx", model, manifest, lambda weight, rank: [])
         ranks.call("open", str(tmp_path / "out.onnx"))
-        return lambda **feed: ranks.call("infer", feed, {}, {}, names[1], {}, [])[0]
+        return lambda **feed: ranks.call("infer", feed, {}, {}, names[1], {}, [])[:-1]
 
     return load
 
@@ -116,7 +116,7 @@ def test_maps_come_out(ranks, tmp_path):
     model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 1))
     save_sharded(tmp_path / "out.onnx", model, Manifest(MESH), lambda weight, rank: [])
     ranks.call("open", str(tmp_path / "out.onnx"))
-    assert ranks.call("infer", {"x": X[None, :2]}, {}, {}, ["y"], {}, [])[0] == [[{4: 1, 7: -2}]]
+    assert ranks.call("infer", {"x": X[None, :2]}, {}, {}, ["y"], {}, [])[:-1] == [[{4: 1, 7: -2}]]
 
 
 def test_if_with_collectives_captures_outer_values(load):
@@ -206,22 +206,32 @@ def test_random_values_are_not_taken_for_sizes(load):
 
 def test_values_are_freed_at_their_last_use(load, ranks):
     load("g (float[n] x) => (float[n] y) { a = Neg(x) b = SUM(a) c = Add(b, x) y = SUM(c) }")
-    _, ran = ranks.call("infer", {"x": X}, {}, {}, ["y"], {}, [])
+    *_, ran = ranks.call("infer", {"x": X}, {}, {}, ["y"], {}, [])
     assert [sorted(live) for live in ran] == [["x"], ["a", "x"], ["b", "x"], ["c"]]
 
 
 def test_a_kept_cache_is_neither_gathered_nor_scattered(ranks, tmp_path):
     ranks.call("open", str(save_decoder(tmp_path / "out.onnx")))
     feed, names = decoder_feed([1, 2, 3]), ["y", "present"]
-    _, plain = ranks.call("infer", feed, {}, {"b": 3, "t": 2}, names, {}, [])
+    *_, plain = ranks.call("infer", feed, {}, {"b": 3, "t": 2}, names, {}, [])
     ranks.call("infer", feed, {}, {"b": 3, "t": 2}, names, {"present": 0}, [])
     assert ranks.call("kept") == [[[2, 3, 64]], [[1, 3, 64]]]
     given, sizes = {"ids": feed["ids"]}, {"b": 3, "t": 3}
-    _, ran = ranks.call("infer", given, {"past": 0}, sizes, names, {"present": 1}, [])
+    *_, ran = ranks.call("infer", given, {"past": 0}, sizes, names, {"present": 1}, [])
     assert len(ran) == len(plain) - 2
     assert not {"past", "present"} & {name for live in ran for name in live}
     ranks.call("infer", feed, {}, {"b": 3, "t": 2}, names, {}, [0])
     assert ranks.call("kept") == [[[2, 4, 64]], [[1, 4, 64]]]
+
+
+def test_a_large_output_is_not_gathered_for_the_caller(ranks, tmp_path):
+    ranks.call("open", str(save_decoder(tmp_path / "out.onnx")))
+    steps = []
+    for batch in 3, 2001:
+        feed = decoder_feed([1] * batch)
+        *_, ran = ranks.call("infer", feed, {}, {"b": batch, "t": 2}, ["present"], {}, [])
+        steps.append(len(ran))
+    assert steps[1] == steps[0] - 1
 
 
 def test_weights_are_no_segments_inputs(ranks, tmp_path):

@@ -131,7 +131,8 @@ def test_launch(hosts, transport):
     """)
     options = ["-n", "2", "--hostfile", hosts.hostfile, "--transport", transport]
     said, _ = hosts.start(*GRAPHSHARD, "launch", *options, script).communicate(timeout=120)
-    assert sorted(said.splitlines()) == [f"[{n}] host{n} 0 2 {ADDRESSES[0]}" for n in (0, 1)]
+    lines = [line for line in said.splitlines() if "[c10d]" not in line]  # it misses a name server
+    assert sorted(lines) == [f"[{n}] host{n} 0 2 {ADDRESSES[0]}" for n in (0, 1)]
 
 
 def test_a_cut_link_is_an_error_and_ends_the_ranks_on_both_sides(hosts, transport):

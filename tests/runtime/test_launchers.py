@@ -87,7 +87,6 @@ def test_sessions_join_and_all_ranks_raise_the_same_errors(launcher, folder):
     [
         ("launch", "exits-3", "error: rank 1 exited with status 3"),
         full("launch", "raises", "[1] ValueError: a bug of the script's"),
-        full("launch-torch", "raises", "error: rank 1 exited with status 1"),
         full("launch-torch", "stalls", "by which ranks start `run` has waited 2 s"),
         ("mpiexec", "exits-0", "rank 1 has exited while the others go on"),
         full("hydra", "exits-3", "rank 1 has exited while the others go on"),

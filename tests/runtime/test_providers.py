@@ -75,7 +75,7 @@ def check_on_ranks(source, path, mesh, provider, feeds):
         ranks.call("open", str(path))
         for feed in feeds:
             given, _, sizes = _check_feed(signature, feed)
-            outputs, ran = ranks.call("infer", given, {}, sizes, list(signature.outputs), {}, [])
+            *outputs, ran = ranks.call("infer", given, {}, sizes, list(signature.outputs), {}, [])
             assert_close(outputs, source, feed)
         assignments = ranks.call("accelerated_nodes")
     finally:

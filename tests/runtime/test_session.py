@@ -10,6 +10,7 @@ import graphshard
 from graphshard import InputError, RunError, Session
 from graphshard.format.manifest import Boundary
 from graphshard.runtime.arrays import read_arrays
+from tests.format.handmade import parse
 from tests.runtime.samples import (
     TOO_LONG,
     check_decoder,
@@ -154,6 +155,25 @@ def test_a_handle_of_another_layout_or_for_an_input_that_is_also_used_whole(tmp_
             other.run(None, dict.fromkeys(names, foreign))
     with pytest.raises(InputError, match="closed"):
         other.run(None, dict.fromkeys(names, x))
+
+
+def test_large_outputs_come_straight_from_their_shards(tmp_path):
+    text = """
+    g (float[a, b, 3] x) => (float[a, b, 3] y, float[b, a, 3] z) {
+        y = Neg(x)
+        z = Transpose <perm = [1, 0, 2]> (y)
+    }"""
+    model = parse(text)
+    del model.opset_import[1]
+    source, path = tmp_path / "in.onnx", tmp_path / "out.onnx"
+    source.write_bytes(model.SerializeToString())
+    graphshard.rewrite(source, path, mesh="copies=2,p=2", shard={"x": "_,p,_"})
+    with Session(path, threads=1) as session:
+        for shape in (301, 301, 3), (2, 100_001, 3), (100_000, 1, 3), (2, 3, 3):
+            x = np.random.default_rng(0).standard_normal(shape, np.float32)
+            y, z = session.run(None, {"x": x})
+            np.testing.assert_array_equal(y, -x)
+            np.testing.assert_array_equal(z, -x.transpose(1, 0, 2))
 
 
 def test_a_dead_rank_raises_and_the_next_run_starts_anew(path):
