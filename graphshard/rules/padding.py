@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
 import onnx_ir as ir
 
 from graphshard.graph.facts import constant_of
@@ -20,7 +21,7 @@ def _pad(op: Op) -> Rule:
     named = op.axes(3) or range(op.rank())
     constant = op.attribute("mode", "constant") == "constant"
     fill = constant_of(op.input(2)) if op.has(2) else 0
-    linear = not constant or (fill is not None and not fill)
+    linear = not constant or (fill is not None and not np.any(fill))
     if not has_sizes(op, 1):
         return _apart_from(op, named, linear)
     pads = op.sizes(1)

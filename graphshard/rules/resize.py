@@ -70,7 +70,9 @@ def _whole_scales(op: Op) -> dict[int, int | None]:
         scales = [ratio if isinstance(ratio, int) else None for ratio in ratios]
     else:
         scales = [int(scale) if scale % 1 == 0 else None for scale in op.constant(_SCALES)]
-    enlarges = _transformation(op) in _SHIFT_INVARIANT and not op.attribute("antialias")
+    # Interpolated integers are rounded in ways that depend on the position.
+    rounds = op.dtype().is_integer() and op.attribute("mode", "nearest") != "nearest"
+    enlarges = _transformation(op) in _SHIFT_INVARIANT and not (rounds or op.attribute("antialias"))
     found = zip(named, scales, strict=True)
     return {dim: scale if scale == 1 or (scale and enlarges) else None for dim, scale in found}
 

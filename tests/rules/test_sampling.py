@@ -81,3 +81,22 @@ def test_max_roi_pool():
     feed = {"regions": [[at % 2, *region] for at, region in enumerate(REGIONS)]}
     assert split_each(text, only=[1], feed=feed) == [[]]
     assert split_each(text, "regions", only=[0], feed=feed) == [[]]
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "MaxPool <kernel_shape = [3,1], strides = [4,1]> (x)",
+        "AveragePool <kernel_shape = [2,1], strides = [3,1], pads = [1,0,1,0], ceil_mode = 1> (x)",
+        'Conv <strides = [3,1], auto_pad = "SAME_LOWER"> (x, w)',
+        'ConvTranspose <strides = [3,1], auto_pad = "SAME_UPPER"> (x, w)',
+        'Resize (x, "", exact)',
+        'Resize (x, "", rounded)',
+    ],
+)
+def test_symbolic_sizes_are_onnxruntimes(node):
+    text = f"""g (float[2,1,h,10] x, float[1,1,2,1] w) => (int64[4] size, float[?,?,?,?] y)
+        <float[4] exact = {{1, 1, 1.5, 0.7}}, float[4] rounded = {{1, 1, 1.3, 1}}>
+        {{ y = {node} size = Shape (y) }}"""
+    sizes = [{"h": length} for length in range(1, 11)]
+    assert check(text, "p=2", "x=p,...", weights="w", sizes=sizes).fallbacks == []
