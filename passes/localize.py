@@ -9,7 +9,6 @@ Collectives get their counts. Local sizes are computed from the global ones and 
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
 from graphshard.format import ops
@@ -20,6 +19,7 @@ from graphshard.graph.program import KEPT, remove_node
 from graphshard.passes.job import Pass
 from graphshard.rules.local import Local
 from graphshard.rules.site import Site
+from graphshard.rules.statistics import extreme
 from graphshard.rules.steps import localize_step
 from graphshard.sharding import ShardingSpec, Step
 from graphshard.sharding.size import Size, maximum
@@ -129,12 +129,9 @@ class Localize(Pass):
 
 def _neutral(reduction: str, value: ir.Value) -> float:
     """What a rank with nothing to reduce contributes."""
-    assert value.dtype is not None
     if reduction in ("sum", "prod") or value.dtype == ir.DataType.BOOL:
         return int(reduction in ("prod", "min"))
-    if value.dtype.is_floating_point():
-        return -np.inf if reduction == "max" else np.inf
-    return int(value.dtype.min if reduction == "max" else value.dtype.max)
+    return extreme(value, reduction)
 
 
 def _total_flops(graph: ir.Graph) -> Size:

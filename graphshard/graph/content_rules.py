@@ -59,7 +59,9 @@ def _equal(a: Size, b: Size) -> int | None:
 
 
 def _truncating_divide(a: Size, b: Size) -> Size | None:
-    return a // b if b != 0 and at_least(a, 0) and at_least(b, 0) else divide(a, b)
+    if (exact := divide(a, b)) is not None or b == 0 or not at_least(b, 0):
+        return exact
+    return maximum(a, 0) // b - maximum(-a, 0) // b
 
 
 def _modulo(a: Size, b: Size) -> Size | None:

@@ -1,9 +1,9 @@
 """Result shapes that ONNX's own inference cannot give, because they take symbolic arithmetic."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
-from itertools import zip_longest
 
 from graphshard.graph.geometry import slice_spans, windows
 from graphshard.graph.op import NoRule, Op
@@ -32,7 +32,7 @@ def size_rule(names: str) -> Callable[[SizeRule], SizeRule]:
 
 
 def broadcast_shapes(symbols: Symbols, shapes: Iterable[Shape]) -> Shape:
-    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
     return tuple(reduce(symbols.broadcast, column) for column in columns)[::-1]
 
 
@@ -43,7 +43,7 @@ def _broadcasting(op: Op, symbols: Symbols) -> list[Dims]:
 
 @size_rule("Expand")
 def _expand(op: Op, symbols: Symbols) -> list[Dims]:
-    pairs = zip_longest(reversed(op.shape()), reversed(op.contents(1)), fillvalue=1)
+    pairs = itertools.zip_longest(reversed(op.shape()), reversed(op.contents(1)), fillvalue=1)
     return [[None if b is None else symbols.broadcast(a, b) for a, b in pairs][::-1]]
 
 
@@ -71,6 +71,9 @@ def _reshape(op: Op, symbols: Symbols) -> list[Dims]:
     if target.count(None) > 1:
         return [target]
     old, new = Counter(shape), Counter(size for size in target if size is not None)
+    for size, wanted in itertools.product(old - new, new - old):
+        symbols.equate_if_alike(size, wanted)
+    old, new = (Counter(map(symbols.resolve, sizes.elements())) for sizes in (old, new))
     total, given = product((old - new).elements()), product((new - old).elements())
     if None not in target:
         if not any(size == 0 for size in shape):
@@ -142,12 +145,6 @@ def _pad(op: Op, symbols: Symbols) -> list[Dims]:
 @size_rule("Shape")
 def _shape(op: Op, symbols: Symbols) -> list[Dims]:
     return [[len(op.shape()[op.attribute("start") : op.attribute("end")])]]
-
-
-@size_rule("TopK")
-def _top_k(op: Op, symbols: Symbols) -> list[Dims]:
-    shape, axis = op.shape(), op.axis(-1)
-    return [[*shape[:axis], *op.sizes(1), *shape[axis + 1 :]]] * 2
 
 
 @size_rule("MatMul MatMulInteger QLinearMatMul")

@@ -5,6 +5,7 @@ import keyword
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from random import Random
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -14,6 +15,8 @@ from graphshard.sharding.size import Atom, Shape, Size, at_least
 from graphshard.sharding.spec import COORDINATE_PREFIX
 
 _MAX_ROUNDS = 16  # only contradictory equalities need more
+
+_ORDINARY, _SAMPLES = (2**10, 2**16), 256
 
 
 class Origin(NamedTuple):
@@ -93,9 +96,22 @@ class Symbols:
                 return other
         if self.equate_broadcasts and not at_least(1, left) and not at_least(1, right):
             self.equate(left, right)
-        else:
-            self.unclamp(left, right)
+        elif not self.unclamp(left, right):
+            self.equate_if_alike(left, right)
         return sizes.broadcast(self.resolve(left), self.resolve(right))
+
+    def equate_if_alike(self, left: Size, right: Size) -> None:
+        """Assume that two spellings are one size, if they agree on a sample of ordinary inputs.
+
+        Exporters derive a length after strided convolutions in ways that differ for tiny inputs.
+        """
+        names = sorted(sizes.symbols(left))
+        if not names or set(names) != sizes.symbols(right):
+            return
+        random = Random(0)
+        samples = ({name: random.randrange(*_ORDINARY) for name in names} for _ in range(_SAMPLES))
+        if all(sizes.evaluate(left - right, sample, 0) == 0 for sample in samples):
+            self.equate(left, right)
 
     def divide(self, total: Size, part: Size) -> Size:
         """The quotient of sizes where the op fails unless there is no remainder."""

@@ -142,3 +142,26 @@ def test_a_wrong_declared_shape_is_an_error_and_never_a_wrong_number():
     }"""
     with pytest.raises(Exception, match="dimension 0 of 'h' equals dimension 0 of 'x'"):
         check(text, "dp=2", sizes={"n": 6})
+
+
+def test_two_spellings_of_a_strided_length_are_one_size():
+    text = """g (float[b,8,n] x, float[8,8,3] w) => (out)
+    <int64[1] one = {1}, int64[1] two = {2}, int64[1] three = {3}, int64[2] heads = {-1, 4}> {
+        y = Conv <strides = [2]> (x, w)
+        tokens = Transpose <perm = [0, 2, 1]> (y)
+        batch = Shape <end = 1> (x)
+        length = Shape <start = 2> (x)
+        room = Sub (length, three) steps = Div (room, two) count = Add (steps, one)
+        target = Concat <axis = 0> (batch, count, heads)
+        out = Reshape (tokens, target)
+    }"""
+    model, _ = make_model(text, sizes={"b": 1, "n": 9})
+    assert inferred(model)[0][2:] == (2, 4)
+    check(text, "dp=2", weights="w", sizes=[{"b": 3, "n": 9}, {"b": 1, "n": 3}, {"b": 2, "n": 12}])
+
+
+@pytest.mark.parametrize("a", [1, 2, 4, 5, 8])
+def test_division_of_a_negative_size_rounds_towards_zero(a):
+    constants = "int64[1] four = {4}, int64[1] two = {2}"
+    text = graph("n = Shape (x) d = Sub (n, four) out = Div (d, two)", "float[a] x", constants)
+    check(text, "x=2", "x=x", sizes={"a": a})
