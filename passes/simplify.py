@@ -18,6 +18,7 @@ from graphshard.graph.program import replace_value
 from graphshard.graph.upgrade import SPANS_TRAILING_DIMS
 from graphshard.passes.job import Pass
 from graphshard.passes.seed_random import keep_dropout
+from graphshard.rules.normalization import spell_out_batch_statistics
 from graphshard.sharding.size import product
 
 
@@ -111,6 +112,7 @@ def _producer(value: ir.Value, op_type: str) -> Op | None:
 
 
 REWRITES: dict[str, Callable[[Builder, Op], ir.Value | None]] = {
+    "BatchNormalization": spell_out_batch_statistics,
     "Dropout": keep_dropout,
     "GatherND": _gather_at_ranges,
     "Hardmax": _old_softmax,

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from graphshard.graph.builder import Builder
 from graphshard.graph.op import NoRule, Op
+from graphshard.graph.program import replace_value
 from graphshard.graph.size_rules import Dims, size_rule
 from graphshard.graph.symbols import Symbols
 from graphshard.rules.local import Local
@@ -59,34 +60,49 @@ def _channel_sizes(op: Op, symbols: Symbols) -> list[Dims]:
     return [op.shape(), op.shape(1), op.shape(1)]
 
 
-@rule("BatchNormalization InstanceNormalization")
-def _channel_normalization(op: Op) -> Rule:
-    rank = op.rank()
-    if rank < 2:
-        raise NoRule("its input has no channels")
-    labels, vectors = dims(rank), [[1]] * 4
-    if op.type == "BatchNormalization" and not op.attribute("training_mode"):
-        return Rule([labels, *vectors], [labels])
-    space = range(2, rank)
-    spanned = [0, *space] if op.type == "BatchNormalization" else list(space)
+def spell_out_batch_statistics(b: Builder, op: Op) -> ir.Value | None:
+    """A BatchNormalization in training mode as means, which any split keeps global.
 
-    def normalize(local: Local) -> Sequence[ir.Value | None]:
-        if not local.axes(*spanned) and op.type == "InstanceNormalization":
-            return local.same()
+    Even unsplit its kernel will not do: it overwrites the running statistics that it is given.
+    """
+    if not op.attribute("training_mode"):
+        return None
+    spanned, x = [0, *range(2, op.rank())], b.widen(op.input())
+    mean = b.ReduceMean(x, spanned)
+    centred = b.Sub(x, mean)
+    variance = b.ReduceMean(b.Mul(centred, centred), spanned)
+    for at, (result, new) in enumerate(zip(op.outputs[1:], (mean, variance), strict=False), 3):
+        if result.name:
+            running = _moving_average(b, op, op.input(at), b.Squeeze(new, spanned))
+            replace_value(result, b.cast(running, result.dtype))
+    return _scale_channels(b, op, centred, variance, op.input(1), op.input(2))
+
+
+@rule("BatchNormalization")
+def _batch_normalization(op: Op) -> Rule:
+    if op.attribute("training_mode"):
+        raise NoRule("it is in training mode")
+    return Rule([dims(op.rank()), *[[1]] * 4], [dims(op.rank())])
+
+
+@rule("InstanceNormalization")
+def _instance_normalization(op: Op) -> Rule:
+    labels, space = dims(op.rank()), range(2, op.rank())
+
+    def normalize(local: Local) -> ir.Value:
+        if not local.axes(*space):
+            return local.same()[0]
         b, x = local.b, local.b.widen(local.input())
-        mean, variance = Across(local, spanned).moments(x)
-        gain, bias = (along(b, b.cast(local.input(at), x.dtype), 1, rank) for at in (1, 2))
-        y = _affine(b, b.Sub(x, mean), b.Mul(gain, _inverse_deviation(b, op, variance)), bias)
-        news = zip(local.inputs[3:], (mean, variance), strict=False)
-        running = [_moving_average(b, op, old, b.Squeeze(new, spanned)) for old, new in news if old]
-        return _as_results(b, op, y, *running)
+        mean, variance = Across(local, space).moments(x)
+        return _scale_channels(b, op, b.Sub(x, mean), variance, local.input(1), local.input(2))
 
-    # The batch stays free, so that data parallelism passes through.
-    return Rule([labels, *vectors], [labels, *vectors], crossed=space, local=normalize)
+    return Rule([labels, [1], [1]], [labels], crossed=space, local=normalize)
 
 
-@size_rule("GroupNormalization MeanVarianceNormalization")
-def _same_size(op: Op, symbols: Symbols) -> list[Dims]:
+@size_rule("GroupNormalization")
+def _group_sizes(op: Op, symbols: Symbols) -> list[Dims]:
+    if isinstance(gains := op.shape(1)[0], int) and gains != op.attribute("num_groups"):
+        symbols.equate(op.shape()[1], gains)
     return [op.shape()]
 
 
@@ -183,6 +199,14 @@ def _affine(
 ) -> ir.Value:
     x = x if gain is None else b.Mul(x, b.cast(gain, x.dtype))
     return x if bias is None else b.Add(x, b.cast(bias, x.dtype))
+
+
+def _scale_channels(
+    b: Builder, op: Op, centred: ir.Value, variance: ir.Value, *gain_and_bias: ir.Value
+) -> ir.Value:
+    gain, bias = (along(b, b.cast(v, centred.dtype), 1, op.rank()) for v in gain_and_bias)
+    y = _affine(b, centred, b.Mul(gain, _inverse_deviation(b, op, variance)), bias)
+    return b.cast(y, op.dtype())
 
 
 def _moving_average(b: Builder, op: Op, old: ir.Value, new: ir.Value) -> ir.Value:

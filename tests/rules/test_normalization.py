@@ -65,8 +65,9 @@ def test_batch_normalization():
     training = f"""g ({inputs}) => (float[n,m,4] y, float[m] new_mean, float[m] new_var) {{
         y, new_mean, new_var = BatchNormalization <training_mode = 1, momentum = 0.7> (
             x, gain, bias, mean, root) }}"""
-    for sizes in SIZES:  # onnxruntime updates the running statistics in place
-        assert split_each(training, sizes=sizes, weights="mean root") == [ONE, [], ONE]
+    assert split_each(training, sizes=SIZES[0], weights="mean root") == [ONE * 2, [], ONE * 2]
+    # Replicas that shared onnxruntime's kernel would each update the same statistics in place.
+    check(training, "p=2", sizes=SIZES[1], weights="mean root")
 
 
 def test_instance_normalization():
