@@ -150,6 +150,11 @@ def _lp_normalization(op: Op) -> Rule:
     return Rule([labels], [labels], crossed=[axis], local=normalize)
 
 
+@size_rule("MeanVarianceNormalization")
+def _same_size(op: Op, symbols: Symbols) -> list[Dims]:
+    return [op.shape()]
+
+
 @rule("MeanVarianceNormalization")
 def _mean_variance_normalization(op: Op) -> Rule:
     rank = op.rank()

@@ -83,6 +83,12 @@ def test_group_normalization(groups, crossing):
     assert split_each(text, sizes=SIZES, opset=21) == [[], crossing, ONE]
 
 
+def test_group_normalization_takes_its_channel_count_from_the_weights():
+    text = """g (float[2,c,3] x, float[8] gain) => (float[2,c,3] y)
+        { y = GroupNormalization <num_groups = 4> (x, gain, gain) }"""
+    assert split_each(text, only=[1], sizes={"c": 8}, opset=21) == [[]]
+
+
 def test_mean_variance_normalization():
     text = "g (float[n,m,2,3] x) => (float[n,m,2,3] y) { y = MeanVarianceNormalization (x) }"
     assert split_each(text, only=[0, 1, 2], sizes=SIZES) == [ONE, [], ONE]
