@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := .cache/demo
+# Only the modules with examples: importing the others would start MPI or load torch.
+DOCTESTED = $(shell grep -Rl --include='*.py' '>>> ' graphshard)
 
 .PHONY: demo test test-full golden
 
@@ -16,7 +18,8 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 --doctest-modules graphshard tests
+	$(BIN)/pytest --doctest-modules $(DOCTESTED)
+	$(BIN)/pytest -n 2
 
 # The tests that need real models or extra environments.
 test-full: .venv/installed

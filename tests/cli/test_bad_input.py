@@ -10,6 +10,8 @@ import numpy as np
 import onnx
 import pytest
 
+from graphshard.runtime.launcher import ONE_HOST_SETTINGS
+
 REWRITE = "rewrite in.onnx out.onnx"
 
 
@@ -131,14 +133,14 @@ def test_inputs_of_the_wrong_name_type_or_shape(refuses, arrays, causes):
 
 
 def test_a_launcher_with_another_number_of_ranks(refuses, pytestconfig):
-    launcher = [Path(sys.executable).with_name("mpiexec"), "-n", "3"]
+    launcher = [Path(sys.executable).with_name("mpiexec.gforker"), "-n", "3"]  # it opens no port
     command = [sys.executable, "-m", "graphshard", "run", "out.onnx"]
     result = subprocess.run(
         [*launcher, *command, "--inputs", "in.npz", "--outputs", "out.npz"],
         capture_output=True,
         text=True,
         timeout=120,
-        env=os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)},
+        env=os.environ | ONE_HOST_SETTINGS | {"PYTHONPATH": str(pytestconfig.rootpath)},
     )
     assert (result.returncode, result.stderr.count("error:")) == (2, 1), result.stderr
     assert "3 ranks" in result.stderr
