@@ -37,6 +37,11 @@ def address_towards(host: str) -> str:
         return str(probe.getsockname()[0])
 
 
+def is_this_host(host: str) -> bool:
+    own = address_towards(host)
+    return own == LOOPBACK or own == socket.gethostbyname(host)
+
+
 def _read_hostfile(path: Path) -> dict[str, int]:
     try:
         if path.stat().st_size > _MAX_HOSTFILE_BYTES:

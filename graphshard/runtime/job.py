@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from graphshard.errors import InputError, RunError
-from graphshard.runtime.hosts import LOOPBACK, address_towards, place_ranks
+from graphshard.runtime.hosts import LOOPBACK, address_towards, is_this_host, place_ranks
 from graphshard.runtime.launcher import ONE_HOST_SETTINGS, STORE_FILE, TRANSPORT
 from graphshard.runtime.link import INVITATION, Link, Listener
 
@@ -42,6 +42,8 @@ class Job:
         self.ended = threading.Event()
         self._size, self._transport = size, transport
         self._hosts = place_ranks(hostfile, size) if hostfile else None
+        if self._hosts and all(map(is_this_host, self._hosts)):
+            self._hosts = None
         self._on_output, self._grace = on_output, grace
         self._keepers: list[Link] = []
         self._links: list[Link] = []
@@ -114,11 +116,10 @@ class Job:
         self._log = self._cleanup.enter_context(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
         environment = dict(os.environ)
         if self._hosts:
-            addresses = [address_towards(host) for host in self._hosts]
-            self._address = next((a for a in addresses if not a.startswith("127.")), LOOPBACK)
-            listener = Listener(self._address)
+            address = address_towards(next(h for h in self._hosts if not is_this_host(h)))
+            listener = Listener(address)
             slots = ",".join(f"{host}:{count}" for host, count in self._hosts.items())
-            command = [_mpiexec("hydra"), "-localhost", self._address, "-hosts", slots]
+            command = [_mpiexec("hydra"), "-localhost", address, "-hosts", slots]
         else:
             listener = Listener(self._folder / "link")
             command = [_mpiexec("gforker")]  # unlike Hydra, it opens no port

@@ -42,14 +42,10 @@ class Options:
         if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout > 0):
             raise InputError(f"--timeout is {timeout!r}: give a number of seconds above 0")
         provider = _choice("--provider", provider or "cpu", PROVIDERS)
-        launcher = find_launcher()
-        usual = "torch" if provider == Cuda.name else launcher.transport if launcher else "mpi"
-        transport = _choice("--transport", transport or usual, TRANSPORTS)
         if not hostfile:  # the provider need be only on the hosts of the ranks
             PROVIDERS[provider]()
-        if transport == "torch" and not find_spec("torch"):
-            raise InputError("the torch transport needs torch: run `pip install graphshard[torch]`")
-        if hostfile and launcher:
+        transport = choose_transport(transport, provider)
+        if hostfile and (launcher := find_launcher()):
             raise InputError(f"{launcher.name} has placed the ranks already: leave out --hostfile")
         return cls(
             threads and int(threads),
@@ -58,6 +54,19 @@ class Options:
             float(min(timeout or DEFAULT_TIMEOUT, MAX_TIMEOUT)),
             str(hostfile) if hostfile else None,
         )
+
+
+def choose_transport(transport: str | None, provider: str | None) -> str:
+    launcher = find_launcher()
+    on_cuda = str(provider).strip().lower() == Cuda.name
+    usual = "torch" if on_cuda else launcher.transport if launcher else "mpi"
+    transport = _choice("--transport", transport or usual, TRANSPORTS)
+    if transport == "torch" and not find_spec("torch"):
+        raise InputError(
+            "the torch transport needs torch: run `pip install 'graphshard[torch]'`, "
+            "or use --transport mpi"
+        )
+    return transport
 
 
 def _choice(flag: str, given: str, choices: Collection[str]) -> str:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from graphshard.runtime.joined import JoinedRanks, world
 from graphshard.runtime.launcher import find_launcher
-from graphshard.runtime.options import TRANSPORTS, Options
+from graphshard.runtime.options import Options, choose_transport
 from graphshard.runtime.started import StartedRanks
 from graphshard.sharding import Mesh
 
@@ -47,7 +47,7 @@ def open_ranks(
 
 
 @contextmanager
-def checking(transport: str | None) -> Iterator[None]:
+def checking(transport: str | None, provider: str | None = None) -> Iterator[None]:
     """Goes around the checks that come before `open_ranks` or a `call`. Does not nest.
 
     Under a launcher, an error within it on one rank is raised on all, so that none is left waiting.
@@ -56,6 +56,5 @@ def checking(transport: str | None) -> Iterator[None]:
         yield
     except Exception as error:
         if launcher := find_launcher():
-            name = transport if transport in TRANSPORTS else launcher.transport
-            world(launcher, name).refuse(error)
+            world(launcher, choose_transport(transport, provider)).refuse(error)
         raise

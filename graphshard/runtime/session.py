@@ -83,7 +83,7 @@ class Session:
         hostfile: PathLike | None = None,
     ) -> None:
         """`threads` is per rank. `timeout` is the seconds that a rank waits for the others."""
-        with checking(transport):
+        with checking(transport, provider):
             self._options = Options.checked(
                 threads=threads,
                 provider=provider,
@@ -206,7 +206,7 @@ def run(
 
     `inputs` may be, and `outputs` is, an .npz or .safetensors file. Only rank 0 writes.
     """
-    with checking(options.get("transport")):
+    with checking(options.get("transport"), options.get("provider")):
         signature = Signature(ShardedModel.load(model))
         feed = inputs if isinstance(inputs, Mapping) else read_arrays(inputs)
         _check_feed(signature, feed)  # before the ranks take their time to load

@@ -16,6 +16,7 @@ from graphshard import InputError, Mesh, RunError
 from graphshard.runtime.hosts import place_ranks
 from graphshard.runtime.job import _mpiexec
 from graphshard.runtime.launcher import Launcher, find_launcher, is_writer
+from tests.format.handmade import run_stock
 from tests.runtime.samples import (
     GRAPHSHARD,
     ROOT,
@@ -128,6 +129,21 @@ def test_srun_without_mpi_needs_the_torch_transport(folder):
     command += ["--inputs", folder / "in.npz", "--outputs", folder / "out.npz"]
     assert "srun started 2 ranks, but MPI sees 1" in run(*command).stderr
     assert run(*command, "--transport", "torch").stdout.count("wrote") == 1
+
+
+@pytest.mark.full
+def test_the_torchrun_example(corpus, tmp_path):
+    source, inputs = corpus("wan_t2d") / "model.onnx", corpus("wan_t2d") / "inputs.npz"
+    graphshard.rewrite(source, tmp_path / "wan.onnx", mesh="cp=2")
+    files = [tmp_path / "wan.onnx", inputs, tmp_path / "latents.npy"]
+    done = run(*LAUNCHERS["torchrun"], ROOT / "examples" / "wan_torchrun.py", *files, "--steps=2")
+    assert done.returncode == 0, done.stderr
+    feed = dict(np.load(inputs))
+    for level in 1000, 500:
+        feed["timestep"] = np.full_like(feed["timestep"], level)
+        feed["hidden_states"] = feed["hidden_states"] - run_stock(source, **feed)[0] / 2
+    largest = np.abs(feed["hidden_states"]).max()
+    np.testing.assert_allclose(np.load(files[2]), feed["hidden_states"], atol=1e-4 * largest)
 
 
 def script(tmp_path, text):

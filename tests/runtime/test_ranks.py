@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -47,7 +48,9 @@ def cpu_ticks(pids):
 def test_ranks_are_private_idle_and_leave_nothing_behind(transport, tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("t")
     monkeypatch.setattr("tempfile.tempdir", str(folder))
-    ranks = start(transport=transport, threads=2)
+    hostfile = tmp_path_factory.mktemp("hosts") / "here"
+    hostfile.write_text("localhost:2")
+    ranks = start(transport=transport, threads=2, hostfile=hostfile)
     pids = [*processes(ranks), ranks._job._mpiexec.pid]
     assert ranks.call("total", ["x"]) == [1]
     assert listening_addresses([*pids, os.getpid()]) <= {"0100007F"}
@@ -87,6 +90,21 @@ def test_a_failure_on_one_rank_ends_all(transport, misdeed, message):
     assert all_end(pids, 0)
     assert time.monotonic() - began < 10
     assert ranks.closed
+
+
+@pytest.mark.full
+def test_ctrl_c_ends_the_ranks():
+    ranks = start()
+    pids = processes(ranks)
+    main = threading.main_thread().ident
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        threading.Timer(0.5, signal.pthread_kill, [main, signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            ranks.call("total", ["x"], 1, "stalls")
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert all_end(pids, 0)
 
 
 def test_busy_ranks_end_when_the_caller_is_killed_though_its_fork_lives():
