@@ -57,6 +57,7 @@ class _Aligner:
             lambda s: s.label,
             lambda s: (s.scope, s.op, *s.names),  # a hint, where structure leaves a choice
             lambda s: (s.scope, s.op),
+            lambda s: (s.scope, s.is_node, *s.names),
             lambda s: (s.scope, s.is_node),
         ]
         self.waiting: list[deque[tuple[Statement, Statement]]] = [deque() for _ in self.evidence]
