@@ -45,7 +45,10 @@ def differentiate(
     program.graph.sort()
     forward = list(program.graph)
     walk = _Walk(program, wrt)
-    walk.run(forward, seeds)
+    try:
+        walk.run(forward, seeds)
+    except NoRule as reason:
+        raise InputError(f"no gradient can be found: {reason}") from None
     if walk.failures:
         raise InputError(_explain(walk.failures))
     found = {value: dy for value, dy in walk.gradients.items() if not _is_recomputed(value)}

@@ -143,7 +143,7 @@ def _trains(node: ir.Node) -> bool:
     """Whether the node comes from a layer in training mode."""
     if node.op_type == "Dropout":
         switch = node.inputs[2] if len(node.inputs) > 2 else None
-        fixed = switch and ir.convenience.get_const_tensor(switch)
+        fixed = ir.convenience.get_const_tensor(switch) if switch else None
         return fixed is None or bool(fixed.numpy())
     source = node.metadata_props.get(_SOURCE, "")
     return node.op_type == "BatchNormalization" and _TRAINING_NORM in source

@@ -9,7 +9,7 @@ from graphshard.rules.rule import Label, Rule, rule
 from graphshard.sharding.size import Size
 
 
-def _equation(op: Op) -> tuple[list[list[Label]], list[Label]]:
+def equation_labels(op: Op) -> tuple[list[list[Label]], list[Label]]:
     """The labels of the operands and the result. An ellipsis counts up to -1, to broadcast."""
     left, arrow, right = "".join(op.attribute("equation").split()).partition("->")
     terms, ranks = left.split(","), [len(shape) for shape in op.shapes()]
@@ -31,7 +31,7 @@ def _labels(term: str, span: int) -> list[Label]:
 
 @size_rule("Einsum")
 def _einsum_sizes(op: Op, symbols: Symbols) -> list[Dims]:
-    operands, result = _equation(op)
+    operands, result = equation_labels(op)
     sizes: dict[Label, Size] = {}
     for labels, shape in zip(operands, op.shapes(), strict=True):
         for label, size in zip(labels, shape, strict=True):
@@ -41,7 +41,7 @@ def _einsum_sizes(op: Op, symbols: Symbols) -> list[Dims]:
 
 @rule("Einsum")
 def _einsum(op: Op) -> Rule:
-    operands, result = _equation(op)
+    operands, result = equation_labels(op)
     reduced = [label for labels in operands for label in labels if label not in result]
     if len(operands) == 1:
         return Rule(operands, [result], reduced=reduced, linear=[0], fragile=True)

@@ -69,7 +69,7 @@ def check_gradients(
     inputs, body, function, *, sizes=None, feed=None, opset=20, outputs="y", wrt=None
 ):
     """Require torch's gradients of `(inputs) => (outputs) { body }`, at each of `sizes`."""
-    typed = ", ".join(name if " " in name else f"float[] {name}" for name in outputs.split(","))
+    typed = outputs if " " in outputs else ", ".join(f"float[] {y}" for y in outputs.split(","))
     text = f"model ({inputs}) => ({typed}) {{ {body} }}"
     cases = sizes if isinstance(sizes, list) else [sizes or {"n": 3, "m": 5, "k": 4}]
     for case in cases:

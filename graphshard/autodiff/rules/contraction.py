@@ -1,8 +1,15 @@
 """Products of tensors."""
 
+from collections.abc import Sequence
+from itertools import chain
+from string import ascii_letters
+
 import onnx_ir as ir
 
 from graphshard.autodiff.backward import Backward, BackwardBuilder, gradient, known_shape
+from graphshard.graph.op import NoRule
+from graphshard.rules.einsum import equation_labels
+from graphshard.rules.rule import Label
 from graphshard.sharding.size import product
 
 
@@ -50,3 +57,27 @@ def _gemm(op: Backward) -> list[ir.Value]:
         times(dy, 1, left, flips_left) if flips_right else times(left, 1 - flips_left, dy, 0),
         b.scale(dy, op.attribute("beta", 1.0)),
     ]
+
+
+@gradient("Einsum")
+def _einsum(op: Backward) -> list[ir.Value]:
+    """An operand's gradient is the equation with that operand and the result swapped."""
+    b, (operands, result) = op.b, equation_labels(op)
+    if any(len(set(labels)) < len(labels) for labels in operands):
+        raise NoRule("it takes a diagonal")
+    letters = dict(zip(dict.fromkeys(chain(*operands)), ascii_letters, strict=False))
+
+    def spell(labels: Sequence[Label]) -> str:
+        return "".join(letters[label] for label in labels)
+
+    def swapped(at: int, own: Sequence[Label]) -> ir.Value:
+        others = [index for index in range(len(operands)) if index != at]
+        terms = [result, *(operands[index] for index in others)]
+        shared = [label for label in own if any(label in term for term in terms)]
+        equation = f"{','.join(map(spell, terms))}->{spell(shared)}"
+        dx = b.Einsum(op.dy, *map(op.input, others), equation=equation)
+        sizes = dict(zip(shared, known_shape(dx), strict=True))
+        dx = b.reshape(dx, [sizes.get(label, 1) for label in own])
+        return dx if known_shape(dx) == op.shape(at) else b.Expand(dx, op.shape(at))
+
+    return [swapped(at, own) for at, own in enumerate(operands)]

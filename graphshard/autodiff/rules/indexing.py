@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from graphshard.autodiff.backward import Backward, BackwardBuilder, gradient, known_shape
+from graphshard.graph.op import NoRule
 from graphshard.sharding.size import Size, product
 
 
@@ -49,3 +50,32 @@ def _gather_elements(op: Backward) -> list[ir.Value]:
 @gradient("TopK")
 def _top_k(op: Backward) -> list[ir.Value]:
     return [scatter_add(op.b, op.dy, op.outputs[1], op.axis(-1), op.shape())]
+
+
+@gradient("GatherND")
+def _gather_nd(op: Backward) -> list[ir.Value]:
+    """The indexed dimensions are taken as one, and each tuple as one index into that."""
+    b, shape, (*grid, depth) = op.b, op.shape(), op.shape(1)
+    if not isinstance(depth, int):
+        raise NoRule("the length of its index tuples is known only at run time")
+    first = op.attribute("batch_dims", 0)
+    outer, indexed, inner = shape[:first], shape[first : first + depth], shape[first + depth :]
+    strides = [product(indexed[at + 1 :]) for at in range(depth)]
+    rows = b.sum(b.Mul(b.Mod(op.input(1), indexed), strides), [-1])
+    flat = [*outer, product(grid[first:]), *inner]
+    indices = b.expand(b.reshape(rows, [*flat[: first + 1], *[1] * len(inner)]), flat)
+    dx = scatter_add(b, b.reshape(op.dy, flat), indices, first, [*outer, product(indexed), *inner])
+    return [b.reshape(dx, shape)]
+
+
+@gradient("ScatterElements ScatterND")
+def _scatter(op: Backward) -> list[ir.Value | None]:
+    b, indices, reduction = op.b, op.input(1), op.attribute("reduction", "none")
+    if reduction not in ("none", "add"):
+        raise NoRule(f"its reduction is {reduction}")
+    axis = {"axis": op.axis()} if op.type == "ScatterElements" else {}
+    d_updates = b.shaped(op.shape(2), op.type.replace("Scatter", "Gather"), op.dy, indices, **axis)
+    if reduction == "add":
+        return [op.dy, None, d_updates]
+    zeros = b.full(op.shape(2), 0, op.dtype())
+    return [b.shaped(op.shape(), op.type, op.dy, indices, zeros, **axis), None, d_updates]

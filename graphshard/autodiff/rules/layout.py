@@ -24,10 +24,6 @@ def pad(
     return b.shaped(shape, "Pad", value, [*before, *after])
 
 
-def resized(shape: Sequence[Size], dim: int, size: Size) -> list[Size]:
-    return [*shape[:dim], size, *shape[dim + 1 :]]
-
-
 @gradient("Transpose")
 def _transpose(op: Backward) -> list[ir.Value]:
     order = op.attribute("perm") or range(op.rank())[::-1]
@@ -50,14 +46,8 @@ def _concat(op: Backward) -> Sequence[ir.Value]:
 
 @gradient("Split")
 def _split(op: Backward) -> list[ir.Value]:
-    b, axis = op.b, op.axis()
-    parts = [op.gradient(at) for at in range(len(op.outputs))]
-    if len(set(map(known_shape, parts))) > 1:
-        return [b.shaped(op.shape(), "Concat", *parts, axis=axis)]
-    # Equal parts are a factor of their own, which leaves the rest of the dimension free to split.
-    shape = op.result_shape()
-    stacked = [b.reshape(part, [*shape[:axis], 1, *shape[axis:]]) for part in parts]
-    return [b.reshape(b.Concat(*stacked, axis=axis), op.shape())]
+    parts = map(op.gradient, range(len(op.outputs)))
+    return [op.b.shaped(op.shape(), "Concat", *parts, axis=op.axis())]
 
 
 @gradient("Slice")
