@@ -78,7 +78,7 @@ def _write_cases(folder):
                 a.size > MAX_ELEMENTS for a in feed.values()
             ):
                 continue
-            run_stock(model, feed)
+            _lower_until_it_runs(model, feed)
             if model.graph.node[0].op_type == "Scan" and model.opset_import[0].version < 9:
                 continue  # refused, with a message
         except Exception:  # onnxruntime lacks the opset, the op or the type
@@ -87,6 +87,18 @@ def _write_cases(folder):
         nodes = model.graph.node
         op = nodes[0].op_type if len(nodes) == 1 else "Expanded"
         onnx.save(model, folder / f"{op}.{case.name}.onnx")
+
+
+def _lower_until_it_runs(model, feed):
+    """ONNX writes cases at its newest opset, often where the op only gained types."""
+    try:
+        run_stock(model, feed)
+    except Exception:
+        model.ir_version = 10
+        for entry in model.opset_import:
+            entry.version = min(entry.version, 21)
+        onnx.checker.check_model(model)
+        run_stock(model, feed)
 
 
 def sweep(path, announce=lambda text: None):

@@ -6,8 +6,10 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
-from graphshard.graph.facts import Contents, as_contents, contents_of
+from graphshard.graph import real_sizes
+from graphshard.graph.facts import Contents, as_contents, constant_of, contents_of
 from graphshard.graph.geometry import reduced_dims, slice_spans
 from graphshard.graph.op import NoRule, Op
 from graphshard.sharding.size import Size, at_least, divide, maximum, minimum, product
@@ -17,12 +19,12 @@ Static = tuple[int, ...]
 
 def infer_contents(op: Op, shape: Static) -> Contents | None:
     """The elements of the op's first result, whose shape is small and static."""
-    if op.type in _ELEMENTWISE:
-        if op.dtype(len(op.inputs) - 1).is_floating_point():
-            return None
-        result = _elementwise(op)
-    elif op.type in _MOVES:
+    if op.type in _MOVES:
         result = _MOVES[op.type](op, shape)
+    elif op.type in _REAL and op.dtype() in _WIDE_FLOATS:
+        result = _each(_REAL[op.type], op)
+    elif op.type in _ELEMENTWISE and not op.dtype(len(op.inputs) - 1).is_floating_point():
+        result = _each(_ELEMENTWISE[op.type], op)
     else:
         return None
     contents = np.array(result, dtype=object).reshape(shape)
@@ -40,13 +42,11 @@ def _overflows(op: Op, contents: Contents) -> bool:
     )
 
 
-def _elementwise(op: Op) -> Any:
-    function = _ELEMENTWISE[op.type]
-
-    def apply(*elements: Size | None) -> Size | None:
+def _each(function: Callable[..., Any], op: Op, count: int | None = None) -> Any:
+    def apply(*elements: Any) -> Any:
         return None if None in elements else function(*elements)
 
-    operands = [op.contents(index) for index in range(len(op.inputs))]
+    operands = [op.contents(index) for index in range(count or len(op.inputs))]
     return np.frompyfunc(apply, len(operands), 1)(*operands)
 
 
@@ -90,10 +90,26 @@ _ELEMENTWISE: dict[str, Callable[..., Size | None]] = {
 }
 
 
-def _cast(op: Op, shape: Static) -> Contents:
+_WIDE_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
+_REAL: dict[str, Callable[..., real_sizes.Real]] = {
+    "Mul": real_sizes.scale,
+    "Div": real_sizes.shrink,
+    "Floor": real_sizes.floor,
+    "Ceil": real_sizes.ceil,
+}
+
+
+def _cast(op: Op, shape: Static) -> Any:
     dtype = op.outputs[0].dtype
     if dtype is not None and dtype.is_integer() and op.dtype().is_integer():
         return op.contents()
+    if constant_of(op.input()) is None and dtype is not None:
+        if dtype in _WIDE_FLOATS and op.dtype().is_integer():
+            return _each(real_sizes.from_size, op, 1)
+        if dtype.is_integer() and op.dtype() in _WIDE_FLOATS:
+            return _each(real_sizes.to_size, op, 1)
+        if dtype == op.dtype():
+            return op.contents()
     if dtype is None or dtype.name not in ("BOOL", "INT32", "INT64", "FLOAT", "DOUBLE"):
         raise NoRule("the type is too narrow to follow")
     with np.errstate(all="ignore"):

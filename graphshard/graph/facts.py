@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from graphshard.sharding.size import Shape
 
-# A small tensor's elements as objects: sizes, floats, or None where unknown.
+# A small tensor's elements as objects: sizes, floats, ratios of sizes, or None where unknown.
 Contents = NDArray[Any]
 MAX_CONTENTS = 64
 _SHAPE, _CONTENTS, _ARITHMETIC = "shape", "contents", "arithmetic"

@@ -165,3 +165,22 @@ def test_division_of_a_negative_size_rounds_towards_zero(a):
     constants = "int64[1] four = {4}, int64[1] two = {2}"
     text = graph("n = Shape (x) d = Sub (n, four) out = Div (d, two)", "float[a] x", constants)
     check(text, "x=2", "x=x", sizes={"a": a})
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        "m = Mul (f, two) g = Floor (m)",
+        "m = Mul (half, f) g = Ceil (m)",
+        "m = Div (f, three) g = Identity (m)",
+    ],
+)
+def test_sizes_pass_through_floating_point(scaling):
+    text = f"""g (float[b,1,h,7] x) => (out) <float two = {{2}}, float half = {{0.5}}, float three = {{3}}> {{
+        front = Shape <end = 2> (x) space = Shape <start = 2> (x)
+        f = Cast <to = 1> (space) {scaling} scaled = Cast <to = 7> (g)
+        sizes = Concat <axis = 0> (front, scaled)
+        resized = Resize (x, "", "", sizes) n = Size (resized) d = Cast <to = 1> (n) out = Mul (resized, d)
+    }}"""
+    sharded = check(text, "dp=2", sizes=[{"b": 3, "h": 9}, {"b": 1, "h": 4}, {"b": 2, "h": 11}])
+    assert (sharded.collectives, sharded.fallbacks) == (["AllGather"], [])
