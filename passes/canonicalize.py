@@ -7,18 +7,23 @@ Afterwards: no functions, opset 18 or later, all constants are initializers of t
 names are unique across subgraphs, and each subgraph output comes from an Identity of its own.
 """
 
+from functools import partial
+
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from graphshard.errors import InputError
 from graphshard.format import ops
+from graphshard.graph.builder import Builder
 from graphshard.graph.facts import values
+from graphshard.graph.op import Op, op_name
 from graphshard.graph.program import remove_node
 from graphshard.graph.torch_names import TorchNames
 from graphshard.graph.upgrade import upgrade
 from graphshard.passes.job import Pass
 from graphshard.plan import annotations
 from graphshard.plan.structure import weight_bytes
+from graphshard.rules.contrib_grouped_attention import TOTAL
 from graphshard.sharding.spec import COORDINATE_PREFIX
 
 _CONSTANT_TYPES = {
@@ -52,6 +57,7 @@ class Canonicalize(Pass):
         model.device_configurations = ()
         model.metadata_props.pop(annotations.METADATA, None)
         upgrade(self.program)
+        self._make_cache_lengths_sizes()
         model.opset_imports[ops.DOMAIN] = ops.DOMAIN_VERSION
 
     def _make_names_unique(self) -> None:
@@ -93,6 +99,28 @@ class Canonicalize(Pass):
         for value in self.graph.initializers.values():
             assert value.const_value is not None
             value.type = ir.TensorType(value.const_value.dtype)
+
+    def _make_cache_lengths_sizes(self) -> None:
+        """The length of a GroupQueryAttention's cache is one of its inputs, and may be data.
+
+        Read back from the shape of an empty tensor, it has a symbol. A known length folds again.
+        """
+        lengths: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
+        for node in list(self.graph.all_nodes()):
+            if op_name(node) != "com.microsoft.GroupQueryAttention" or not Op(node).has(TOTAL):
+                continue
+            if (key := (Op(node).input(TOTAL), node.graph)) not in lengths:
+                emit = partial(self._insert, node)
+                total = emit("Reshape", emit("Cast", key[0], to=ir.DataType.INT64), [1])
+                empty = emit("ConstantOfShape", emit("Concat", total, [0], axis=0))
+                lengths[key] = emit("Cast", emit("Shape", empty, end=1), to=ir.DataType.INT32)
+            node.replace_input_with(TOTAL, lengths[key])
+
+    def _insert(
+        self, before: ir.Node, op_type: str, *operands: ir.Value | list[int], **attributes: int
+    ) -> ir.Value:
+        b = Builder(self.program, before)
+        return b.node(op_type, operands, attributes, like=[(None, None)])[0]
 
     def _give_outputs_producers(self) -> None:
         for graph in list(self.graph.subgraphs()):

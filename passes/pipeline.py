@@ -23,6 +23,7 @@ from graphshard.passes.schedule import Schedule
 from graphshard.passes.seed_random import SeedRandom
 from graphshard.passes.shard_at_rest import ShardAtRest
 from graphshard.passes.simplify import Simplify
+from graphshard.passes.unpack import Unpack
 from graphshard.plan.dimensions import Dimension
 
 PASSES: tuple[type[Pass], ...] = (
@@ -30,6 +31,7 @@ PASSES: tuple[type[Pass], ...] = (
     InferSizes,
     Simplify,
     FoldSizes,
+    Unpack,
     FindDimensions,
     Annotate,
     Propagate,

@@ -14,10 +14,10 @@ import onnx_ir as ir
 
 from graphshard.errors import InputError
 from graphshard.graph.facts import is_arithmetic, values
+from graphshard.graph.packed import PART_OF
 from graphshard.graph.torch_names import Parameter, TorchNames, owner
 from graphshard.plan.syntax import MAX_NAME_LENGTH
 
-PART_OF = "part of"  # on a piece of a packed value, the name of that value
 _SUGGESTIONS = 5
 
 

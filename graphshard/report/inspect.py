@@ -10,10 +10,10 @@ import onnx_ir as ir
 from graphshard.format.files import PathLike
 from graphshard.graph.facts import shape_of
 from graphshard.graph.op import op_name
+from graphshard.graph.packed import PART_OF
 from graphshard.graph.torch_names import Parameter, TorchNames, owner
 from graphshard.passes.annotate import Annotate
 from graphshard.plan.dimensions import Dimension
-from graphshard.plan.names import PART_OF
 from graphshard.plan.strategies import seed_strategies
 from graphshard.plan.structure import Structure, weight_bytes
 from graphshard.plan.syntax import Plan

@@ -1,0 +1,113 @@
+"""Cutting a packed projection where it starts: in its weights."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphshard.graph.builder import Builder
+from graphshard.graph.facts import shape_of
+from graphshard.graph.op import NoRule, Op, op_name
+from graphshard.graph.program import Program
+from graphshard.sharding.size import Shape, product
+
+PART_OF = "part of"  # on a piece of a packed value, the name of that value
+_MAX_DEPTH = 16  # nodes between a weight and the cut
+
+# Builds the elements from a start to a stop of one dimension of a value.
+Piece = Callable[[Builder, int, int], ir.Value]
+
+
+class Cutter:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._slices: dict[tuple[ir.Value, int, int, int], ir.Value] = {}
+
+    def pieces(self, value: ir.Value, dim: int, depth: int = 0) -> Piece:
+        """Raises NoRule unless slices of weights make each piece, with no work done twice."""
+        if value.is_initializer():
+            return lambda b, start, stop: self._slice(value, dim, start, stop)
+        node = value.producer()
+        shared = depth and len(value.uses()) > 1
+        if node is None or shared or value.is_graph_output() or depth > _MAX_DEPTH:
+            raise NoRule("it is needed whole")
+        op = Op(node)
+        length, shape = _length(op.result_shape(), dim), op.result_shape()
+        cuts = {
+            at: (self.pieces(op.input(at), own, depth + 1), _length(op.shape(at), own))
+            for at, own in _operand_dims(op, dim).items()
+        }
+
+        def piece(b: Builder, start: int, stop: int) -> ir.Value:
+            inputs = list(op.inputs)
+            for at, (cut, own) in cuts.items():
+                inputs[at] = cut(b, start * own // length, stop * own // length)
+            made = _rebuild(b, op, inputs, (*shape[:dim], stop - start, *shape[dim + 1 :]))
+            made.meta[PART_OF] = value.name
+            return made
+
+        return piece
+
+    def _slice(self, weight: ir.Value, dim: int, start: int, stop: int) -> ir.Value:
+        if (key := (weight, dim, start, stop)) not in self._slices:
+            whole = weight.const_value
+            assert whole is not None
+            shape = [
+                stop - start if at == dim else size for at, size in enumerate(whole.shape.numpy())
+            ]
+
+            def read() -> ir.Tensor[Any]:
+                part = whole.numpy()[(*[slice(None)] * dim, slice(start, stop))]
+                return ir.Tensor(np.ascontiguousarray(part), whole.dtype)
+
+            tensor = ir.LazyTensor(read, whole.dtype, ir.Shape(shape))
+            self._slices[key] = self._program.initializer(f"{weight.name}/{start}:{stop}", tensor)
+            self._slices[key].meta[PART_OF] = weight.name
+        return self._slices[key]
+
+
+def _length(shape: Shape, dim: int) -> int:
+    if not isinstance(length := shape[dim], int) or not length:
+        raise NoRule("its length is not fixed")
+    return length
+
+
+def _operand_dims(op: Op, dim: int) -> dict[int, int]:
+    """The operands that have a dimension of the result, and where."""
+    shape = op.result_shape()
+    is_last = dim == len(shape) - 1
+
+    def broadcasting(*positions: int) -> dict[int, int]:
+        aligned = {at: dim + op.rank(at) - len(shape) for at in filter(op.has, positions)}
+        return {at: own for at, own in aligned.items() if own >= 0 and op.shape(at)[own] != 1}
+
+    match op_name(op.node):
+        case "Add" | "Mul" | "Cast" | "Identity":
+            return broadcasting(0, 1)
+        case "Transpose":
+            return {0: (op.attribute("perm") or range(op.rank())[::-1])[dim]}
+        case "Reshape":
+            for at, size in enumerate(op.shape()):
+                starts_alike = product(op.shape()[:at]) == product(shape[:dim])
+                if starts_alike and isinstance(size, int) and size % _length(shape, dim) == 0:
+                    return {0: at}
+        case "MatMul" if is_last and op.rank(1) > 1:
+            return {1: op.rank(1) - 1}
+        case "Gemm" if is_last:
+            return {1: 0 if op.attribute("transB") else 1} | broadcasting(2)
+        case "com.microsoft.MatMulNBits" if is_last and not op.attribute("weight_prepacked"):
+            return dict.fromkeys(filter(op.has, (1, 2, 3, 5)), 0)
+    raise NoRule("it is no projection")
+
+
+def _rebuild(b: Builder, op: Op, inputs: Sequence[ir.Value | None], shape: Shape) -> ir.Value:
+    if op.type == "Reshape" and inputs[0] is not None and shape_of(inputs[0]) != shape:
+        return b.reshape(inputs[0], shape)
+    if op.type == "Reshape":
+        return b.Identity(inputs[0])
+    attributes = dict(op.node.attributes) | ({"N": shape[-1]} if op.attribute("N") else {})
+    like = [(op.outputs[0].dtype, shape)]
+    (made,) = b.node(op.type, inputs, attributes, domain=op.node.domain, like=like)
+    b.nodes[-1].metadata_props.update(op.node.metadata_props)
+    return made
