@@ -20,6 +20,7 @@ from graphshard.passes.set_mode import SetMode
 from graphshard.passes.shard_at_rest import ShardAtRest
 from graphshard.passes.simplify import Simplify
 from graphshard.passes.training_job import TrainingJob
+from graphshard.passes.unpack import Unpack
 from graphshard.rewriting import Progress
 from graphshard.sharding import ShardingSpec
 from graphshard.training.stage import Stage
@@ -28,6 +29,7 @@ from graphshard.training.stage import Stage
 _INSTEAD: dict[type[Pass], tuple[type[Pass], ...]] = {
     Simplify: (SetMode, Simplify),
     FoldSizes: (MixPrecision, AddLoss, Differentiate, FoldSizes),
+    Unpack: (),  # a trained weight must stay one tensor
     FindDimensions: (FindModelDimensions,),
     ChooseLayouts: (InheritWishes, ChooseLayouts, DeferReductions),
     ShardAtRest: (KeepOnRanks,),
