@@ -94,9 +94,9 @@ def _lower_until_it_runs(model, feed):
     try:
         run_stock(model, feed)
     except Exception:
-        model.ir_version = 10
+        model.ir_version = 13
         for entry in model.opset_import:
-            entry.version = min(entry.version, 21)
+            entry.version = min(entry.version, 25)
         onnx.checker.check_model(model)
         run_stock(model, feed)
 
