@@ -19,6 +19,8 @@ from tests.runtime.samples import (
     decoder_feed,
     save_decoder,
 )
+from tests.training.reference import assert_agrees, train_in_torch
+from tests.training.toys import Decoder
 
 pytestmark = [pytest.mark.full, pytest.mark.parametrize("transport", ["mpi", "torch"])]
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]
@@ -37,7 +39,7 @@ with graphshard.Session(sys.argv[1], hostfile=sys.argv[2], transport=sys.argv[3]
 
 
 class Hosts:
-    """Each sees the model's folder with only its own rank's weight files."""
+    """Each sees the model's folder with only its own rank's weight files, and its own TMPDIR."""
 
     def __init__(self, root, cleanup):
         self.root, self.model, self.hostfile = root, root / "model" / "out.onnx", root / "hosts"
@@ -59,6 +61,9 @@ class Hosts:
             self.pids.append(str(holder.pid))
             self.do(number, "mount", "--bind", own, self.model.parent)
             self.do(number, "mount", "-t", "sysfs", "sysfs", "/sys")  # MPI finds the wire there
+            scratch = root / f"scratch{number}"
+            scratch.mkdir()
+            self.do(number, "mount", "--bind", scratch, root / "scratch0")
             self.do(number, "hostname", f"host{number}")
         self.do(
             0, "ip", "link", "add", "wire", "type", "veth", "peer", "wire", "netns", self.pids[1]
@@ -75,6 +80,7 @@ class Hosts:
             "HYDRA_LAUNCHER": "ssh",
             "HYDRA_LAUNCHER_EXEC": str(ssh),
             "PYTHONPATH": str(ROOT),
+            "TMPDIR": str(root / "scratch0"),
             "UCX_TLS": "self,tcp",  # the hosts share memory, but are to use the wire
         }
 
@@ -118,6 +124,19 @@ def test_each_host_needs_only_its_own_weight_files(hosts, transport):
     with np.load(outputs) as found:
         check_decoder(found.values(), feed)
     assert all_end(hosts.processes())
+
+
+def test_training_follows_torch(hosts, transport):
+    module, batch = Decoder(), Decoder.data(3)
+    expected, _ = train_in_torch(module, 3 * [batch], loss="causal-lm", lr=0.01)
+    source, trained = module.export(hosts.root / "in.onnx"), hosts.root / "trained.onnx"
+    np.savez(hosts.root / "data.npz", **batch)
+    options = "--mesh tp=2 --loss causal-lm --lr 0.01 --batch-size 3 --steps 3 --transport"
+    files = [source, trained, "--data", hosts.root / "data.npz", "--hostfile", hosts.hostfile]
+    train = hosts.start(*GRAPHSHARD, "train", *files, *options.split(), transport)
+    said, _ = train.communicate(timeout=120)
+    assert train.returncode == 0, said
+    assert_agrees(trained, expected, batch)
 
 
 def test_launch(hosts, transport):

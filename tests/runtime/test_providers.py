@@ -20,6 +20,8 @@ from graphshard.runtime.signature import Signature
 from tests.format.handmade import parse, run_stock
 from tests.runtime.residents import Probe
 from tests.runtime.samples import ROOT
+from tests.training.reference import assert_agrees, curve, train_in_torch
+from tests.training.toys import Decoder
 
 HAS_CUDA = providers.Cuda.ort_name in onnxruntime.get_available_providers()
 # The sizes from NonZero are computed on the host, in the middle of the accelerator's work.
@@ -122,6 +124,28 @@ def test_host_arithmetic_within_a_segment_and_handles(provider, tmp_path):
     with graphshard.Session(path, provider=provider) as session:
         _, handle = session.run(None, feed, keep=["carried"])
         assert_close(session.run(None, feed | {"x": handle}), source, feed | {"x": handle.numpy()})
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("mesh", ["dp=2", "tp=2"])
+def test_training_follows_torch(provider, mesh, tmp_path):
+    module, batches = Decoder(), [Decoder.data(3, seed) for seed in range(4)]
+    options = {"loss": "causal-lm", "lr": 0.01}
+    expected, history = train_in_torch(module, batches, **options)
+    source, path = module.export(tmp_path / "in.onnx"), tmp_path / "out.onnx"
+    done = graphshard.train(source, path, data=batches, mesh=mesh, provider=provider, **options)
+    np.testing.assert_allclose(curve(done.history), history, rtol=1e-3)
+    assert_agrees(path, expected, batches[0])
+
+
+@pytest.mark.full
+def test_an_id_outside_a_split_table_is_refused(provider, tmp_path):
+    source, path = Decoder().export(tmp_path / "in.onnx"), tmp_path / "out.onnx"
+    graphshard.rewrite(source, path, mesh="tp=2", shard={"table": "tp,_"})
+    with graphshard.Session(path, provider=provider) as session:
+        with pytest.raises(InputError, match="out of range"):
+            session.run(None, {"ids": [[1, 23]]})
+        assert_close(session.run(None, {"ids": [[1, 22]]}), source, {"ids": [[1, 22]]})
 
 
 @pytest.mark.skipif(HAS_CUDA, reason="CUDA is installed")
