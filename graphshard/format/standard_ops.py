@@ -53,7 +53,12 @@ class StandardOps:
             self._op("Split", member.input[0], self._entry(member.input[1], place), axis=dim)
             for place, member in enumerate(self.members)
         ]
-        self._give_all(self._op("Concat", *pieces, axis=dim))
+        if self.dtype == TensorProto.INT64:
+            # onnxruntime follows the elements of a sliced shape wrongly, but not through Max.
+            pieces = [self._op("Max", self._op("Concat", *pieces, axis=dim))]
+        # Not an Identity: onnxruntime would drop it, and with it the result's known shape.
+        for member in self.members:
+            self._node("Concat", pieces, member.output, axis=dim)
 
     def _reduce_scatter(self) -> None:
         operands = [self._reduced(0), self.members[0].input[1]]
