@@ -106,6 +106,9 @@ class InsertReshards(Pass):
     def _describe_input(self, value: ir.Value) -> Boundary:
         if shardable_shape(value) is None:
             return Boundary(value.name or "")
+        if value in self.job.wishes.pinned and (forms := self._forms[value]):
+            pinned = self.job.spec(forms[0])
+            return Boundary(value.name or "", pinned, forms[0].name if pinned.splits else None)
         match list(self._read[value]):
             case [shard] if (
                 self.job.spec(shard).splits

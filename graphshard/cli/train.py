@@ -133,7 +133,7 @@ def _weights(training: Training) -> str:
         elements = sum(math.prod(weight.shape) for weight in weights)
         names = ", ".join(weight.name for weight in weights[:_LISTED_NAMES])
         more = f" and {len(weights) - _LISTED_NAMES} more" if len(weights) > _LISTED_NAMES else ""
-        lines.append(f"{title}: {elements:,} numbers in {names}{more}")
+        lines.append(f"{title}: {elements:,} number{'s' * (elements != 1)} in {names}{more}")
     return "\n".join(lines)
 
 

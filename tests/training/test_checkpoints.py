@@ -1,0 +1,214 @@
+"""Resuming: exactly, on another mesh, after a kill, and never from the wrong files."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import graphshard
+from graphshard import InputError, RunError
+from tests.runtime.samples import GRAPHSHARD, ROOT, all_end
+from tests.training.reference import curve, weights_of
+from tests.training.toys import Decoder, Mlp
+
+OPTIONS = {
+    "loss": "causal-lm",
+    "lr": 0.01,
+    "batch_size": 4,
+    "steps": 7,
+    "schedule": "linear",
+    "seed": 3,
+}
+
+
+class StopError(Exception):
+    pass
+
+
+def run(folder, source, **options):
+    files = {"data": Decoder.data(10), "checkpoint": folder / "saved", "log": folder / "log"}
+    return graphshard.train(source, folder / "out.onnx", **OPTIONS | files | options)
+
+
+def read_log(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def assert_same_weights(first, second):
+    np.testing.assert_equal(weights_of(first), weights_of(second))
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """A whole run, and in `cut` what it had written after step 5, with a checkpoint of step 4."""
+    folder = tmp_path_factory.mktemp("run")
+    cut = tmp_path_factory.mktemp("cut")
+
+    def copy(training):
+        if training.steps == 5:
+            shutil.copytree(folder, cut, dirs_exist_ok=True)
+
+    source = Decoder(dropout=0.1).export(folder / "in.onnx")
+    return run(folder, source, mesh="fsdp=2", checkpoint_every=2, watch=copy), cut
+
+
+@pytest.fixture
+def cut(unbroken, tmp_path):
+    return shutil.copytree(unbroken[1], tmp_path / "cut")
+
+
+def test_a_run_resumes_exactly(unbroken, cut):
+    done = run(cut, cut / "in.onnx", mesh="fsdp=2", resume=True)
+    assert [line["step"] for line in done.history] == [5, 6, 7]
+    assert [line["step"] for line in read_log(cut / "log")] == list(range(1, 8))
+    np.testing.assert_equal(curve(read_log(cut / "log")), curve(unbroken[0].history))
+    assert_same_weights(done.path, unbroken[0].path)
+    assert sorted(os.listdir(cut / "saved")) == ["step-00000004", "step-00000007"]
+
+
+@pytest.mark.parametrize("mesh", ["dp=1", pytest.param("dp=2,tp=2", marks=pytest.mark.full)])
+def test_a_run_resumes_on_another_mesh(unbroken, cut, mesh):
+    done = run(cut, cut / "in.onnx", mesh=mesh, resume=True, seed=0)
+    assert "the checkpoint's seed, 3" in done.warnings[-1]
+    np.testing.assert_allclose(curve(done.history), curve(unbroken[0].history[4:]), rtol=1e-5)
+    for name, expected in weights_of(unbroken[0].path).items():
+        np.testing.assert_allclose(weights_of(done.path)[name], expected, atol=1e-5)
+
+
+def test_each_rank_writes_its_share(cut):
+    files = [safetensors.numpy.load_file(p) for p in sorted(cut.glob("saved/*4/*.safetensors"))]
+    total = 3 * sum(weight.numel() for weight in Decoder().parameters())
+    sizes = [sum(array.size for array in file.values()) for file in files]
+    assert sum(sizes) == total
+    assert max(sizes) < 0.51 * total
+
+
+def edit(path, change):
+    path.write_bytes(change(path.read_bytes()))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("checkpoint.json", lambda b: b[:50], "checkpoint.json is damaged"),
+        ("checkpoint.json", lambda b: b"[]", "checkpoint.json is damaged"),
+        ("checkpoint.json", lambda b: b.replace(b'"step": 4', b'"step": 3'), "checksum is wrong"),
+        ("checkpoint.json", lambda b: b.replace(b'"version": 1', b'"version": 2'), "version 2"),
+        (
+            "rank-1.safetensors",
+            lambda b: b[:-1] + bytes([b[-1] ^ 1]),
+            "rank-1.* damaged .*checksum",
+        ),
+        pytest.param("rank-0.safetensors", lambda b: b[:-9], "is damaged", marks=pytest.mark.full),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused(cut, name, change, message):
+    edit(cut / "saved/step-00000004" / name, change)
+    log = (cut / "log").read_bytes()
+    with pytest.raises(InputError, match=message):
+        run(cut, cut / "in.onnx", mesh="dp=1", resume=True)
+    assert (cut / "log").read_bytes() == log
+    assert not (cut / "out.onnx").exists()
+
+
+def test_the_wrong_checkpoint_is_refused(unbroken, cut):
+    for source, options, message in [
+        (unbroken[0].path, {"resume": True}, "another model's"),
+        (cut / "in.onnx", {"resume": True, "optimizer": "sgd"}, "needs --optimizer adamw"),
+        (cut / "in.onnx", {"resume": True, "freeze": "up"}, "whether they train 'up'"),
+        (cut / "in.onnx", {}, "has a checkpoint of step 4: add --resume"),
+        (cut / "in.onnx", {"resume": True, "checkpoint": cut / "typo"}, "typo does not exist"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            run(cut, source, **options)
+
+
+@pytest.mark.full
+def test_a_stream_and_the_loss_scale_resume_too(tmp_path):
+    def stop(training):
+        if training.steps == 5:
+            raise StopError
+
+    source, batches = Mlp().export(tmp_path / "in.onnx"), [Mlp.data(1, seed) for seed in range(4)]
+    options = {"data": batches, "epochs": 3, "amp": True, "lr": 0.01}
+    expected = graphshard.train(source, tmp_path / "whole.onnx", **options)
+    assert any(line["skipped"] for line in expected.history[:5])
+    options |= {"checkpoint": tmp_path / "saved", "checkpoint_every": 5}
+    with pytest.raises(StopError):
+        graphshard.train(source, tmp_path / "out.onnx", watch=stop, **options)
+    done = graphshard.train(source, tmp_path / "out.onnx", resume=True, **options)
+    np.testing.assert_equal(curve(done.history), curve(expected.history[5:]))
+    assert_same_weights(done.path, expected.path)
+
+
+def test_a_loss_that_is_not_finite_ends_the_run_and_keeps_the_checkpoint(tmp_path):
+    data = Mlp.data(32)
+    data["x"][25] = np.nan
+    options = {
+        "data": data,
+        "shuffle": False,
+        "checkpoint": tmp_path / "saved",
+        "checkpoint_every": 1,
+    }
+    with pytest.raises(RunError, match="not finite at step 4"):
+        graphshard.train(Mlp().export(tmp_path / "in.onnx"), tmp_path / "out.onnx", **options)
+    assert not (tmp_path / "out.onnx").exists()
+    last = safetensors.numpy.load_file(tmp_path / "saved/step-00000003/rank-0.safetensors")
+    assert all(np.isfinite(array).all() for array in last.values())
+
+
+def descendants(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for path in lists for child in path.read_text().split()]
+    return [*children, *(each for child in children for each in descendants(child))]
+
+
+def wait_for(condition, job):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert job.poll() is None and time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("moment", ["step", "checkpoint"])
+def test_a_killed_rank_ends_the_job_and_resume_catches_up(moment, tmp_path):
+    source = Decoder(dropout=0.1).export(tmp_path / "in.onnx")
+    np.savez(tmp_path / "data.npz", **Decoder.data(30))
+    options = {"data": tmp_path / "data.npz", "mesh": "fsdp=2", "loss": "causal-lm", "steps": 150}
+    expected = graphshard.train(source, tmp_path / "whole.onnx", **options)
+    saved, scratch = tmp_path / "saved", tmp_path / "saved/.partial"
+    options |= {"checkpoint": saved, "checkpoint_every": 2 if moment == "checkpoint" else 20}
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
+    command = [*GRAPHSHARD, "train", source, tmp_path / "out.onnx", *flags]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as job:
+        try:
+            wait_for(lambda: any(saved.glob("step-*")), job)
+            processes = descendants(job.pid)
+            victim = [pid for pid in processes if not descendants(pid)][-1]
+            while moment == "checkpoint":
+                wait_for(scratch.exists, job)
+                os.kill(victim, signal.SIGSTOP)
+                time.sleep(0.5)
+                if scratch.exists():  # the checkpoint waits for the stopped rank
+                    break
+                os.kill(victim, signal.SIGCONT)
+            os.kill(victim, signal.SIGKILL)
+            _, errors = job.communicate(timeout=10)
+        finally:
+            job.kill()
+    assert job.returncode == 1
+    assert "killed by SIGKILL" in errors and "Traceback" not in errors
+    assert all_end(processes)
+    assert not (tmp_path / "out.onnx").exists()
+    assert moment == "step" or scratch.exists()
+    done = graphshard.train(source, tmp_path / "out.onnx", resume=True, **options)
+    assert 0 < len(done.history) < 150
+    assert_same_weights(done.path, expected.path)
