@@ -6,11 +6,13 @@
 Micro-batches are then added up first, and reduced once. `choose_layouts` weighs one run alone.
 """
 
+from collections.abc import Container
+
 import onnx_ir as ir
 
 from graphshard.graph.facts import is_floating
 from graphshard.passes.training_job import TrainingPass
-from graphshard.rules.site import Port, Site
+from graphshard.rules.site import Port, Site, Slot
 
 
 class DeferReductions(TrainingPass):
@@ -26,13 +28,16 @@ class DeferReductions(TrainingPass):
             if last and _linear_operands(site):
                 tail[site.node] = site
         for site in reversed(tail.values()):
-            self._defer(site)
+            self._defer(site, tail)
 
-    def _defer(self, site: Site) -> None:
+    def _defer(self, site: Site, tail: Container[ir.Node]) -> None:
         job, operands = self.job, _linear_operands(site)
         specs = [job.spec(port.value) for port in operands]
         if any(spec.reduction != "sum" for spec in specs):
             return
+        # What another use has reduced anyway is not reduced a second time.
+        others = (Slot(*use) for p in operands for use in p.value.uses() if use.node not in tail)
+        specs += [job.needs[slot] for slot in others if slot in job.needs]
         axes = frozenset.intersection(*(spec.partial for spec in specs)) - job.layouts[site].axes
         for port in operands:
             assert port.slot is not None

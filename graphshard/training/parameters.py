@@ -16,7 +16,7 @@ from graphshard.plan.names import Names
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
-_QUANTIZED_OP = re.compile(r"Quantize|Integer|NBits|Bnb4|^Q[A-Z]")
+_QUANTIZED_OP = re.compile(r"[Qq]uantize|Integer|NBits|Bnb4|^Q[A-Z]")
 _MASKED = -1e4
 STATISTIC = "running statistic"
 

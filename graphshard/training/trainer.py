@@ -170,10 +170,15 @@ class Trainer:
             self._check_open()
             if is_writer():
                 self._check_output(Path(path))
+        if is_writer():
+            try:
                 write_trained(self._task, Path(path), engine.changing, engine.fetch)
-            else:
-                for name in engine.changing:
-                    engine.fetch(name)
+            except InputError:  # such as a full disk, of which the other ranks know nothing
+                with checking(self._transport):
+                    raise
+        else:
+            for name in engine.changing:
+                engine.fetch(name)
         engine.wait()
 
     def checkpoint(self, folder: PathLike) -> None:

@@ -70,7 +70,10 @@ def test_a_run_resumes_exactly(unbroken, cut):
     assert [line["step"] for line in read_log(cut / "log")] == list(range(1, 8))
     np.testing.assert_equal(curve(read_log(cut / "log")), curve(unbroken[0].history))
     assert_same_weights(done.path, unbroken[0].path)
-    assert sorted(os.listdir(cut / "saved")) == ["step-00000004", "step-00000007"]
+    assert sorted(path.name for path in (cut / "saved").iterdir()) == [
+        "step-00000004",
+        "step-00000007",
+    ]
 
 
 @pytest.mark.parametrize("mesh", ["dp=1", pytest.param("dp=2,tp=2", marks=pytest.mark.full)])

@@ -1,8 +1,8 @@
 """`graphshard train`, and all that it refuses before the first step."""
 
 import json
-import os
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -53,10 +53,10 @@ def test_the_command(cli, folder):
 
 
 def refused(cli, flags="", data="data.npz"):
-    before = set(os.listdir())
+    before = set(Path().iterdir())
     done = cli(*TRAIN, "--data", data, *shlex.split(flags))
     assert done.status == 2
-    assert set(os.listdir()) == before
+    assert set(Path().iterdir()) == before
     return done.err
 
 

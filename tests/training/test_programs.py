@@ -95,7 +95,7 @@ def test_each_zero_stage_splits_one_thing_more(decoder, zero, in_the_program, in
 def test_no_gathered_weight_waits_for_the_backward_pass(decoder, amp):
     stage = compiled(decoder, "fsdp=2", amp=amp).compiled.stage
     nodes = list(onnx.load_from_string(stage.model.tobytes()).graph.node)
-    turn = next(at for at, node in enumerate(nodes) if node.op_type == "SoftmaxCrossEntropyLoss")
+    turn = next(at for at, node in enumerate(nodes) if node.name.startswith("loss/"))
     whole = set()
     for node in nodes[:turn]:
         rearranges = node.op_type in ("Cast", "Transpose", "Reshape") and node.input[0] in whole

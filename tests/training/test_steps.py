@@ -137,7 +137,10 @@ def test_train_with_epochs_a_short_last_batch_and_a_schedule(schedule, decay, tm
     assert_agrees(done.path, expected, data, 1e-4)
     graphs = [onnx.load(path, load_external_data=False).graph for path in (source, done.path)]
     for part in "node", "input", "output":
-        assert getattr(graphs[0], part) == getattr(graphs[1], part)
+        before, after = (
+            [str(each).replace('domain: ""\n', "") for each in getattr(g, part)] for g in graphs
+        )
+        assert before == after
 
 
 class OwnLoss(Toy):
