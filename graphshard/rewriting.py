@@ -1,10 +1,9 @@
 """`rewrite`: from a model and a plan to a sharded model."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -15,6 +14,7 @@ from graphshard.format.save import save_sharded
 from graphshard.format.weights import weight_files
 from graphshard.graph.load import load_model
 from graphshard.graph.program import Program
+from graphshard.graph.stored import shard_reader
 from graphshard.input_sizes import Inputs, input_lengths
 from graphshard.passes.job import Job, Pass
 from graphshard.passes.pipeline import PASSES, snapshot, stored_weights
@@ -170,22 +170,4 @@ def _save(job: Job, path: Path, progress: Progress) -> Manifest:
         done += count
         progress("write weights", done, total)
 
-    return save_sharded(path, proto, manifest, _ShardReader(job.program.graph), on_written)
-
-
-class _ShardReader:
-    """Holds one weight at a time, for all of its shards."""
-
-    def __init__(self, graph: ir.Graph) -> None:
-        self._graph = graph
-        self._name, self._array = "", np.empty(0)
-
-    def __call__(self, weight: Weight, rank: int) -> Iterator[bytes | memoryview]:
-        if weight.name != self._name:
-            tensor = self._graph.initializers[weight.name].const_value
-            assert tensor is not None
-            self._name, self._array = weight.name, tensor.numpy()
-        shard = np.ascontiguousarray(weight.spec.shard(self._array, rank))
-        dtype = ir.DataType(weight.dtype)
-        packed = dtype.bitwidth < 8
-        yield ir.Tensor(shard, dtype).tobytes() if packed else shard.reshape(-1).view(np.uint8).data
+    return save_sharded(path, proto, manifest, shard_reader(job.program.graph), on_written)

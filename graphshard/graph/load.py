@@ -1,7 +1,6 @@
 """Reading the user's model. External weights stay on disk until their bytes are asked for."""
 
 import os
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.format.files import LFS_POINTER, PathLike, read_model
 from graphshard.graph.facts import subgraphs
+from graphshard.graph.stored import FileTensor
 
 MAX_NESTING = 24  # protobuf itself reads about 30 levels of subgraphs
 SMALL_BYTES = 1024  # a smaller constant is held in memory and in the graph
@@ -66,10 +66,10 @@ def _attach_external_data(path: Path, model: ir.Model) -> set[Path]:
         file, offset = files[location], tensor.offset or 0
         if offset < 0 or offset + tensor.nbytes > file.stat().st_size:
             raise InputError(f"the data file {file} is cut short: it ends before {tensor.name!r}")
-        read = partial(_map, file, offset, tensor)
+        stored = FileTensor(file.absolute(), offset, tensor)
         if tensor.nbytes < SMALL_BYTES:
-            return ir.tensor(np.array(read().numpy()), tensor.dtype, tensor.name)
-        return ir.LazyTensor(read, tensor.dtype, tensor.shape, name=tensor.name)
+            return ir.tensor(np.array(stored.numpy()), tensor.dtype, tensor.name)
+        return stored
 
     for graph in model.graphs():
         for value in graph.initializers.values():
@@ -100,16 +100,3 @@ def _data_file(model: Path, location: str) -> Path:
     if start == LFS_POINTER:
         raise InputError(f"{file} is a Git LFS pointer, not the weights: run `git lfs pull`")
     return file
-
-
-def _map(file: Path, offset: int, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
-    """The mapping ends with the last reference to the result, so memory does not pile up."""
-    data = (
-        np.memmap(file, np.uint8, "r", offset, tensor.nbytes)
-        if tensor.size
-        else np.empty(0, np.uint8)
-    )
-    if tensor.dtype.bitwidth < 8:
-        return ir.PackedTensor(data, tensor.dtype, shape=tensor.shape, name=tensor.name)
-    array = data.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
-    return ir.Tensor(array, tensor.dtype, name=tensor.name)

@@ -1,15 +1,14 @@
 """Cutting a packed projection where it starts: in its weights."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import shape_of
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import Program
+from graphshard.graph.stored import SlicedTensor
 from graphshard.sharding.size import Shape, product
 
 PART_OF = "part of"  # on a piece of a packed value, the name of that value
@@ -51,17 +50,8 @@ class Cutter:
 
     def _slice(self, weight: ir.Value, dim: int, start: int, stop: int) -> ir.Value:
         if (key := (weight, dim, start, stop)) not in self._slices:
-            whole = weight.const_value
-            assert whole is not None
-            shape = [
-                stop - start if at == dim else size for at, size in enumerate(whole.shape.numpy())
-            ]
-
-            def read() -> ir.Tensor[Any]:
-                part = whole.numpy()[(*[slice(None)] * dim, slice(start, stop))]
-                return ir.Tensor(np.ascontiguousarray(part), whole.dtype)
-
-            tensor = ir.LazyTensor(read, whole.dtype, ir.Shape(shape))
+            assert weight.const_value is not None
+            tensor = SlicedTensor(weight.const_value, dim, start, stop)
             self._slices[key] = self._program.initializer(f"{weight.name}/{start}:{stop}", tensor)
             self._slices[key].meta[PART_OF] = weight.name
         return self._slices[key]

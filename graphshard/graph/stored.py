@@ -1,0 +1,138 @@
+"""Weights that stay on disk, and reading any weight's shard in pieces of bounded size.
+
+Mapped pages count as resident, so each piece has a mapping of its own, which ends with it.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from graphshard.errors import InputError
+from graphshard.format.manifest import Weight
+from graphshard.format.save import ShardReader
+
+PIECE_ELEMENTS = 1 << 22
+
+Array = NDArray[Any]
+# Gives a tensor's elements from a start to a stop, in row-major order.
+Run = Callable[[int, int], Array]
+
+
+class FileTensor(ir.LazyTensor):
+    """A tensor whose bytes lie at `offset` in `file`."""
+
+    def __init__(self, file: Path, offset: int, like: ir.TensorProtocol) -> None:
+        super().__init__(self._whole, like.dtype, ir.Shape(like.shape.numpy()), name=like.name)
+        self._file, self._offset = file, offset
+
+    def run(self, start: int, stop: int) -> Array:
+        if self.dtype.bitwidth >= 8:
+            width = self.dtype.bitwidth // 8
+            return self._map(start * width, stop * width).view(self.dtype.numpy())
+        per_byte = 8 // self.dtype.bitwidth
+        first, skipped = divmod(start, per_byte)
+        data = self._map(first, -(-stop // per_byte))
+        packed = ir.PackedTensor(data, self.dtype, shape=[data.size * per_byte])
+        return packed.numpy()[skipped : skipped + stop - start]
+
+    def _whole(self) -> ir.TensorProtocol:
+        return ir.Tensor(self.run(0, self.size).reshape(self.shape.numpy()), self.dtype)
+
+    def _map(self, start: int, stop: int) -> Array:
+        if start == stop:
+            return np.empty(0, np.uint8)
+        try:
+            return np.memmap(self._file, np.uint8, "r", self._offset + start, stop - start)
+        except OSError as error:
+            raise InputError(f"cannot read {self._file}: {error.strerror}") from None
+        except ValueError:
+            raise InputError(f"the data file {self._file} was cut short while in use") from None
+
+
+class SlicedTensor(ir.LazyTensor):
+    """The elements from `start` to `stop` of one dimension of another tensor."""
+
+    def __init__(self, whole: ir.TensorProtocol, dim: int, start: int, stop: int) -> None:
+        shape = whole.shape.numpy()
+        own = ir.Shape([*shape[:dim], stop - start, *shape[dim + 1 :]])
+        super().__init__(self._sliced, whole.dtype, own)
+        inner = math.prod(shape[dim + 1 :])
+        self.source = whole
+        self._view = math.prod(shape[:dim]), shape[dim] * inner
+        self._columns = range(start * inner, stop * inner)
+
+    def run(self, read_source: Run, start: int, stop: int) -> Array:
+        parts = [np.empty(0, self.dtype.numpy())]
+        while start < stop:  # the rest of a row, whole rows, and the start of a row
+            row, column = divmod(start, len(self._columns))
+            columns = self._columns[column : column + stop - start]
+            rows = 1 if column else (stop - start) // len(columns)
+            box = slice(row, row + rows), slice(columns.start, columns.stop)
+            parts += (piece.flatten() for piece in _boxed(read_source, self._view, box))
+            start += rows * len(columns)
+        return np.concatenate(parts)
+
+    def _sliced(self) -> ir.TensorProtocol:
+        return ir.Tensor(_runs_of(self)(0, self.size).reshape(self.shape.numpy()), self.dtype)
+
+
+def _runs_of(tensor: ir.TensorProtocol) -> Run:
+    """A reader for `tensor`. It holds the elements only if they are not in a file."""
+    if isinstance(tensor, FileTensor):
+        return tensor.run
+    if isinstance(tensor, SlicedTensor):
+        return partial(tensor.run, _runs_of(tensor.source))
+    flat = tensor.numpy().reshape(-1)
+    return lambda start, stop: flat[start:stop]
+
+
+def shard_reader(graph: ir.Graph) -> ShardReader:
+    """Gives the bytes of the shards of the initializers of `graph`, as ONNX stores them."""
+
+    @lru_cache(1)  # the shards of one weight are asked for together
+    def runs(name: str) -> Run:
+        tensor = graph.initializers[name].const_value
+        assert tensor is not None
+        return _runs_of(tensor)
+
+    def read(weight: Weight, rank: int) -> Iterator[bytes | memoryview]:
+        view, box = weight.spec.window(rank)
+        boxed = _boxed(runs(weight.name), (1, *view), (slice(0, 1), *box))
+        pieces, dtype = (piece.ravel() for piece in boxed), ir.DataType(weight.dtype)
+        if dtype.bitwidth < 8:
+            return _packed(pieces, dtype)
+        return (piece.view(np.uint8).data for piece in pieces)
+
+    return read
+
+
+def _boxed(
+    read: Run, view: tuple[int, ...], box: tuple[slice, ...], base: int = 0
+) -> Iterator[Array]:
+    """The elements in `box`, in order, of a tensor of shape `view` that starts at `base`."""
+    if any(run.start == run.stop for run in box):
+        return
+    rows, length = range(box[0].start, box[0].stop), math.prod(view[1:])
+    if length > PIECE_ELEMENTS:
+        for row in rows:
+            yield from _boxed(read, view[1:], box[1:], base + row * length)
+        return
+    for start in rows[:: PIECE_ELEMENTS // length]:
+        stop = min(start + PIECE_ELEMENTS // length, rows.stop)
+        yield read(base + start * length, base + stop * length).reshape(-1, *view[1:])[:, *box[1:]]
+
+
+def _packed(pieces: Iterable[Array], dtype: ir.DataType) -> Iterator[bytes]:
+    """A piece may end inside a byte, which the next one then fills."""
+    rest = np.empty(0, dtype.numpy())
+    for piece in pieces:
+        joined = np.concatenate([rest, piece])
+        ready, rest = np.split(joined, [joined.size - joined.size % (8 // dtype.bitwidth)])
+        yield ir.Tensor(ready, dtype).tobytes()
+    yield ir.Tensor(rest, dtype).tobytes()
