@@ -8,6 +8,7 @@ from graphshard import InputError, Mesh
 from graphshard.runtime.options import Options
 from graphshard.runtime.ranks import open_ranks
 from tests.runtime.residents import Probe
+from tests.runtime.samples import TRANSPORTS
 
 MESH = Mesh("a=2,b=2")
 AXES = [["a"], ["b"], ["a", "b"], ["b", "a"]]
@@ -18,7 +19,7 @@ FOLDS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimu
 random = np.random.default_rng(0)
 
 
-@pytest.fixture(scope="module", params=["mpi", "torch"])
+@pytest.fixture(scope="module", params=TRANSPORTS)
 def ranks(request):
     options = Options.checked(transport=request.param, threads=1, timeout=60)
     ranks = open_ranks(Probe, mesh=MESH, options=options)

@@ -86,10 +86,10 @@ def test_sessions_join_and_all_ranks_raise_the_same_errors(launcher, folder):
 @pytest.mark.parametrize(
     ("launcher", "scene", "message"),
     [
-        ("launch", "exits-3", "error: rank 1 exited with status 3"),
+        full("launch", "exits-3", "error: rank 1 exited with status 3"),
         full("launch", "raises", "[1] ValueError: a bug of the script's"),
         full("launch-torch", "stalls", "by which ranks start `run` has waited 2 s"),
-        ("mpiexec", "exits-0", "rank 1 has exited while the others go on"),
+        full("mpiexec", "exits-0", "rank 1 has exited while the others go on"),
         full("hydra", "exits-3", "rank 1 has exited while the others go on"),
         full("hydra", "raises", "ValueError: a bug of the script's"),
         full("hydra", "stalls", "by which ranks start `run` has waited 2 s"),
@@ -102,7 +102,8 @@ def test_a_rank_that_leaves_hangs_no_other(launcher, scene, message, folder):
     assert done.stderr.count(message) == 1, done.stderr
 
 
-@pytest.mark.parametrize("transport", ["mpi", full("torch")])
+@pytest.mark.full
+@pytest.mark.parametrize("transport", ["mpi", "torch"])
 def test_the_run_command_joins_and_tells_an_error_once(folder, transport):
     def run_on(ids):
         np.savez(folder / "in.npz", **decoder_feed(ids))
@@ -183,7 +184,7 @@ sys.exit(7)
     assert all_end(pids)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGTERM, full(signal.SIGINT), full(signal.SIGKILL)])
 def test_launch_passes_signals_on(tmp_path, ending):
     text = """
 signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"poked\\n"))

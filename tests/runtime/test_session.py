@@ -176,6 +176,7 @@ def test_large_outputs_come_straight_from_their_shards(tmp_path):
             np.testing.assert_array_equal(z, -x.transpose(1, 0, 2))
 
 
+@pytest.mark.full
 def test_a_dead_rank_raises_and_the_next_run_starts_anew(path):
     feed = decoder_feed([1, 2])
     with Session(path, threads=1) as session:
@@ -197,6 +198,7 @@ def rank_processes(session):
     ]
 
 
+@pytest.mark.full
 def test_a_missing_weight_file_is_named(path, tmp_path):
     folder = shutil.copytree(path.parent, tmp_path / "copy")
     next(folder.glob("*.x-1.safetensors")).unlink()
