@@ -162,6 +162,7 @@ def _variant(source, feed, name, split, symbolic):
     # Unequal parts, so that an op which takes a part for the whole cannot be right by luck.
     whole = arrays.pop(name)
     part = np.random.default_rng(0).integers(1, 5, whole.shape).astype(whole.dtype)
+    part = np.where(whole < 0, -part, part)  # no overflow at the lowest integer
     arrays["parts"] = parts = np.stack([whole - part, part])
     (value,) = (value for value in graph.input if value.name == name)
     value.CopyFrom(

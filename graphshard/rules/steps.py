@@ -53,6 +53,16 @@ class _Cut:
 
 
 def localize_step(b: Builder, x: ir.Value, step: Step, carries: str) -> ir.Value:
+    assert x.dtype is not None
+    if x.dtype.bitwidth >= (16 if x.dtype.is_floating_point() else 8):
+        return _move(b, x, step, carries)
+    # No kernel slices or joins the narrowest types, and float32 holds each of their values.
+    moved = _move(b, b.cast(x, ir.DataType.FLOAT), step, carries)
+    keeps_infinity = {"saturate": 0} if x.dtype.name.startswith("FLOAT8") else {}
+    return b.Cast(moved, to=x.dtype, **keeps_infinity)
+
+
+def _move(b: Builder, x: ir.Value, step: Step, carries: str) -> ir.Value:
     group = Group(b, step.source.mesh, step.axes, carries)
     me, shape = group.me, step.target.local_shape(group.me)
     if step.op == "AllReduce":

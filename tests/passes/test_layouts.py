@@ -1,6 +1,7 @@
 """The collectives that plans lead to, and each rank's share."""
 
 import numpy as np
+import onnx
 import pytest
 
 from graphshard import InputError
@@ -146,3 +147,12 @@ def test_tp_leaves_alone_what_is_joined_to_something_of_another_length():
     text = """g (float[2,8] a, float[8,6] v, float[8,4] w, float[10,8] down) => (float[2,8] out) {
         p = MatMul (a, v) q = MatMul (a, w) both = Concat <axis = 1> (p, q) out = MatMul (both, down) }"""
     assert check(text, "tp=2", weights="v w down").collectives == ["AllGather"]
+
+
+@pytest.mark.parametrize("narrow", ["FLOAT8E4M3FN", "FLOAT8E5M2", "INT4", "UINT4"])
+def test_the_narrowest_types_cross_a_reshard(narrow):
+    text = f"""g (float[5,3] a) => (float[5,3] out) {{
+        size = Abs (a) small = Cast <to = {onnx.TensorProto.DataType.Value(narrow)}> (size)
+        same = Transpose (small) back = Transpose (same) out = Cast <to = 1> (back) }}"""
+    sharded = check(text, "x=2", "a=x,_", "small=_,x", "size=x,_", opset=21)
+    assert "AllToAll" in sharded.collectives
