@@ -62,7 +62,7 @@ def verify(
     Without `inputs`, it makes seeded ones of the sizes in `dims`. With `expected` outputs, it does
     not run `source`.
     """
-    with checking(options.get("transport")):
+    with checking(options.get("transport"), options.get("provider")):
         if inputs is None and expected is not None:
             raise InputError("--expected needs the --inputs that those outputs came from")
         if inputs is not None and dims:
