@@ -63,8 +63,7 @@ def choose_transport(transport: str | None, provider: str | None) -> str:
     transport = _choice("--transport", transport or usual, TRANSPORTS)
     if transport == "torch" and not find_spec("torch"):
         raise InputError(
-            "the torch transport needs torch: run `pip install 'graphshard[torch]'`, "
-            "or use --transport mpi"
+            "the torch transport needs torch: run `pip install torch`, or use --transport mpi"
         )
     return transport
 
