@@ -119,8 +119,8 @@ def _dimension_names(graph: ir.Graph) -> dict[str, list[str]]:
     }
 
 
-def run_passes_before(job: Job, stop: type[Pass]) -> None:
-    for make in PASSES[: PASSES.index(stop)]:
+def run_passes_before(job: Job, stop: type[Pass], start: type[Pass] = PASSES[0]) -> None:
+    for make in PASSES[PASSES.index(start) : PASSES.index(stop)]:
         make(job)(job.program.model)
 
 

@@ -15,9 +15,11 @@ import onnx_ir as ir
 from graphshard.graph.op import Op
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
+_NO_SCOPE = "_empty_nn_module_stack_from_metadata_hook"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _MAX_DEPTH = 64  # of modules; anything deeper counts as part of the module at this depth
 _PATH = re.compile(r"\w+(\.\w+)+")
+_QUANTIZING = {"DynamicQuantizeLinear", "QuantizeLinear"}
 _LOOKUPS = {"Gather", "GatherBlockQuantized"}
 _MATMULS = {"MatMul", "MatMulInteger", "QLinearMatMul", "FusedMatMul", "Gemm"}
 # The ops that a layer becomes, and which input is its weight.
@@ -74,9 +76,11 @@ def _quoted(text: str) -> list[str]:
 def _scopes(node: ir.Node) -> list[str] | None:
     """The modules that a node lies in, outermost first, if it tells."""
     if _SCOPES in node.metadata_props:
-        return _quoted(node.metadata_props[_SCOPES])[:-1][:_MAX_DEPTH]
-    if not node.name or not node.name.startswith("/"):
-        return None
+        scopes = _quoted(node.metadata_props[_SCOPES])
+        return None if _NO_SCOPE in scopes else scopes[:-1][:_MAX_DEPTH]
+    # A quantizer names these after the value that they read, which has left its module.
+    if not node.name or not node.name.startswith("/") or node.op_type in _QUANTIZING:
+        return [] if node.op_type == "Identity" else None
     paths, path, last = [], "", ""
     for part in node.name.split("/")[1:-1][:_MAX_DEPTH]:
         # A member of a Sequential repeats its container: /layer1/layer1.0/conv1.

@@ -87,8 +87,10 @@ def read_plan(
             return Plan(Mesh(tables["mesh"]), tuple(entries), cp_attention)
         except InputError as error:
             raise InputError(f"{file}: {error}") from None
-    if entries or file is not None:
-        raise InputError("the plan has no mesh: give --mesh, or a [mesh] table in the plan file")
+    if file is not None:
+        raise InputError(f"the plan {file} has no mesh: add a [mesh] table, or give --mesh")
+    if entries:
+        raise InputError("the plan has no mesh: give --mesh, as in --mesh tp=2")
     return None
 
 
@@ -131,7 +133,8 @@ def _read_file(path: Path) -> dict[str, dict[str, Any]]:
     except UnicodeDecodeError:
         raise InputError(f"the plan {path} is not UTF-8 text: save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"the plan {path} is not valid TOML: {error}") from None
+        hint = "; it has no-break spaces, so type them again" * ("\N{NO-BREAK SPACE}" in text)
+        raise InputError(f"the plan {path} is not valid TOML: {error}{hint}") from None
     tables = {}
     for key, table in document.items():
         if key.lower() not in _TABLES or not isinstance(table, dict) or key.lower() in tables:

@@ -1,5 +1,6 @@
 """`inspect`: what can be sharded in a model, and under which names."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
@@ -11,8 +12,10 @@ from graphshard.format.files import PathLike
 from graphshard.graph.facts import shape_of
 from graphshard.graph.op import op_name
 from graphshard.graph.packed import PART_OF
+from graphshard.graph.publish import is_large
 from graphshard.graph.torch_names import Parameter, TorchNames, owner
 from graphshard.passes.annotate import Annotate
+from graphshard.passes.infer_sizes import InferSizes
 from graphshard.plan.dimensions import Dimension
 from graphshard.plan.strategies import seed_strategies
 from graphshard.plan.structure import Structure, weight_bytes
@@ -82,28 +85,19 @@ class Inspection:
 def inspect(source: PathLike, *, rules: PathLike | None = None) -> Inspection:
     """The dimensions, the weights and the ops without a rule of the model at `source`."""
     job, _ = load_job(source, mesh=dict.fromkeys(_AXES, 2), rules=rules)
-    run_passes_before(job, Annotate)
     graph = job.program.graph
-    structure, torch = Structure(graph, job.sites, job.dimensions), TorchNames.of(graph)
-    paths: defaultdict[str, dict[str, Parameter]] = defaultdict(dict)
-    for path, parameters in torch.parameters.items():
-        for parameter in parameters:
-            paths[parameter.weight][path] = parameter
-    weights = {
-        value: _weight(value, paths[name])
-        for value in graph.initializers.values()
-        if (name := value.meta.get(PART_OF, value.name)) in job.original_names
-        and (paths[name] or len(shape_of(value) or ()) > 1 or weight_bytes(value) >= 1024)
-    }
-    order = {module: at for at, module in enumerate(torch.modules)}
+    run_passes_before(job, InferSizes)
+    weights = _weights(graph)  # as the file has them: later passes cut packed ones
+    run_passes_before(job, Annotate, start=InferSizes)
+    structure = Structure(graph, job.sites, job.dimensions)
     missing = Counter((op_name(site.node), site.reason) for site in job.sites if site.reason)
     return Inspection(
         [_tensor(value) for value in graph.inputs if value.name in job.original_names],
         [_tensor(value) for value in graph.outputs],
         job.weight_bytes,
         _dimensions(structure, weights),
-        sorted(weights.values(), key=lambda weight: order.get(weight.module or "", -1)),
-        list(torch.modules),
+        list(weights.values()),
+        list(TorchNames.of(graph).modules),
         [MissingRule(op, count, reason) for (op, reason), count in missing.most_common()],
     )
 
@@ -118,27 +112,50 @@ def _tensor(value: ir.Value) -> TensorInfo:
     return TensorInfo(value.name or "", dtype, None if shape is None else list(map(_plain, shape)))
 
 
+def _weights(graph: ir.Graph) -> dict[str, WeightInfo]:
+    """By name, in the order of their first use, and without small nameless constants."""
+    paths: defaultdict[str | None, dict[str, Parameter]] = defaultdict(dict)
+    for path, parameters in TorchNames.of(graph).parameters.items():
+        for parameter in parameters:
+            paths[parameter.weight][path] = parameter
+    used = (v for node in graph.all_nodes() for v in node.inputs if v and v.is_initializer())
+    return {
+        value.name or "": _weight(value, paths[value.name])
+        for value in dict.fromkeys(used)
+        if paths[value.name] or len(shape_of(value) or ()) > 1 or is_large(value)
+    }
+
+
 def _weight(value: ir.Value, paths: Mapping[str, Parameter]) -> WeightInfo:
     tensor, first = _tensor(value), next(iter(paths), None)
     shape = tensor.shape or []
+    # A weight in quantized blocks has a dimension more than torch's had.
+    dims = paths[first].dims if first and len(paths[first].dims) == len(shape) else None
     return WeightInfo(
-        value.meta.get(PART_OF, tensor.name),
+        tensor.name,
         tensor.dtype,
         shape,
         weight_bytes(value),
         list(paths),
         first and owner(first),
-        [shape[dim] for dim in paths[first].dims] if first else shape,
+        shape if dims is None else [shape[dim] for dim in dims],
     )
 
 
-def _dimensions(
-    structure: Structure, weights: Mapping[ir.Value, WeightInfo]
-) -> list[DimensionInfo]:
-    """Those that a strategy splits, and all others that the inputs or the weights have."""
+def _dimensions(structure: Structure, weights: Mapping[str, WeightInfo]) -> list[DimensionInfo]:
+    """Those that a strategy splits, the inputs' others, and those that an entry can split."""
+    graph, dimensions = structure.graph, structure.dimensions
     axes = {factor: axis for axis in reversed(_AXES) for factor in _split_by(structure, axis)}
-    shown = *structure.graph.inputs, *weights
-    held = (f for value in shown for factors in structure.dimensions.of(value) for f in factors)
+
+    def info(value: ir.Value) -> WeightInfo | None:
+        return weights.get(value.meta.get(PART_OF, value.name))
+
+    held = (
+        factor
+        for value in (*graph.inputs, *filter(info, graph.initializers.values()))
+        for factor in itertools.chain(*dimensions.of(value))
+        if value.is_graph_input() or not factor.whole
+    )
     of_heads = set(heads(structure, 2))
     groups: defaultdict[tuple[str, Size, str | None], list[Dimension]] = defaultdict(list)
     for factor in dict.fromkeys([*axes, *held]):
@@ -147,7 +164,8 @@ def _dimensions(
 
     def example(factor: Dimension) -> str:
         value = min(factor.holders, key=lambda v: (not v.is_graph_input(), -weight_bytes(v)))
-        return [*(weights[value].paths if value in weights else ()), value.name or ""][0]
+        weight = info(value)
+        return [*weight.paths, weight.name][0] if weight else value.name or ""
 
     found = [
         DimensionInfo(

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -33,6 +34,7 @@ def assert_rewrites_alike(model, path, mesh, entries):
         ("tp=4,one=1", ["h.0.mlp.down=replicate"]),
         ("a=2,b=3", ["*.up.weight=b+a,_", "embed=a,b,_"]),
         ("depth=2,row=2,col=2", []),
+        ("fsdp=2,cp=2", ["h.0.mlp.down=replicate"]),
     ],
 )
 def test_the_annotated_model_rewrites_as_the_plan_does(tmp_path, mesh, entries):
@@ -79,6 +81,28 @@ def test_external_data_is_copied_beside_the_output(tmp_path):
     (tmp_path / "in.data").unlink()
     assert sorted(file.name for file in path.parent.iterdir()) == ["a.onnx", "a.onnx.data"]
     assert_same(run_stock(path, feed), expected)
+
+
+@pytest.mark.full
+def test_more_than_2_gb_are_streamed(tmp_path):
+    model, _ = make_model(PRODUCT.replace("4", "k"), "w", sizes={"k": 4})
+    weight, rows = model.graph.initializer[0], 70_000_000
+    onnx.external_data_helper.set_external_data(weight, "in.data")
+    weight.ClearField("raw_data")
+    weight.dims[0] = rows
+    (tmp_path / "in.onnx").write_bytes(model.SerializeToString())
+    with (tmp_path / "in.data").open("wb") as file:
+        file.seek(rows * 8 * 4 - 4)
+        file.write(b"last")
+    tracemalloc.start()
+    graphshard.annotate(tmp_path / "in.onnx", tmp_path / "out.onnx", mesh="tp=2")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    with (copy := tmp_path / "out.onnx.data").open("rb") as file:
+        file.seek(rows * 8 * 4 - 4)
+        end = file.read()
+    copy.unlink()
+    assert (end, peak < 200e6) == (b"last", True)
 
 
 def test_a_strategys_annotation_counts_once_it_is_edited(tmp_path):

@@ -131,6 +131,14 @@ def test_members_of_a_sequential_in_a_legacy_export():
     assert list(TorchNames.of(graph).modules) == ["body", "body.1", "body.1.0", "body.1.0.act"]
 
 
+def test_a_quantizers_node_is_outside_the_module_that_it_is_named_after():
+    made = ir.node("Relu", [], name="/a/Relu", outputs=[ir.Value(name="y")])
+    quantized = ir.node("DynamicQuantizeLinear", made.outputs, name="/a/Relu_output_0_Quantize")
+    used = ir.node("MatMulInteger", quantized.outputs, name="/b/MatMul_quant")
+    graph = ir.Graph([], used.outputs, nodes=[made, quantized, used])
+    assert TorchNames.of(graph).modules["a"].results == ["y"]
+
+
 def test_near_names_come_quickly_among_many():
     everything = [f"model.layers.{n}.mlp.proj_{k}.weight" for n in range(300) for k in range(100)]
     names, start = Names(ir.Graph([], [], nodes=[]), everything), time.process_time()

@@ -39,6 +39,7 @@ def test_flags_replace_the_files_own(tmp_path):
         (b"", "has no mesh"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (b"[mesh]\nx = = 2", "not valid TOML.*line 2"),
+        ("[mesh]\nx =\N{NO-BREAK SPACE}2".encode(), "no-break spaces"),
         (b"[mesh]\nx = 0", "plan.toml: mesh axis 'x' has size 0"),
         (b"[mesh]\nx = 2\n[shards]", r"has 'shards', but takes one each of \[mesh\], \[shard\]"),
         (b"[mesh]\nx = 2\n[shard]\na = 2", "spec of 'a' must be a string"),

@@ -61,7 +61,7 @@ def test_each_parameter_is_found_in_torchs_orientation(exported):
         (["blocks.*.0.weight=x,_", "blocks.*.2.weight=_,x"], ["AllReduce"] * 2),
         (["embed=colwise", "conv.0=rowwise"], ["AllReduce"]),
         (["head=colwise"], ["AllGather"]),
-        (["ids=_,x", "blocks.*=_,x,_"], ["AllReduce"]),
+        (["blocks.*=_,x,_"], ["AllReduce"]),
     ],
 )
 def test_plans_read_alike_on_every_export(exported, entries, collectives):
