@@ -90,7 +90,12 @@ def _attention(op: Op) -> Rule:
     def with_own_heads(local: Local) -> Sequence[ir.Value]:
         if not local.axes("head"):
             return local.same()
-        return local.same(num_heads=own_heads(local), qkv_hidden_sizes=None)
+        weight = local.input(1)
+        if local.size("head", {axis: size - 1 for axis, size in local.mesh.items()}) == 0:
+            # An empty weight fails as the model loads, even where the kernel never runs.
+            spare = (own_heads(local) - local.size("head")) * 3 * width
+            weight = local.b.Pad(weight, [0, 0, 0, spare])
+        return local.same(local.input(), weight, num_heads=own_heads(local), qkv_hidden_sizes=None)
 
     return Rule(
         [

@@ -54,7 +54,7 @@ def test_one_kv_head_splits_its_group(ranks):
     assert (sharded.collectives, sharded.fallbacks) == (["AllReduce"], [])
 
 
-@pytest.mark.parametrize("mesh", ["dp=4", "dp=2,tp=2"])
+@pytest.mark.parametrize("mesh", ["dp=4", "dp=2,tp=3"])
 def test_grouped_attention_on_an_empty_batch(mesh):
     sharded = check_grouped(grouped(4, 2), mesh)
     assert not sharded.fallbacks
@@ -84,7 +84,7 @@ SIZES = {"batch": 3, "seq": 5, "keys": 4}
 
 
 @pytest.mark.parametrize("mask", MASKS)
-@pytest.mark.parametrize("mesh", ["tp=2", "dp=4", "tp=4"])
+@pytest.mark.parametrize("mesh", ["tp=2", "dp=4", "dp=2,tp=4"])
 def test_attention_with_its_projection_inside(mask, mesh):
     batch = 3 if "6" in mask else "batch"
     text = f"""g (float[{batch}, seq, 8] x, {mask}, float[8, 36] w, float[36] b, float[12, 8] out)
@@ -93,7 +93,7 @@ def test_attention_with_its_projection_inside(mask, mesh):
         y = MatMul(heads, out)
     }}"""
     sharded = check(text, mesh, weights="w b out", feed={"mask": MASKS[mask]}, sizes=SIZES)
-    assert sharded.collectives == ["AllGather" if mesh == "dp=4" else "AllReduce"]
+    assert sharded.collectives == ["AllReduce"] * ("tp" in mesh) + ["AllGather"] * ("dp" in mesh)
 
 
 @pytest.mark.parametrize("more", ['"", past', '"", "", bias'])

@@ -119,7 +119,7 @@ def test_lookup_in_quantized_blocks(entry, points):
     assert bool(sharded.fallbacks) == (entry == "table=_,x")
 
 
-@pytest.mark.parametrize("mesh", ["tp=2", "tp=4", "dp=4"])
+@pytest.mark.parametrize("mesh", ["tp=2", "dp=2,tp=4", "dp=4"])
 @pytest.mark.parametrize(
     ("attributes", "rows"),
     [
@@ -138,7 +138,7 @@ def test_mixture_of_experts(mesh, attributes, rows, ties):
         y = com.microsoft.MoE<{attributes}>(a, logits, up, b, down, c)
     }}"""
     sharded = check(text, mesh, "gate=replicate", weights="gate up b down c", sizes=SIZES)
-    assert sharded.collectives == ["AllGather" if mesh == "dp=4" else "AllReduce"]
+    assert sharded.collectives == ["AllReduce"] * ("tp" in mesh) + ["AllGather"] * ("dp" in mesh)
     assert mesh == "dp=4" or sharded.spec("down") == "[5:tp, 8, 4]"
 
 
