@@ -107,7 +107,8 @@ def sweep(path, announce=lambda text: None):
     op, case = path.name.split(".")[:2]
     feed = {tensor.name: numpy_helper.to_array(tensor) for tensor in source.graph.initializer}
     del source.graph.initializer[:]
-    for name, split, ranks in _splits(feed):
+    tensors = [value.name for value in source.graph.input if value.type.HasField("tensor_type")]
+    for name, split, ranks in _splits({name: feed[name] for name in tensors}):
         announce(f"{case} {name} {split} over {ranks}")
         model, arrays, entry = _variant(source, feed, name, split, symbolic=ranks == 2)
         fields = case, op if op != "Expanded" else None, _operand(source, name), split, ranks

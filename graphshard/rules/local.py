@@ -137,6 +137,8 @@ class Local:
         start, stop = wanted(self.me)
         if not self.axes(label):
             return self.b.Slice(x, [start], [stop], [dim])
+        if all(self._holds(label, length, at, wanted(at)) for at in self.group(label).members):
+            return x
         return self.group(label).all_to_all(
             x,
             split_dim=dim,
@@ -146,6 +148,10 @@ class Local:
             receive_count=lambda member: overlap(member, self.me)[1],
             total=stop - start,
         )
+
+    def _holds(self, label: Label, length: Size, at: Coordinates, span: tuple[Size, Size]) -> bool:
+        first, count = self.extent(label, length, at)
+        return span == (first, first + count)
 
     def unless_empty(
         self,

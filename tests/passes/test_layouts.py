@@ -156,3 +156,8 @@ def test_the_narrowest_types_cross_a_reshard(narrow):
         same = Transpose (small) back = Transpose (same) out = Cast <to = 1> (back) }}"""
     sharded = check(text, "x=2", "a=x,_", "small=_,x", "size=x,_", opset=21)
     assert "AllToAll" in sharded.collectives
+
+
+def test_a_window_that_every_rank_holds_already_is_not_exchanged():
+    text = "g (float[1,2,7] a, float[2,2,1] w) => (float[1,2,7] out) { out = Conv (a, w) }"
+    assert check(text, "x=2", "a=_,_,x", weights="w").collectives == ["AllGather"]
