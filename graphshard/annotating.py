@@ -17,6 +17,7 @@ from graphshard.format.files import (
     read_model,
 )
 from graphshard.passes.annotate import Annotate
+from graphshard.passes.assign_stages import AssignStages, named_stages
 from graphshard.plan.annotations import write_plan
 from graphshard.rewriting import load_job, run_passes_before
 from graphshard.sharding import Mesh
@@ -56,13 +57,16 @@ def annotate(
     check_output(output, *sources)
     run_passes_before(job, Annotate)
     (step := Annotate(job)).run()
+    AssignStages(job).run()
     specs = {
         value.name or "": spec
         for value, spec in job.wishes.specs.items()
         if value in step.asked or (spec.splits and value.name in job.original_names)
     }
     model = read_model(source)
-    write_plan(model, job.plan, specs, [value.name or "" for value in step.asked])
+    write_plan(
+        model, job.plan, specs, [value.name or "" for value in step.asked], named_stages(job)
+    )
     _save(model, Path(source).parent, output, sources)
     return Annotated(output, job.mesh, {name: str(s) for name, s in specs.items()}, job.warnings)
 

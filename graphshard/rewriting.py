@@ -147,7 +147,10 @@ def finish(job: Job) -> tuple[onnx.ModelProto, Manifest]:
         job.mesh,
         job.inputs,
         job.outputs,
-        [Weight(w.name or "", int(w.dtype or 0), job.spec(w)) for w in stored_weights(job)],
+        [
+            Weight(w.name or "", int(w.dtype or 0), job.spec(w), job.stages(w))
+            for w in stored_weights(job)
+        ],
         job.fallbacks,
         {
             name: (value.name or "", dim)
@@ -156,6 +159,7 @@ def finish(job: Job) -> tuple[onnx.ModelProto, Manifest]:
         },
         job.weight_bytes,
         job.flops,
+        job.batch,
     )
     return snapshot(job), manifest
 

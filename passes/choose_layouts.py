@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from graphshard.format import stages
 from graphshard.format.manifest import Fallback
 from graphshard.graph.facts import is_arithmetic, is_floating, subgraphs
 from graphshard.passes.job import Pass
@@ -164,7 +165,7 @@ class ChooseLayouts(Pass):
         specs = (*self.job.layouts.values(), *self.job.specs.values(), *self._arrives.values())
         used = {axis for spec in specs for axis in spec.axes}
         for axis, size in self.job.mesh.items():
-            if size > 1 and axis not in used:
+            if size > 1 and axis not in used and axis != stages.AXIS:
                 self.job.warnings.append(f"mesh axis {axis!r} splits nothing in this model")
 
 

@@ -10,6 +10,7 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from graphshard.format.manifest import Boundary, Fallback
+from graphshard.format.stages import Stages, stage_count
 from graphshard.graph.facts import element_bytes, values
 from graphshard.graph.program import Program, replace_value
 from graphshard.plan.dimensions import Dimensions
@@ -38,6 +39,8 @@ class Job:
     # From find_dimensions.
     sites: list[Site] = field(default_factory=list)
     dimensions: Dimensions = field(default_factory=lambda: Dimensions([]))
+    # From assign_stages: the symbol along which inputs may be cut into micro-batches.
+    batch: str | None = None
     # From choose_layouts: how each site's work is split, how each value is made or stored, and
     # how each use needs it. Sizes stay global here.
     layouts: dict[Site, ShardingSpec] = field(default_factory=dict)
@@ -49,6 +52,8 @@ class Job:
     outputs: list[Boundary] = field(default_factory=list)
     # From localize.
     flops: Size = 0
+    # From connect_stages.
+    weight_stages: dict[ir.Value, Stages] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.mesh = self.plan.mesh
@@ -57,6 +62,11 @@ class Job:
 
     def spec(self, value: ir.Value) -> ShardingSpec:
         return self.specs.get(value) or ShardingSpec(self.mesh, shardable_shape(value) or ())
+
+    def stages(self, weight: ir.Value) -> Stages:
+        """The pipeline stages that hold a weight, unless all do."""
+        stages = self.weight_stages.get(weight, ())
+        return stages if len(stages) < stage_count(self.mesh) else ()
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Put `new` in the place of `old`, spec and all."""

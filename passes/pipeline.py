@@ -7,8 +7,10 @@ from graphshard.format import ops
 from graphshard.graph.facts import values
 from graphshard.graph.publish import is_large, publish
 from graphshard.passes.annotate import Annotate
+from graphshard.passes.assign_stages import AssignStages
 from graphshard.passes.canonicalize import Canonicalize
 from graphshard.passes.choose_layouts import ChooseLayouts
+from graphshard.passes.connect_stages import ConnectStages
 from graphshard.passes.find_dimensions import FindDimensions
 from graphshard.passes.fold_sizes import FoldSizes
 from graphshard.passes.infer_sizes import InferSizes
@@ -34,6 +36,7 @@ PASSES: tuple[type[Pass], ...] = (
     Unpack,
     FindDimensions,
     Annotate,
+    AssignStages,
     Propagate,
     RouteAttention,
     ChooseLayouts,
@@ -44,6 +47,7 @@ PASSES: tuple[type[Pass], ...] = (
     Localize,
     Schedule,
     Place,
+    ConnectStages,
 )
 FACTORS = "graphshard.factors"
 NEEDS = "graphshard.needs"

@@ -33,7 +33,7 @@ class SeedRandom(Pass):
     def run(self) -> None:
         mesh = self.job.mesh
         me = own_coordinates(mesh)
-        for node in filter(_draws, self.graph.all_nodes()):
+        for node in filter(draws, self.graph.all_nodes()):
             splits = self.job.spec(node.outputs[0]).ordered_splits
             stream: Size = 0
             for split in splits:
@@ -45,13 +45,13 @@ class SeedRandom(Pass):
 def keep_dropout(b: Builder, op: Op) -> ir.Value | None:
     """onnxruntime removes an inner Dropout whose mask nothing reads, even in training mode."""
     read = any(mask.uses() or mask.is_graph_output() for mask in op.outputs[1:])
-    if read or not _draws(op.node):
+    if read or not draws(op.node):
         return None
     dropped, mask = b.node("Dropout", op.inputs, op.node.attributes, results=2)
     return b.where(mask, dropped, 0)
 
 
-def _draws(node: ir.Node) -> bool:
+def draws(node: ir.Node) -> bool:
     if op_name(node) == "Dropout" and (op := Op(node)).has(2):
         training = constant_of(op.input(2))
         return training is None or bool(training.any())

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from graphshard.errors import InputError
+from graphshard.format.stages import Stages
 from graphshard.sharding import Mesh, ShardingSpec, Split
 from graphshard.sharding.size import Size, parse
 
@@ -20,6 +21,7 @@ class Weight:
     name: str
     dtype: int
     spec: ShardingSpec
+    stages: Stages = ()  # the pipeline stages that hold it, unless all do
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Manifest:
     # The unsharded model's totals.
     weight_bytes: int = 0
     flops: Size = 0
+    # The symbol along which a pipeline may cut its inputs into micro-batches.
+    batch: str | None = None
     # The weight files are named "<stem>.<digest>.<share>.safetensors".
     stem: str = ""
     digest: str = ""
@@ -89,7 +93,8 @@ class Manifest:
         mesh = Mesh(document["mesh"])
 
         def fields(entry: dict[str, Any]) -> dict[str, Any]:
-            return entry | {"spec": entry["spec"] and spec_from_json(entry["spec"], mesh)}
+            stages = {"stages": tuple(entry["stages"])} if "stages" in entry else {}
+            return entry | stages | {"spec": entry["spec"] and spec_from_json(entry["spec"], mesh)}
 
         document |= {
             "mesh": mesh,

@@ -9,6 +9,7 @@ DOMAIN_VERSION = 1
 
 COLLECTIVES = frozenset({"AllReduce", "AllGather", "ReduceScatter", "AllToAll", "Permute"})
 SCATTER = "Scatter"
+SEND, RECV = "Send", "Recv"
 
 # Metadata of the model.
 MANIFEST = "graphshard"
@@ -21,11 +22,17 @@ CARRIES = "graphshard.carries"
 REQUIRES = "graphshard.requires"
 RANK_ATTRIBUTES = "graphshard.attributes"
 STREAM = "graphshard.stream"
+STAGES = "graphshard.stages"
+BACKWARD = "graphshard.backward"  # only in a pipeline's training program
 
 HOST = "cpu:0"
 PINNED = "pinned:0"
 DEVICE = "device:local"
 LOCATIONS = frozenset({HOST, PINNED, DEVICE})
+
+
+def is_op(node: onnx.NodeProto, op_type: str) -> bool:
+    return (node.domain, node.op_type) == (DOMAIN, op_type)
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

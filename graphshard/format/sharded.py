@@ -11,6 +11,7 @@ from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.format.files import PathLike, read_model
 from graphshard.format.manifest import Manifest
+from graphshard.format.stages import stage_count, stages_of
 from graphshard.format.weights import StoredShard, bits, weight_files
 
 
@@ -61,6 +62,9 @@ def _check_agreement(manifest: Manifest, graph: onnx.GraphProto) -> None:
     for weight in manifest.weights:
         if not (bits(weight.dtype) and all(isinstance(size, int) for size in weight.spec.shape)):
             raise ValueError(f"the weight {weight.name} has no fixed shape")
+    stages = {*(weight.stages for weight in manifest.weights), *map(stages_of, graph.node)}
+    if stray := set().union(*stages) - set(range(stage_count(manifest.mesh))):
+        raise ValueError(f"the mesh has no stage {min(stray)}")
 
 
 def _check_locations(graph: onnx.GraphProto) -> None:

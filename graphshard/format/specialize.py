@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from graphshard.format import ops
+from graphshard.format.stages import stage_graph, stage_of
 from graphshard.sharding import Mesh
 from graphshard.sharding.size import Size, parse, substitute
 from graphshard.sharding.spec import COORDINATE_PREFIX
@@ -16,11 +17,11 @@ from graphshard.sharding.spec import COORDINATE_PREFIX
 def specialize(graph: onnx.GraphProto, mesh: Mesh, rank: int, entropy: int = 0) -> onnx.GraphProto:
     """A copy of `graph` for `rank`: only collectives and weight inputs remain to be dealt with.
 
-    Coordinates become initializers, also within shapes and attributes, and Scatter becomes Slice.
+    Other stages' nodes and outputs are dropped. Coordinates become initializers, also within shapes
+    and attributes, and Scatter becomes Slice.
     `entropy` seeds the random ops that have no seed, and must be the same on all ranks.
     """
-    own = onnx.GraphProto()
-    own.CopyFrom(graph)
+    own = stage_graph(graph, stage_of(mesh, rank))
     coordinates = {COORDINATE_PREFIX + axis: at for axis, at in mesh.coordinates(rank).items()}
 
     @cache
@@ -47,7 +48,7 @@ def specialize(graph: onnx.GraphProto, mesh: Mesh, rank: int, entropy: int = 0) 
                     attribute.i = int(str(here(by_rank[attribute.name])))
             if stream := ops.metadata(node).get(ops.STREAM):
                 _seed(node, here(stream), entropy)
-            if (node.domain, node.op_type) == (ops.DOMAIN, ops.SCATTER):
+            if ops.is_op(node, ops.SCATTER):
                 along = _vector(
                     f"{node.output[0]}/dim", onnx.helper.get_node_attr_value(node, "dim")
                 )

@@ -2,6 +2,7 @@
 
 import json
 import math
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import onnx
 
 from graphshard.errors import InputError
 from graphshard.format.manifest import Manifest, Weight
+from graphshard.format.stages import AXIS, Stages, includes, on_stage, stage_of
 
 _TYPES = onnx.TensorProto
 SAFETENSORS_TYPES: dict[int, str] = {
@@ -26,6 +28,7 @@ _PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
 DIGEST_LENGTH = 12
 _LENGTH_BYTES = 8
 _ALIGNMENT = 64
+_LISTED_STAGES = 8
 
 
 def bits(dtype: int) -> int:
@@ -87,16 +90,26 @@ class WeightFile:
 def weight_files(manifest: Manifest, rank: int | None = None) -> list[WeightFile]:
     """The files that `rank` reads, or all of them."""
     mesh = manifest.mesh
-    by_axes: defaultdict[tuple[str, ...], list[Weight]] = defaultdict(list)
+    kinds: defaultdict[tuple[Stages, tuple[str, ...]], list[Weight]] = defaultdict(list)
     for weight in manifest.weights:
-        by_axes[tuple(axis for axis in mesh if axis in weight.spec.axes)].append(weight)
+        if rank is None or includes(weight.stages, stage_of(mesh, rank)):
+            axes = tuple(axis for axis in mesh if axis in weight.spec.axes)
+            kinds[weight.stages, axes].append(weight)
     files = []
-    for axes, weights in by_axes.items():
-        for reader in mesh.group(0, axes) if rank is None else [rank]:
+    for (stages, axes), weights in kinds.items():
+        first = on_stage(mesh, 0, min(stages, default=0))
+        for reader in mesh.group(first, axes) if rank is None else [rank]:
             coordinates = mesh.coordinates(reader)
-            share = ".".join(f"{axis}-{coordinates[axis]}" for axis in axes) or "all"
-            files.append(_lay_out(manifest, share, reader, weights))
+            parts = [*_stage_part(stages), *(f"{axis}-{coordinates[axis]}" for axis in axes)]
+            files.append(_lay_out(manifest, ".".join(parts) or "all", reader, weights))
     return files
+
+
+def _stage_part(stages: Stages) -> list[str]:
+    text = "+".join(map(str, stages))
+    if len(stages) > _LISTED_STAGES:  # the list would outgrow a file's name
+        text = f"{stages[0]}+{len(stages) - 1}more-{zlib.crc32(text.encode()):08x}"
+    return [f"{AXIS}-{text}"] if stages else []
 
 
 def _lay_out(manifest: Manifest, share: str, rank: int, weights: Sequence[Weight]) -> WeightFile:

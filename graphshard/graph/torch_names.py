@@ -46,6 +46,7 @@ class Module:
     # What leaves the module: its results, and values that it also uses itself, such as a cache.
     results: list[str] = field(default_factory=list)
     shared: list[str] = field(default_factory=list)
+    members: list[str] = field(default_factory=list)  # all that is made in it
 
 
 @dataclass
@@ -54,13 +55,15 @@ class TorchNames:
 
     parameters: dict[str, list[Parameter]]
     modules: dict[str, Module]
+    nodes: dict[str, list[str]]  # the results of each node
 
     @classmethod
     def of(cls, graph: ir.Graph) -> TorchNames:
         """The names in the graph as it was when they were first asked for."""
         if cls.__name__ not in graph.meta:
             scopes = _all_scopes(graph)
-            graph.meta[cls.__name__] = cls(_parameters(graph, scopes), _modules(scopes))
+            nodes = {n.name or "": [v.name for v in n.outputs if v.name] for n in scopes}
+            graph.meta[cls.__name__] = cls(_parameters(graph, scopes), _modules(scopes), nodes)
         names: TorchNames = graph.meta[cls.__name__]
         return names
 
@@ -163,6 +166,7 @@ def _modules(scopes: dict[ir.Node, list[str]]) -> dict[str, Module]:
             users = [scopes.get(n, []) for n in value.consumers() if n.op_type != "Shape"]
             for path in paths:
                 module, inside = modules[path], [path in user for user in users]
+                module.members.append(value.name or "")
                 if value.is_graph_output() or not all(inside):
                     (module.shared if any(inside) else module.results).append(value.name or "")
     return dict(modules)

@@ -13,8 +13,9 @@ import onnx_ir as ir
 
 from graphshard.errors import InputError
 from graphshard.format import ops
-from graphshard.plan.devices import cut_axes, cuts, derive_mesh, shard_holders
-from graphshard.plan.syntax import CP_ATTENTION, Annotation, Plan
+from graphshard.format.stages import AXIS
+from graphshard.plan.devices import cut_axes, cuts, derive_mesh, shard_holders, within_stage
+from graphshard.plan.syntax import CP_ATTENTION, Annotation, Plan, StageEntry
 from graphshard.sharding import Mesh, ShardingSpec
 from graphshard.sharding.mesh import MAX_RANKS
 from graphshard.sharding.size import Size, parse
@@ -27,26 +28,37 @@ IR_VERSION = 11  # the first with multi-device annotations
 
 
 def write_plan(
-    model: onnx.ModelProto, plan: Plan, specs: Mapping[str, ShardingSpec], pinned: Collection[str]
+    model: onnx.ModelProto,
+    plan: Plan,
+    specs: Mapping[str, ShardingSpec],
+    pinned: Collection[str],
+    stages: Mapping[str, int | None],
 ) -> None:
-    """Store `specs`, by value, in place of an earlier plan. Those not `pinned` are a strategy's."""
+    """Store `specs` and `stages`, by value, in place of an earlier plan.
+
+    The specs that are not `pinned` are a strategy's. None is every stage.
+    """
     _remove_plan(model)
     model.ir_version = max(model.ir_version, IR_VERSION)
     configuration = ir.ModelConfiguration(CONFIGURATION, plan.mesh.size)
     model.configuration.append(ir.serde.serialize_model_configuration(configuration))
     unique, written = _unique_names(model.graph), set()
+    staged = set()
     for node in ops.walk(model.graph.node):
         names = [
             n for n in dict.fromkeys((*node.input, *node.output)) if n in specs and n in unique
         ]
-        if names:
+        made = [name for name in node.output if stages.get(name) is not None and name in unique]
+        if names or made:
             own = tuple(_to_onnx(name, specs[name]) for name in names)
+            stage = stages[made[0]] if made else None
             node.device_configurations.append(
                 ir.serde.serialize_node_device_configuration(
-                    ir.NodeDeviceConfiguration(configuration, own)
+                    ir.NodeDeviceConfiguration(configuration, own, stage)
                 )
             )
             written.update(names)
+            staged.update(made)
     rest = {
         "version": VERSION,
         "mesh": str(plan.mesh),
@@ -54,6 +66,7 @@ def write_plan(
         "pinned": [name for name in pinned if name in written],
         # No node of the file has these: they lie inside functions, or are parts of packed weights.
         "others": {name: _axes_by_dim(specs[name]) for name in pinned if name not in written},
+        "stages": {name: stage for name, stage in stages.items() if name not in staged},
     }
     model.metadata_props.add(key=METADATA, value=json.dumps(rest))
 
@@ -131,28 +144,54 @@ def annotated_plan(model: ir.Model, warn: Callable[[str], None]) -> Plan | None:
         raise InputError(
             f"the model's annotations are for {devices} devices: give 1 to {MAX_RANKS}"
         )
+    ours = configuration.name == CONFIGURATION and METADATA in model.metadata_props
+    stages = _stages(model, configuration, renumber=not ours)
+    count = 1 if ours else max(1, len({entry.stage for entry in stages}))
+    if devices % count:
+        raise InputError(
+            f"the model's annotations have {count} pipeline stages, which do not share its "
+            f"{devices} devices evenly: give a plan instead"
+        )
     found = []
     for node, own in _node_configurations(model, configuration):
         for spec in own.sharding_specs:
             with _following(node, spec):
-                found.append((node, spec, cuts(spec, devices)))
-    if any(own.pipeline_stage is not None for _, own in _node_configurations(model, configuration)):
-        warn("the model's pipeline stages are not followed, only its shardings")
+                local = within_stage(spec) if count > 1 else spec
+                found.append((node, spec, cuts(local, devices // count)))
     pinned: Collection[str] | None = None
-    if configuration.name == CONFIGURATION and METADATA in model.metadata_props:
+    if ours:
         plan, pinned = _read_metadata(model.metadata_props[METADATA], devices)
+        mesh, plan = plan.mesh, replace(plan, stages=plan.stages + stages)
     else:
-        plan = Plan(derive_mesh((cut for *_, own in found for cut in own), devices))
+        mesh = derive_mesh((cut for *_, own in found for cut in own), devices // count)
+        inner = mesh if mesh.size > 1 else {}
+        plan = Plan(Mesh({AXIS: count, **inner}), stages=stages) if count > 1 else Plan(mesh)
     annotations, axes_of = list(plan.annotations), cache(cut_axes)
     for node, spec, own_cuts in found:
         with _following(node, spec):
             if spec.value is None or spec.value not in (*node.inputs, *node.outputs):
                 raise InputError("the node has no such input or output")
             name = spec.value.name or ""
-            dims = _factors(spec, (axes_of(cut, plan.mesh) for cut in own_cuts))
+            dims = _factors(spec, (axes_of(cut, mesh) for cut in own_cuts))
             user = None if spec.value in node.outputs else node
             annotations.append(Annotation(name, dims, pinned is None or name in pinned, user))
     return replace(plan, annotations=tuple(annotations))
+
+
+def _stages(
+    model: ir.Model, configuration: ir.ModelConfiguration, *, renumber: bool
+) -> tuple[StageEntry, ...]:
+    """ONNX does not say where the numbers of stages start, so only their order counts."""
+    given = {
+        value.name: own.pipeline_stage
+        for node, own in _node_configurations(model, configuration)
+        for value in node.outputs
+        if own.pipeline_stage is not None and value.name
+    }
+    numbers = {
+        stage: at if renumber else stage for at, stage in enumerate(sorted({*given.values()}))
+    }
+    return tuple(StageEntry(name, numbers[stage], from_model=True) for name, stage in given.items())
 
 
 def _choose_configuration(
@@ -225,7 +264,11 @@ def _read_metadata(text: str, devices: int) -> tuple[Plan, set[str]]:
             for name, axes in rest["others"].items()
         ]
         attention = CP_ATTENTION[CP_ATTENTION.index(rest["cp_attention"])]
-        return Plan(mesh, (), attention, tuple(others)), set(rest["pinned"])
+        stages = tuple(
+            StageEntry(name, None if stage is None else int(stage), from_model=True)
+            for name, stage in rest["stages"].items()
+        )
+        return Plan(mesh, (), attention, tuple(others), stages), set(rest["pinned"])
     except (InputError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         why = error if isinstance(error, InputError) else "it is damaged"
         raise InputError(

@@ -6,6 +6,7 @@ A *cut* is one factor's division into shards, given as the shard that each devic
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -45,6 +46,18 @@ def cuts(spec: ir.ShardingSpec, devices: int) -> list[Cut]:
         tuple(shard // stride % count for shard in shard_of)
         for stride, count in zip(strides, counts, strict=True)
     ]
+
+
+def within_stage(spec: ir.ShardingSpec) -> ir.ShardingSpec:
+    """`spec`, which names the devices of one pipeline stage, with those numbered from 0."""
+    groups = {entry.key: entry.value for entry in spec.index_to_device_group_map}
+    holders = [groups.get(key, (key,)) for key in spec.device]
+    numbers = {device: at for at, device in enumerate(sorted({*itertools.chain(*holders)}))}
+    entries = tuple(
+        ir.IndexToDeviceGroupMapEntry(-1 - at, tuple(numbers[device] for device in group))
+        for at, group in enumerate(holders)
+    )
+    return replace(spec, device=tuple(e.key for e in entries), index_to_device_group_map=entries)
 
 
 def derive_mesh(all_cuts: Iterable[Cut], devices: int) -> Mesh:

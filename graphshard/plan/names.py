@@ -35,7 +35,10 @@ class Match(NamedTuple):
 
 
 class Names:
-    def __init__(self, graph: ir.Graph, original_names: Collection[str]) -> None:
+    def __init__(
+        self, graph: ir.Graph, original_names: Collection[str], *, nodes: bool = False
+    ) -> None:
+        """With `nodes`, their names match too."""
         self.torch = TorchNames.of(graph)
         self._original = original_names
         self._values: defaultdict[str, list[ir.Value]] = defaultdict(list)
@@ -47,6 +50,7 @@ class Names:
             for module in _ancestors(path):
                 self._members[module].append(path)
         everything = *original_names, *self.torch.parameters, *self.torch.modules
+        everything += tuple(self.torch.nodes) if nodes else ()
         self._spellings: defaultdict[str, list[str]] = defaultdict(list)
         for name in filter(None, dict.fromkeys(everything)):
             self._spellings[_plain(name).lower()].append(name)

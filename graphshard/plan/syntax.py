@@ -1,5 +1,6 @@
 """A plan as users write it: `--mesh`, `--shard` and plan files."""
 
+import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from graphshard.sharding.spec import Factor
 MAX_PLAN_BYTES = 16 * 2**20
 MAX_NAME_LENGTH = 1024
 CP_ATTENTION = ("gather", "all-to-all", "ring")
-_TABLES = ("mesh", "shard")
+_TABLES = ("mesh", "shard", "stage")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,22 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class StageEntry:
+    """One NAME = STAGE. None is every stage."""
+
+    name: str
+    stage: int | None
+    # It is one of the model's own annotations, and `name` is exactly a value's.
+    from_model: bool = False
+
+    def __str__(self) -> str:
+        stage = '"all"' if self.stage is None else self.stage
+        if self.from_model:
+            return f"pipeline_stage {stage} on the node that makes {self.name!r}"
+        return f"[stage] {self.name!r} = {stage}"
+
+
+@dataclass(frozen=True)
 class Annotation:
     """How the model's own annotations split a value: the factors of each split dimension."""
 
@@ -57,6 +74,7 @@ class Plan:
     entries: tuple[Entry, ...] = ()
     cp_attention: str = "gather"
     annotations: tuple[Annotation, ...] = ()
+    stages: tuple[StageEntry, ...] = ()
     # Typical lengths, by input and dimension, for comparing costs. The result serves any.
     input_sizes: Mapping[tuple[str, int], int] = field(default_factory=dict)
 
@@ -80,11 +98,12 @@ def read_plan(
     replaced = {entry.name for entry in flags}
     entries = [e for e in _table_entries(file, tables.get("shard", {})) if e.name not in replaced]
     entries += flags
+    stages = tuple(_stage_entries(file, tables.get("stage", {})))
     if mesh is not None:
-        return Plan(Mesh(mesh), tuple(entries), cp_attention)
+        return Plan(Mesh(mesh), tuple(entries), cp_attention, stages=stages)
     if "mesh" in tables:
         try:
-            return Plan(Mesh(tables["mesh"]), tuple(entries), cp_attention)
+            return Plan(Mesh(tables["mesh"]), tuple(entries), cp_attention, stages=stages)
         except InputError as error:
             raise InputError(f"{file}: {error}") from None
     if file is not None:
@@ -105,20 +124,31 @@ def _flag_entries(shard: Mapping[str, str] | Iterable[str]) -> Iterator[Entry]:
         yield Entry(name, spec)
 
 
-def _table_entries(
+def _table_entries(file: PathLike | None, table: Mapping[str, Any]) -> Iterator[Entry]:
+    for name, spec in _flatten(file, table):
+        if not isinstance(spec, str):
+            raise InputError(f'{file}: the spec of {name!r} must be a string such as "dp,_"')
+        yield Entry(name, spec)
+
+
+def _stage_entries(file: PathLike | None, table: Mapping[str, Any]) -> Iterator[StageEntry]:
+    for name, stage in _flatten(file, table):
+        word = str(stage).strip().lower()
+        if word != "all" and not re.fullmatch(r"-?[0-9]{1,18}", word):
+            raise InputError(f'{file}: the stage of {name!r} is {stage!r}: give a number or "all"')
+        yield StageEntry(name, None if word == "all" else int(word))
+
+
+def _flatten(
     file: PathLike | None, table: Mapping[str, Any], prefix: str = ""
-) -> Iterator[Entry]:
+) -> Iterator[tuple[str, Any]]:
     if len(prefix) > MAX_NAME_LENGTH:
         raise InputError(f"{file}: a name is over the limit of {MAX_NAME_LENGTH:,} characters")
-    for key, spec in table.items():
-        if isinstance(spec, dict):  # TOML reads an unquoted fc.weight as a table
-            yield from _table_entries(file, spec, f"{prefix}{key}.")
-        elif isinstance(spec, str):
-            yield Entry(prefix + key, spec)
+    for key, item in table.items():
+        if isinstance(item, dict):  # TOML reads an unquoted fc.weight as a table
+            yield from _flatten(file, item, f"{prefix}{key}.")
         else:
-            raise InputError(
-                f'{file}: the spec of {prefix + key!r} must be a string such as "dp,_"'
-            )
+            yield prefix + key, item
 
 
 def _read_file(path: Path) -> dict[str, dict[str, Any]]:

@@ -60,7 +60,7 @@ class Costs:
         last_step = dict.fromkeys(inputs, 0)
         for step, node in enumerate(graph.node):
             read = (name for inner in ops.walk([node]) for name in inner.input if name in last_step)
-            last_step.update(dict.fromkeys([*read, *node.output], step))
+            last_step.update(dict.fromkeys([*read, *_made(node)], step))
         for value in graph.output:
             last_step.pop(value.name, None)
         freed = defaultdict(list)
@@ -70,13 +70,18 @@ class Costs:
         live = peak = self._total(inputs)
         for step, node in enumerate(graph.node):
             inner = [live + self.peak_bytes(body) for body in ops.subgraphs(node)]
-            live = live + self._total(node.output)
+            live = live + self._total(_made(node))
             peak = _largest([peak, live, *inner])
             live = live - self._total(freed[step])
         return peak
 
     def _total(self, names: Iterable[str]) -> ByRank:
         return sum(map(self.value_bytes, names), same(0))
+
+
+def _made(node: onnx.NodeProto) -> Iterable[str]:
+    """A Send's result is its operand's own memory."""
+    return () if ops.is_op(node, ops.SEND) else node.output
 
 
 def _largest(amounts: Iterable[ByRank]) -> ByRank:

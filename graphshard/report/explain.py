@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from graphshard.format.external import byte_count
 from graphshard.format.files import PathLike
 from graphshard.format.manifest import Fallback, Manifest, Weight
 from graphshard.format.sharded import ShardedModel
+from graphshard.format.stages import AXIS, includes, stage_count, stage_graph, stages_of
 from graphshard.format.weights import weight_files
 from graphshard.input_sizes import Inputs
 from graphshard.report.costs import Costs
@@ -41,9 +42,10 @@ class Collective:
     op: str
     axes: list[str]
     value: str
-    bytes: int  # of its operands on rank 0
+    bytes: int  # of its operands on the first rank that runs it
     source: str
     target: str
+    stages: list[int]  # the pipeline stages that run it
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,7 @@ def explain(
     given = given_sizes(sharded, dims, inputs)
     sizes = dict.fromkeys(manifest.symbols, DEFAULT_SIZE) | given
     costs = Costs(graph, manifest, RankSizes(mesh, sizes))
-    amounts = _weight_bytes(sharded, costs), costs.peak_bytes(graph), costs.flops(graph)
-    columns = [np.broadcast_to(amount, mesh.size).tolist() for amount in amounts]
+    columns = _amounts(sharded, costs).tolist()
     flops = costs.sizes(manifest.flops)[0]
     # The compiler has replaced some symbols by others that must equal them.
     sizes = {name: size for name, size in sizes.items() if name in costs.sizes.used}
@@ -95,8 +96,9 @@ def explain(
         ranks=list(map(RankShare, range(mesh.size), *columns, _files(manifest))),
         weights={weight.name: str(weight.spec) for weight in manifest.weights},
         collectives=[
-            _collective(node, costs)
-            for node in ops.walk(graph.node)
+            _collective(node, stages_of(outer), costs)
+            for outer in graph.node
+            for node in ops.walk([outer])
             if node.domain == ops.DOMAIN and node.op_type != ops.SCATTER
         ],
         fallbacks=manifest.fallbacks,
@@ -104,25 +106,39 @@ def explain(
     )
 
 
-def _weight_bytes(sharded: ShardedModel, costs: Costs) -> ByRank:
-    here = own_coordinates(sharded.manifest.mesh)
+def _amounts(sharded: ShardedModel, costs: Costs) -> ByRank:
+    """Three rows: each rank's weights, activations and flops."""
+    manifest, mesh = sharded.manifest, sharded.manifest.mesh
+    found = np.zeros((3, mesh.size), object)
+    for stage in range(stage_count(mesh)):
+        graph = stage_graph(sharded.proto.graph, stage)
+        weights = [weight for weight in manifest.weights if includes(weight.stages, stage)]
+        amounts = _weight_bytes(graph, weights, costs), costs.peak_bytes(graph), costs.flops(graph)
+        here = costs.sizes(own_coordinates(mesh).get(AXIS, 0)) == stage
+        for row, amount in zip(found, amounts, strict=True):
+            np.copyto(row, amount, where=here)
+    return found
+
+
+def _weight_bytes(graph: onnx.GraphProto, weights: list[Weight], costs: Costs) -> ByRank:
     shards = (
-        costs.tensor_bytes(w.dtype, w.spec.local_shape(here)) for w in sharded.manifest.weights
+        costs.tensor_bytes(w.dtype, w.spec.local_shape(own_coordinates(w.spec.mesh)))
+        for w in weights
     )
     # Small weights stay in the graph, beside the int64 constants of its size arithmetic.
-    small = (t for t in sharded.proto.graph.initializer if t.data_type not in _NO_WEIGHTS)
+    small = (t for t in graph.initializer if t.data_type not in _NO_WEIGHTS)
     return sum(shards, same(sum(map(byte_count, small))))
 
 
 def _files(manifest: Manifest) -> list[list[str]]:
     # One weight from each kind of file gives the same names, and spares laying out all the others.
-    samples: dict[frozenset[str], Weight] = {each.spec.axes: each for each in manifest.weights}
+    samples = {(each.spec.axes, each.stages): each for each in manifest.weights}
     sampled = replace(manifest, weights=list(samples.values()))
     ranks = range(manifest.mesh.size)
     return [[file.name for file in weight_files(sampled, rank)] for rank in ranks]
 
 
-def _collective(node: onnx.NodeProto, costs: Costs) -> Collective:
+def _collective(node: onnx.NodeProto, stages: Iterable[int], costs: Costs) -> Collective:
     def spec(name: str) -> str:
         return ops.metadata(costs.values.get(name, onnx.ValueInfoProto())).get(ops.SPEC, "whole")
 
@@ -133,6 +149,7 @@ def _collective(node: onnx.NodeProto, costs: Costs) -> Collective:
         bytes=sum(costs.value_bytes(name)[0] for name in node.input[: len(node.output)]),
         source=spec(node.input[0]),
         target=spec(node.output[0]),
+        stages=list(stages) or [0],
     )
 
 

@@ -83,7 +83,7 @@ def _collectives(report: Explanation) -> str:
         for group in sorted(groups, key=lambda group: -len(group) * group[0].bytes)
         for first in group[:1]
     ]
-    heading = ["collectives", "each on rank 0", "spec", "values"]
+    heading = ["collectives", "each on a rank", "spec", "values"]
     return as_table([heading, *rows]) if rows else "no collectives"
 
 

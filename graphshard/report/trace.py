@@ -3,7 +3,7 @@
 import ast
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from graphshard.format import ops
 from graphshard.format.files import read_model
 from graphshard.format.sharded import ShardedModel
-from graphshard.format.unroll import rank_prefixes, unroll_stored
+from graphshard.format.stages import includes, makers, stage_of
+from graphshard.format.unroll import output_ranks, rank_prefixes, unroll_stored
 from graphshard.input_sizes import Arrays
 from graphshard.report.compare import Comparison, Tolerance, compare, largest
 from graphshard.report.inputs import given_sizes
@@ -44,10 +45,10 @@ def first_difference(
     producers = {
         n: node for node in _feeding(model.graph, wrong) for n in node.output if n in computed
     }
-    prefixes = rank_prefixes(graph, mesh)
     expected = Stock.exposing(source, model, producers).run(inputs)
-    copies = [prefix + name for name in producers for prefix in prefixes]
-    actual = Stock.exposing(sharded.path, unroll_stored(sharded), copies).run(inputs)
+    copies = _copies(graph, mesh, producers)
+    exposed = [copy for by_rank in copies.values() for copy in by_rank.values()]
+    actual = Stock.exposing(sharded.path, unroll_stored(sharded), exposed).run(inputs)
 
     specs = {value.name: ops.metadata(value).get(ops.SPEC) for value in graph.value_info}
     sizes = given_sizes(sharded, None, inputs)
@@ -58,11 +59,26 @@ def first_difference(
         spec = read_spec(text, mesh, sizes) if text else ShardingSpec(mesh, whole.shape)
         if spec is None or spec.shape != whole.shape:
             continue  # its size depends on data
-        shards = [actual[prefix + name] for prefix in prefixes]
+        shards = {rank: actual[copy] for rank, copy in copies[name].items()}
         for result in _compare_ranks(shards, whole, spec, tolerance):
             if result.problem:
                 return replace(result, name=f"{name!r} (of {node.op_type}) {result.name}")
     return None
+
+
+def _copies(
+    graph: onnx.GraphProto, mesh: Mesh, names: Collection[str]
+) -> dict[str, dict[int, str]]:
+    """What the unrolled model calls each value, on each rank that makes it."""
+    prefixes, givers, stages = rank_prefixes(graph, mesh), output_ranks(graph, mesh), makers(graph)
+    return {
+        name: {
+            rank: name if givers.get(name) == rank else prefix + name
+            for rank, prefix in enumerate(prefixes)
+            if includes(stages.get(name, ()), stage_of(mesh, rank))
+        }
+        for name in names
+    }
 
 
 def _feeding(graph: onnx.GraphProto, outputs: Collection[str]) -> list[onnx.NodeProto]:
@@ -75,7 +91,7 @@ def _feeding(graph: onnx.GraphProto, outputs: Collection[str]) -> list[onnx.Node
 
 
 def _compare_ranks(
-    shards: Sequence[NDArray[Any]],
+    shards: Mapping[int, NDArray[Any]],
     whole: NDArray[Any],
     spec: ShardingSpec,
     tolerance: Tolerance,
@@ -83,7 +99,8 @@ def _compare_ranks(
     if whole.dtype.kind == "f":  # a shard is held to the scale of the whole
         tolerance = Tolerance(0, tolerance.atol + tolerance.rtol * largest(whole))
     for first, *others in spec.mesh.groups(sorted(spec.partial)):
-        shard = shards[first]
+        if (shard := shards.get(first)) is None:
+            continue
         if others:
             parts = [shard, *(shards[rank] for rank in others)]
             shard = np.asarray(_REDUCTIONS[spec.reduction](parts, axis=0), shard.dtype)

@@ -10,11 +10,13 @@ import onnx
 from graphshard.format import ops
 from graphshard.format.manifest import Boundary
 from graphshard.format.weights import StoredShard
+from graphshard.runtime.channel import routes
 from graphshard.runtime.collectives import axes_of
 from graphshard.runtime.program import Nodes, Program
 from graphshard.runtime.rank import Rank
 from graphshard.runtime.scope import Scope, reads, writes
 from graphshard.runtime.sizes import Shapes, Sizes
+from graphshard.runtime.transport import StalledError
 from graphshard.runtime.values import Value, shape_of
 
 _CACHED_PLANS = 32
@@ -33,15 +35,18 @@ class Executor:
         inputs: Sequence[Boundary] = (),
         outputs: Sequence[Boundary] = (),
     ) -> None:
-        """Takes over `graph`, as `specialize` gave it. `model` gives the opsets and functions.
+        """Takes over `graph`, as `specialize` gave it from that of `model`.
 
         The graph inputs that are `stored` in `folder` become constants. A run may give the shards
         of `inputs`, and ask for the shards and shapes of `outputs`, in place of the whole values.
         """
         self._rank = rank
+        # All ranks make a group together, so each needs to know of the other stages' too.
+        nodes = list(ops.walk(model.graph.node))
         self._axes = dict.fromkeys(
-            axes_of(node) for node in ops.walk(graph.node) if node.domain == ops.DOMAIN
+            axes_of(n) for n in nodes if n.op_type in ops.COLLECTIVES and n.domain == ops.DOMAIN
         )
+        self._routes = routes(model.graph)
         self._outputs = [info.name for info in graph.output]
         self._shards = frozenset(b.shard for b in inputs if b.shard and b.shard != b.name)
         exposed = {*self._outputs, *(name for b in outputs for name in (b.shard, b.shape) if name)}
@@ -55,6 +60,21 @@ class Executor:
         parts = _set_boundaries_apart(self._sizes.other_nodes, inputs, outputs, early)
         self.program = Program(scope, parts, exposed)
         self._plan = lru_cache(_CACHED_PLANS)(self.program.plan)
+
+    def connect(self) -> None:
+        """Make the groups that a run needs. Each run does so; all ranks must, together."""
+        for axes in self._axes:
+            self._rank.group(axes)
+        for route in self._routes:
+            self._rank.among(route)
+
+    def flush(self) -> None:
+        """Wait for what runs have sent to other stages. Until then, their feeds must not change."""
+        for route in self._routes:
+            try:
+                self._rank.among(route).flush()
+            except StalledError as error:
+                raise StalledError(f"a Send to stage {route[1]} {error}") from None
 
     def needs(self, given: Collection[str], wanted: Sequence[str]) -> frozenset[str]:
         """The values that a run reads when it is `given` these inputs and shards."""
@@ -71,8 +91,7 @@ class Executor:
         Nothing is written to a feed. A result may be a feed or a constant itself, not a copy.
         """
         wanted = tuple(self._outputs if wanted is None else wanted)
-        for axes in self._axes:  # all ranks make their groups together, here
-            self._rank.group(axes)
+        self.connect()
         values = {**self._defaults, **self.program.constants, **feeds}
         measured = {name: shape_of(values[name]) for name in self._sizes.measured if name in values}
         values |= self._sizes({**(shapes or {}), **measured})

@@ -12,10 +12,13 @@ from graphshard.errors import InputError
 from graphshard.format.manifest import Boundary
 from graphshard.format.sharded import ShardedModel
 from graphshard.format.specialize import specialize
+from graphshard.format.stages import AXIS, data_readers, makers, stage_count
+from graphshard.runtime.channel import broadcast, pack, unpack
 from graphshard.runtime.collectives import all_gather
 from graphshard.runtime.executor import Executor
 from graphshard.runtime.messages import Part
 from graphshard.runtime.rank import Rank
+from graphshard.runtime.streaming import Stream
 from graphshard.runtime.values import Value, capi, is_numeric, read_only, shape_of, to_host
 from graphshard.sharding import ShardingSpec
 from graphshard.sharding.size import evaluate, substitute, symbols
@@ -29,6 +32,8 @@ class Held(NamedTuple):
 
     value: Value
     spec: ShardingSpec | None = None
+    stage: int | None = None  # the only pipeline stage that has it
+    shape: tuple[int, ...] | None = None  # of the whole, once it is kept
 
 
 class Inference:
@@ -44,6 +49,11 @@ class Inference:
         graph = specialize(model.proto.graph, manifest.mesh, rank.number)
         self._types = {info.name: info.type for info in graph.input}
         self._kept: dict[int, Held] = {}
+        self._stream = Stream(manifest)
+        self._readers = data_readers(model.proto.graph)
+        # A pipeline's outputs stay on the stage that makes them, until they are asked for.
+        stages, pipelined = makers(model.proto.graph), stage_count(manifest.mesh) > 1
+        self._homes = {b.name: stages.get(b.name, [0])[0] for b in manifest.outputs if pipelined}
         self.executor = Executor(
             rank,
             model.proto,
@@ -68,27 +78,36 @@ class Inference:
         `sizes` has the values of the manifest's symbols.
         """
         self.drop(dropped)
+        self._connect()
         engine, bound = self._rank.engine, tuple(sizes.items())
+        streams = not (keep or handles) and self._stream.count(sizes) > 1
+        own = [name for name in names if self._has(self._homes.get(name))]
         sharded = {
             name: boundary
-            for name in names
+            for name in own
             if (boundary := self._outputs.get(name))
-            and (name in keep or self._goes_in_parts(boundary, sizes))
+            and (name in keep or (not streams and self._goes_in_parts(boundary, sizes)))
         }
-        wanted = [name for name in names if name not in sharded]
+        wanted = [name for name in own if name not in sharded]
         wanted += [name for b in sharded.values() for name in (b.shard, b.shape) if name]
 
         feeds = {n: read_only(engine.from_python(v, self._types[n])) for n, v in given.items()}
         kept = {name: self._kept[number] for name, number in handles.items()}
         feeds |= self._feed_kept(kept, bound, wanted)
-        shapes = {name: _whole_shape(spec) for name, (_, spec) in kept.items() if spec}
-        values = dict(zip(wanted, self.executor.run(feeds, wanted, shapes), strict=True))
+        shapes = {name: held.shape for name, held in kept.items() if held.shape is not None}
+        if streams:
+            results = self._stream.run(self.executor, feeds, wanted, sizes)
+        else:
+            results = self.executor.run(feeds, wanted, shapes)
+        self.executor.flush()
+        values = dict(zip(wanted, results, strict=True))
 
         def output(name: str) -> Held:
             if not (boundary := sharded.get(name)):
-                return Held(values[name])
+                return Held(values.get(name), None, self._homes.get(name))
             shape = tuple(to_host(values[str(boundary.shape)]).tolist())
-            return Held(values[str(boundary.shard)], _concrete(boundary.spec, bound, shape))
+            spec = _concrete(boundary.spec, bound, shape)
+            return Held(values[str(boundary.shard)], spec, self._homes.get(name))
 
         return [
             self._keep(keep[name], output(name)) if name in keep else self._give(name, output(name))
@@ -96,11 +115,21 @@ class Inference:
         ]
 
     def fetch(self, number: int) -> Any:
-        return _own(self._rank.engine.to_python(self._whole(self._kept[number])))
+        self._connect()
+        held = self._kept[number]
+        return self._from(held.stage, _own(self._rank.engine.to_python(self._whole(held))))
 
     def drop(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             self._kept.pop(number, None)
+
+    def _connect(self) -> None:
+        """Make the groups that a stage alone may come to need, while all ranks are together."""
+        for boundary in self._outputs.values() if self._homes else ():
+            self._rank.group(_axes(boundary.spec))
+        if self._homes:
+            self._rank.group([AXIS])
+        self.executor.connect()
 
     def _goes_in_parts(self, output: Boundary, sizes: Mapping[str, int]) -> bool:
         """Whether the caller is to collect the shards, which saves the ranks their gather."""
@@ -109,42 +138,62 @@ class Inference:
         return math.prod(evaluate(size, sizes, 1) for size in output.spec.shape) >= _LARGE_OUTPUT
 
     def _give(self, name: str, held: Held) -> Any:
-        value, spec = held
-        if spec is None:
-            return _own(self._rank.engine.to_python(value))
-        coordinates = spec.mesh.coordinates(self._rank.number)
-        if any(at for axis, at in coordinates.items() if axis not in spec.axes):
+        rank, value, spec = self._rank, held.value, held.spec
+        if spec is None and held.stage and rank.started and _is_large(value):
+            spec = ShardingSpec(rank.mesh, shape_of(value))
+        array = to_host(value) if spec else _own(rank.engine.to_python(value))
+        news = [_whole_shape(spec), array.dtype.name] if spec else [None, array]
+        shape, content = self._from(held.stage, news)
+        if shape is None:
+            return content
+        if spec is None:  # the caller takes rank 0's answer, so it must stand for the array
+            return Part(name, shape, (math.prod(shape),), (slice(0, 0),), np.empty(0, content))
+        coordinates = spec.mesh.coordinates(rank.number)
+        if any(at for axis, at in coordinates.items() if axis not in (*spec.axes, AXIS)):
             return None  # a replica sends it
-        return Part(name, _whole_shape(spec), *spec.window(self._rank.number), to_host(value))
+        return Part(name, shape, *spec.window(rank.number), array)
+
+    def _has(self, stage: int | None) -> bool:
+        return stage in (None, self._rank.stage)
+
+    def _from(self, stage: int | None, message: Any) -> Any:
+        """The message of the stage that has a value."""
+        return message if stage is None else broadcast(self._rank, stage, message)
 
     def _keep(self, number: int, held: Held) -> tuple[int, ...] | None:
         """Returns the whole shape, if the value is a tensor."""
-        value, spec = held
-        self._kept[number] = Held(read_only(_own(value)), spec)
-        if spec:
-            return _whole_shape(spec)
+        value, spec = held.value, held.spec
         is_tensor = is_numeric(value) or (isinstance(value, capi.OrtValue) and value.is_tensor())
-        return shape_of(value) if is_tensor else None
+        shape = _whole_shape(spec) if spec else shape_of(value) if is_tensor else None
+        shape = self._from(held.stage, shape)
+        shape = None if shape is None else tuple(shape)
+        self._kept[number] = Held(read_only(_own(value)), spec, held.stage, shape)
+        return shape
 
     def _feed_kept(
         self, kept: Mapping[str, Held], bound: Symbols, wanted: Sequence[str]
     ) -> dict[str, Value]:
         """Each value as its input's shard if it is just that, and whole if that is needed."""
         feeds, placed = {}, set()
-        for name, (value, spec) in kept.items():
+        for name, (value, spec, *_) in kept.items():
             boundary = self._inputs.get(name)
             if spec and boundary and spec == _concrete(boundary.spec, bound, spec.shape):
                 feeds[str(boundary.shard)] = value
                 placed.add(name)
         needs = self.executor.needs(feeds, wanted)
-        whole = (name for name in kept if name in needs or name not in placed)
-        return feeds | {name: self._whole(kept[name]) for name in whole}
+        for name, held in kept.items():
+            if held.stage is not None and not self._readers[name] <= {held.stage}:
+                message = self._from(held.stage, pack(self._rank, self._whole(held)))
+                feeds[name] = read_only(unpack(self._rank, message, self._types[name]))
+            elif self._has(held.stage) and (name in needs or name not in placed):
+                feeds[name] = self._whole(held)
+        return feeds
 
     def _whole(self, kept: Held) -> Value:
-        value, spec = kept
+        value, spec, *_ = kept
         if spec is None:
             return value
-        axes = [axis for axis in spec.mesh if axis in spec.axes]
+        axes = _axes(spec)
         members = spec.mesh.group(self._rank.number, axes)
         counts = [math.prod(map(int, map(str, spec.local_shape(member)))) for member in members]
         (flat,) = all_gather(self._rank.group(axes), to_host(value).ravel(), counts, dim=0)
@@ -178,6 +227,14 @@ def _concrete(spec: ShardingSpec, bound: Symbols, shape: tuple[int, ...]) -> Sha
         for s in spec.splits
     )
     return replace(spec, shape=shape, splits=splits)
+
+
+def _axes(spec: ShardingSpec | None) -> list[str]:
+    return [axis for axis in spec.mesh if axis in spec.axes] if spec else []
+
+
+def _is_large(value: Value) -> bool:
+    return is_numeric(value) and math.prod(shape_of(value)) >= _LARGE_OUTPUT
 
 
 def _whole_shape(spec: ShardingSpec) -> tuple[int, ...]:

@@ -2,15 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import ml_dtypes  # noqa: F401 (gives numpy the names of its types)
 import numpy as np
 
-from graphshard.runtime.link import Link
 from graphshard.runtime.values import Array
 
 _STAGED_BYTES = 1 << 18  # small enough to stay in the processor's cache
+
+
+class Source(Protocol):
+    """A `Link`, or a channel between stages."""
+
+    def receive(self) -> Any: ...
+
+    def read(self, length: int) -> bytearray: ...
+
+    def read_into(self, buffer: memoryview) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ def encode(message: object) -> tuple[Any, list[memoryview]]:
     return visit(message), buffers
 
 
-def receive(link: Link, wholes: dict[str, Array] | None = None) -> Any:
+def receive(link: Source, wholes: dict[str, Array] | None = None) -> Any:
     """The next message. Each Part is written into its array in `wholes`, which stands for it."""
 
     def visit(item: Any) -> Any:
@@ -75,7 +84,7 @@ def receive(link: Link, wholes: dict[str, Array] | None = None) -> Any:
     return visit(link.receive())
 
 
-def _fill(link: Link, place: Array) -> None:
+def _fill(link: Source, place: Array) -> None:
     if place.flags.c_contiguous:
         link.read_into(_memory(place))
     elif place.nbytes <= _STAGED_BYTES:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 import time
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +19,7 @@ _POLLS_BETWEEN_CHECKS = 64
 _EAGERNESS = 0.0002  # seconds of spinning after which a rank lets other processes have its core
 _PATIENCE = 0.05  # and after which a rank that is between two calls sleeps
 _NAP = 0.001
+_PUSH_INTERVAL = 0.0002
 
 
 class MpiTransport(Transport):
@@ -48,6 +51,9 @@ class MpiTransport(Transport):
     def reset(self) -> None:
         while self._everyone.comm.Iprobe():
             self._everyone.comm.Recv(bytearray())
+        for group in self._groups.values():
+            assert isinstance(group, MpiGroup)
+            group.abandon()
         # Freed communicators lend their ids to new ones, which would then get stray messages.
         super().reset()
         self._everyone = MpiGroup(self, self._control.Dup())
@@ -86,12 +92,47 @@ def _unlink_shared_memory() -> None:
             Path(name.decode()).unlink(missing_ok=True)
 
 
+class _Outbox:
+    """MPI moves a large message only while its sender calls MPI. So a thread keeps calling."""
+
+    def __init__(self) -> None:
+        self._requests = deque[tuple[MPI.Request, Tensor]]()
+        self._lock = threading.Lock()
+        self._pushing = False
+
+    def add(self, request: MPI.Request, buffer: Tensor) -> None:
+        with self._lock:
+            self._requests.append((request, buffer))
+            if self._pending() and not self._pushing and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+                self._pushing = True
+                threading.Thread(target=self._push, daemon=True).start()
+
+    def pop(self) -> tuple[MPI.Request, Tensor] | None:
+        with self._lock:
+            return self._requests.popleft() if self._requests else None
+
+    def _pending(self) -> bool:
+        with suppress(MPI.Exception):  # `flush` will meet it again
+            while self._requests and self._requests[0][0].Test():
+                self._requests.popleft()
+        return bool(self._requests)
+
+    def _push(self) -> None:
+        while True:
+            time.sleep(_PUSH_INTERVAL)
+            with self._lock:
+                if not self._pending():
+                    self._pushing = False
+                    return
+
+
 class MpiGroup(Group):
     def __init__(self, transport: MpiTransport, comm: MPI.Comm, *, control: bool = False) -> None:
         self.index, self.size = comm.rank, comm.size
         self.comm = comm
         self._transport = transport
         self._control = control
+        self._posted = _Outbox()
 
     def sum(self, source: Tensor, target: Tensor) -> None:
         self._finish(self.comm.Iallreduce(source, target), source, target)
@@ -103,6 +144,20 @@ class MpiGroup(Group):
         self, source: Tensor, sent: Sequence[int], target: Tensor, received: Sequence[int]
     ) -> None:
         self._finish(self.comm.Ialltoallv([source, sent], [target, received]), source, target)
+
+    def post(self, source: Tensor) -> None:
+        self._posted.add(self.comm.Ibcast(source, self.index), source)
+
+    def take(self, target: Tensor, sender: int) -> None:
+        self._finish(self.comm.Ibcast(target, sender), target)
+
+    def flush(self) -> None:
+        while posted := self._posted.pop():
+            self._finish(*posted)
+
+    def abandon(self) -> None:
+        """Stop pushing what was posted."""
+        self._transport._unfinished.extend(iter(self._posted.pop, None))
 
     def _finish(self, request: MPI.Request, *buffers: Tensor) -> None:
         try:

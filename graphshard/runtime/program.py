@@ -11,6 +11,7 @@ import onnx
 
 from graphshard.errors import InputError
 from graphshard.format import ops
+from graphshard.runtime.channel import Recv, Send
 from graphshard.runtime.collectives import Collective
 from graphshard.runtime.scope import Scope, reads
 from graphshard.runtime.segment import Segment
@@ -79,7 +80,7 @@ def _step(scope: Scope, nodes: Nodes, wanted: set[str]) -> Step:
     if not ops.communicates(node):
         return Segment(scope, nodes, wanted)
     if node.domain == ops.DOMAIN:
-        return Collective(scope, node)
+        return _MESSAGES.get(node.op_type, Collective)(scope, node)
     if node.op_type not in _CONTROL_FLOW:
         raise InputError(f"collectives may stand in If and Loop, but not in {node.op_type}")
     return _CONTROL_FLOW[node.op_type](scope, node)
@@ -159,4 +160,5 @@ def _stack(rows: list[Array], info: onnx.ValueInfoProto) -> Array:
     return np.stack(rows)
 
 
+_MESSAGES: dict[str, type[Send | Recv]] = {ops.SEND: Send, ops.RECV: Recv}
 _CONTROL_FLOW: dict[str, type[If | Loop]] = {"If": If, "Loop": Loop}

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from graphshard.errors import InputError
+from graphshard.format.stages import AXIS, on_stage, stage_of
 from graphshard.runtime import cores
 from graphshard.runtime.engine import Engine
 from graphshard.runtime.launcher import ONE_HOST_SETTINGS, Launcher
@@ -26,6 +27,7 @@ class Rank:
         self.mesh = mesh
         self.transport = transport
         self.number = transport.rank
+        self.stage = stage_of(mesh, self.number)
         self.started = started  # by graphshard, whose own process this then is
         self._members: dict[tuple[str, ...], tuple[int, ...]] = {}
 
@@ -45,6 +47,15 @@ class Rank:
         if (axes := tuple(axes)) not in self._members:
             self._members[axes] = self.mesh.group(self.number, axes)
         return self.transport.group((self.mesh, axes), self._members[axes])
+
+    def among(self, stages: Sequence[int]) -> Group:
+        """The ranks of `stages` that have this one's place on the other axes, in that order.
+
+        All ranks ask for new stages together. One of another stage gets a group of itself alone.
+        """
+        members = [on_stage(self.mesh, self.number, stage) for stage in stages]
+        own = members if self.stage in stages else [self.number]
+        return self.transport.group((self.mesh, AXIS, *stages), own)
 
     def share(self, document: object) -> list[Any]:
         """Every rank's JSON document."""

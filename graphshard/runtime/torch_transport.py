@@ -9,6 +9,7 @@ import itertools
 import os
 import socket
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -85,6 +86,7 @@ class TorchGroup(Group):
         self.busy = False
         self._transport = transport
         self._name = name
+        self._posted = deque[Any]()
         options = dist.ProcessGroupGloo._Options()
         options._timeout = timedelta(seconds=max(transport.timeout, DEFAULT_TIMEOUT))
         if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
@@ -115,7 +117,24 @@ class TorchGroup(Group):
         arguments = (_tensor(target), _tensor(source), list(received), list(sent))
         self._finish(arguments[0], lambda backend: [backend.alltoall_base(*arguments)])
 
+    def post(self, source: Tensor) -> None:
+        # Unlike gloo's own send and receive, a broadcast can be polled, so an alarm can end it.
+        self._posted.append(self._backends["cpu"].broadcast(_tensor(source), self.index))
+        self.busy = True
+        while len(self._posted) > 1 and self._posted[0].is_completed():
+            self._posted.popleft()  # if it failed, so do the later ones
+
+    def take(self, target: Tensor, sender: int) -> None:
+        place = _tensor(target)
+        self._finish(place, lambda backend: [backend.broadcast(place, sender)])
+
+    def flush(self) -> None:
+        if self._posted:
+            self._finish(torch.empty(0), lambda backend: list(self._posted))
+            self._posted.clear()
+
     def close(self) -> None:
+        self._posted.clear()
         if "cuda" in self._backends:
             self._backends["cuda"].abort()
         self._backends.clear()

@@ -46,6 +46,18 @@ class Group(ABC):
     ) -> None:
         """Send the members consecutive runs of `source`, and fill `target` with theirs."""
 
+    @abstractmethod
+    def post(self, source: Tensor) -> None:
+        """Start sending bytes in host memory to the other members, and do not wait."""
+
+    @abstractmethod
+    def take(self, target: Tensor, sender: int) -> None:
+        """Fill `target` with the next thing that member `sender` posts."""
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Wait until all that this rank has posted is on its way, and its buffers are free."""
+
     def share_bytes(self, own: bytes) -> list[bytes]:
         """Every member's bytes, which must be equally many."""
         found = np.empty((self.size, len(own)), np.uint8)

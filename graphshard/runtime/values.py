@@ -53,11 +53,16 @@ def to_host(value: Value) -> Array:
         own: Array = value.numpy()
         return own
     if value.device_name().lower() == "cpu" and value.data_ptr():
-        return np.asarray(_Bytes(value)).view(DTYPES[code]).reshape(value.shape())
+        return memory_of(value).view(DTYPES[code]).reshape(value.shape())
     array = np.empty(value.shape(), DTYPES[code])
     if array.size:
         capi.copy_tensors([value], [borrow(array)], None)
     return array
+
+
+def memory_of(value: Value) -> Array:
+    """The bytes of an OrtValue in host memory, not a copy of them."""
+    return np.asarray(_Bytes(value)) if value.data_ptr() else np.empty(0, np.uint8)
 
 
 def read_only(value: Value) -> Value:

@@ -1,0 +1,128 @@
+"""Values on their way from one pipeline stage to another, through host memory."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from graphshard.format import ops
+from graphshard.format.stages import AXIS, stages_of
+from graphshard.runtime import messages
+from graphshard.runtime.providers import HOST_DEVICE
+from graphshard.runtime.rank import Rank
+from graphshard.runtime.scope import Scope
+from graphshard.runtime.transport import Group, StalledError
+from graphshard.runtime.values import Value, capi, is_numeric, memory_of
+
+_LENGTH_BYTES = 8
+
+
+class Channel:
+    """Messages from one member of a group to the others, which get them in order."""
+
+    def __init__(self, group: Group, sender: int) -> None:
+        self._group, self._sender = group, sender
+
+    def send(self, message: object) -> None:
+        """Returns at once. Arrays must stay as they are until the group is flushed."""
+        document, buffers = messages.encode(message)
+        text = json.dumps(document).encode()
+        for buffer in (memoryview(len(text).to_bytes(_LENGTH_BYTES)), memoryview(text), *buffers):
+            if len(buffer):
+                self._group.post(np.frombuffer(buffer, np.uint8))
+
+    def take(self) -> Any:
+        return messages.receive(self)
+
+    def receive(self) -> Any:
+        return json.loads(self.read(int.from_bytes(self.read(_LENGTH_BYTES))))
+
+    def read(self, length: int) -> bytearray:
+        content = bytearray(length)
+        self.read_into(memoryview(content))
+        return content
+
+    def read_into(self, buffer: memoryview) -> None:
+        if len(buffer):
+            self._group.take(np.frombuffer(buffer, np.uint8), self._sender)
+
+
+def broadcast(rank: Rank, stage: int, message: object) -> Any:
+    """What `stage` gives as its `message`, on all stages."""
+    group = rank.group([AXIS])
+    if rank.stage != stage:
+        return Channel(group, stage).take()
+    Channel(group, stage).send(message)
+    group.flush()
+    return message
+
+
+def pack(rank: Rank, value: Value) -> list[Any]:
+    """Any value as a message. Elements of less than a byte go as they are stored."""
+    if isinstance(value, capi.OrtValue) and value.is_tensor() and not is_numeric(value):
+        code = value.element_type()
+        if code != onnx.TensorProto.STRING:
+            return [memory_of(value), value.shape(), code]
+    return [rank.engine.to_python(value)]
+
+
+def unpack(rank: Rank, message: Sequence[Any], kind: onnx.TypeProto) -> Value:
+    content, *packed = message
+    if not packed:
+        return rank.engine.from_python(content, kind)
+    value = capi.OrtValue.ortvalue_from_shape_and_onnx_type(*packed, HOST_DEVICE)
+    memory_of(value)[:] = content
+    return value
+
+
+def routes(graph: onnx.GraphProto) -> list[tuple[int, int]]:
+    """Each pair of a stage that sends and another that receives."""
+    sends = (node for node in graph.node if ops.is_op(node, ops.SEND))
+    pairs = {(stages_of(node)[0], target) for node in sends for target in _targets(node)}
+    return sorted(pair for pair in pairs if pair[0] != pair[1])
+
+
+def _targets(node: onnx.NodeProto) -> list[int]:
+    return list(onnx.helper.get_node_attr_value(node, "targets"))
+
+
+class Send:
+    """It always runs, and so does its Recv: no stage knows what another was asked for."""
+
+    required = True
+
+    def __init__(self, scope: Scope, node: onnx.NodeProto) -> None:
+        self.reads, self.writes = list(node.input), list(node.output)
+        self._rank = scope.rank
+        self._targets = [target for target in _targets(node) if target != scope.rank.stage]
+
+    def run(self, values: dict[str, Value]) -> None:
+        rank = self._rank
+        value = values[self.writes[0]] = values[self.reads[0]]
+        message = pack(rank, value)
+        for target in self._targets:
+            Channel(rank.among([rank.stage, target]), 0).send(message)
+
+
+class Recv:
+    required = True
+
+    def __init__(self, scope: Scope, node: onnx.NodeProto) -> None:
+        self.reads, self.writes = list(node.input), list(node.output)
+        self._rank, self._kind = scope.rank, scope.infos[node.output[0]].type
+        self._source: int = onnx.helper.get_node_attr_value(node, "source")
+        carried = ops.metadata(node).get(ops.CARRIES, node.output[0])
+        self._title = f"the Recv of {carried!r} from stage {self._source}"
+
+    def run(self, values: dict[str, Value]) -> None:
+        rank = self._rank
+        if self._source == rank.stage:
+            values[self.writes[0]] = values[self.reads[0]]
+            return
+        try:
+            message = Channel(rank.among([self._source, rank.stage]), 0).take()
+        except StalledError as error:
+            raise StalledError(f"{self._title} {error}") from None
+        values[self.writes[0]] = unpack(rank, message, self._kind)
