@@ -75,3 +75,9 @@ def _expand(op: Op) -> Rule:
 def _constant_of_shape(op: Op) -> Rule:
     labels = dims(len(op.result_shape()))
     return Rule([], [labels], local=lambda local: local.same(local.result_shape()))
+
+
+@rule("Range")
+def _range(op: Op) -> Rule:
+    """Every rank counts through the whole range, and keeps its part for free."""
+    return Rule([], [None])
