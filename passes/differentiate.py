@@ -12,7 +12,8 @@ from graphshard.autodiff import differentiate, is_backward
 from graphshard.errors import InputError
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import set_shape, shape_of
-from graphshard.graph.op import op_name
+from graphshard.graph.op import Op, op_name
+from graphshard.passes.mix_precision import PRODUCTS
 from graphshard.passes.training_job import TrainingPass, mark_added
 
 _REARRANGING = {"Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
@@ -38,6 +39,7 @@ class Differentiate(TrainingPass):
         self.graph.outputs.extend(job.gradients[weight] for weight in job.trained)
         self.graph.outputs.extend(job.statistics.values())
         for node in filter(is_backward, list(self.graph)):
+            self._add_products_first(node)
             for position, value in enumerate(node.inputs):
                 if value and _is_rearranged_weight(value):
                     node.replace_input_with(position, self._again(value, node))
@@ -49,6 +51,18 @@ class Differentiate(TrainingPass):
         if source := end.inputs[0].producer():
             self.graph.remove(end)
             source.append(end)
+
+    def _add_products_first(self, node: ir.Node) -> None:
+        """`(residual + dk) + dq` as `residual + (dk + dq)`; `tp` then reduces one partial sum."""
+        inner = Op(node).input().producer() if node.op_type == "Add" else None
+        if inner is None or inner.op_type != "Add" or len(inner.outputs[0].uses()) > 1:
+            return
+        rest, first, second = Op(inner).input(0), Op(inner).input(1), Op(node).input(1)
+        if _is_product(first) and _is_product(second) and not _is_product(rest):
+            b = Builder(self.program, node)
+            node.replace_input_with(0, rest)
+            node.replace_input_with(1, b.Add(first, second))
+            mark_added(b.nodes)
 
     def _again(self, value: ir.Value, user: ir.Node) -> ir.Value:
         """Rearrange a weight anew, so that no copy of it waits for the backward pass."""
@@ -69,3 +83,10 @@ def _is_rearranged_weight(value: ir.Value) -> bool:
     while start and (node := start.producer()) and op_name(node) in _REARRANGING:
         start = node.inputs[0]
     return start is not None and start is not value and start.is_initializer()
+
+
+def _is_product(value: ir.Value) -> bool:
+    """Whether a product gives the value, or the first term of it."""
+    while (node := value.producer()) and op_name(node) in ("Add", *_REARRANGING):
+        value = Op(node).input()
+    return node is not None and op_name(node) in PRODUCTS

@@ -33,6 +33,12 @@ class InheritWishes(TrainingPass):
             if value in wishes.specs:
                 inherited = wishes.of(value).ordered_splits
                 wishes.specs[gradient] = wishes.of(gradient).merging(inherited)
+        # Where the plan has a value change its form for a node, its gradient changes back.
+        for site, layout in wishes.layouts.items():
+            for port in site.operands:
+                moves = port.shape and site.lift(port, layout) != wishes.of(port.value)
+                if moves and port.value in job.gradients and not port.value.is_initializer():
+                    wishes.pinned.add(job.gradients[port.value])
         job.sites = [site for site in job.all_sites if not is_of_model(site.node)]
         Propagate(job).run()
         wishes.specs |= planned

@@ -13,7 +13,7 @@ from graphshard.graph.op import op_name
 from graphshard.graph.program import remove_node, replace_value
 from graphshard.passes.training_job import TrainingPass
 
-_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 _FULL, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 
@@ -25,7 +25,7 @@ class MixPrecision(TrainingPass):
         varying = set(self.job.trained)
         for node in list(self.graph) if self.job.amp else ():
             if not varying.isdisjoint(reads(node)):
-                halves = op_name(node) in _PRODUCTS and node.outputs[0].dtype == _FULL
+                halves = op_name(node) in PRODUCTS and node.outputs[0].dtype == _FULL
                 varying.update([self._halve(node)] if halves else node.outputs)
         for weight in self.job.trained:
             if weight.dtype in (_HALF, ir.DataType.BFLOAT16):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-import sys
 import time
 from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 import graphshard
 from graphshard.cli import options
-from graphshard.cli.console import Progress, complain, on_ranks, show
+from graphshard.cli.console import complain, on_ranks, progress, show
 
 if TYPE_CHECKING:
     from graphshard.training.loop import Training
@@ -89,34 +89,55 @@ def train(
     }
     from graphshard.runtime.launcher import is_writer
 
-    with on_ranks("loading") as update:
-        if is_writer():
-            keywords["watch"] = watch = _Watch(update)
-        training = graphshard.train(source, trained, progress=update, **keywords)
-    if is_writer():
-        watch.warn(training)
-        ending = f": {_status(training)}" if training.history else ""
-        show(f"wrote {trained}{ending}")
+    if not is_writer():
+        with on_ranks("training"):
+            graphshard.train(source, trained, **keywords)
+        return
+    with _Display() as display:
+        update = display.enter_context(progress("loading"))
+        training = graphshard.train(source, trained, progress=update, watch=display, **keywords)
+    display.warn(training)
+    show(f"wrote {trained}" + (f": {_status(training)}" if training.history else ""))
 
 
-class _Watch:
+class _Display(ExitStack):
     """A bar on a terminal. Elsewhere, a line now and then."""
 
-    def __init__(self, update: Progress) -> None:
-        self._update = update
+    def __init__(self) -> None:
+        super().__init__()
         self._warned = 0
         self._next_line = 0.0
 
     def __call__(self, training: Training) -> None:
-        self.warn(training)
         if not training.history:
-            show(_weights(training))
+            self._begin(training)
             return
-        self._update(_status(training), training.steps, training.last_step)
-        due = time.monotonic() > self._next_line and not sys.stderr.isatty()
+        self._bar.update(self._task, description=_status(training), completed=training.steps)
+        due = self._bar.disable and time.monotonic() > self._next_line
         if due or "eval_loss" in training.history[-1]:
-            complain(_status(training))
+            self._bar.console.out(_status(training), highlight=False)
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+
+    def _begin(self, training: Training) -> None:
+        from rich import progress as bars
+        from rich.console import Console
+
+        self.close()  # the bar of the loading
+        self.warn(training)
+        show(_weights(training))
+        terminal = Console(stderr=True)
+        self._bar = bars.Progress(
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(),
+            bars.TimeRemainingColumn(),
+            console=terminal,
+            transient=True,
+            disable=not terminal.is_terminal,
+        )
+        if not self._bar.disable:
+            self.enter_context(self._bar)
+        total = training.last_step or None
+        self._task = self._bar.add_task("starting", total=total, completed=training.steps)
 
     def warn(self, training: Training) -> None:
         for warning in training.warnings[self._warned :]:

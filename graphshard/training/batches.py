@@ -1,6 +1,6 @@
 """Checking a batch against the model, and cutting it into micro-batches."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from graphshard.errors import InputError
 from graphshard.graph.facts import shape_of
+from graphshard.graph.op import Op, op_name
 from graphshard.passes.add_loss import IGNORED_LABEL
 from graphshard.runtime.values import DTYPES, Array
 from graphshard.sharding.size import Shape, substitute
@@ -46,6 +47,7 @@ class Batches:
             for value in graph.inputs
             if _is_read(value) or value.name in measured
         }
+        self._tables = [(value.name or "", n) for value in graph.inputs for n in _looked_up(value)]
         self._output = _expected(graph.outputs[0])
         self._labelled = not self._loss.startswith(OUTPUT_LOSS)
         self.names = list(dict.fromkeys([*self._inputs, *[LABELS] * self._labelled]))
@@ -84,6 +86,11 @@ class Batches:
         for name, want in self._inputs.items():
             if want.shape is not None:
                 _check_shape(name, inputs[name], _known(want.shape, sizes))
+        for name, length in self._tables:
+            if (wrong := inputs[name][(inputs[name] < -length) | (inputs[name] >= length)]).size:
+                raise InputError(
+                    f"{name!r} holds {wrong[0]}, which is out of range for a table of {length} rows"
+                )
         if not self._labelled:
             return Part(inputs, None, rows_of(arrays))
         labels, shape = arrays[LABELS], _known(self._output.shape or (), sizes)
@@ -115,6 +122,15 @@ def take(arrays: Mapping[str, Array], rows: slice | Array) -> dict[str, Array]:
 def _is_read(value: ir.Value) -> bool:
     """Training sets the switch of a Dropout itself."""
     return any((user.op_type, position) != ("Dropout", 2) for user, position in value.uses())
+
+
+def _looked_up(ids: ir.Value) -> Iterator[int]:
+    """The lengths of the weights that `ids` index as they are."""
+    for user, position in ids.uses():
+        if user.op_type in ("Identity", "Reshape") and not position:
+            yield from _looked_up(user.outputs[0])
+        elif op_name(user) == "Gather" and (table := Op(user).input().const_value) and position:
+            yield table.shape.numpy()[Op(user).axis()]
 
 
 def _expected(value: ir.Value) -> _Expected:

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from graphshard.errors import InputError
 from graphshard.graph.facts import is_floating, reads
@@ -92,7 +94,19 @@ def choose_weights(
         raise InputError(
             "no weight is left to train: --freeze less, or name a constant with --unfreeze"
         )
+    job.warnings += _untied([graph.initializers[w.name] for w in found if not w.frozen])
     return found
+
+
+def _untied(trained: Sequence[ir.Value]) -> Iterator[str]:
+    """The legacy exporter stores a tied table a second time, transposed."""
+    for table in (w for w in trained if ("Gather", 0) in _uses(w) and len(_shape(w)) == 2):
+        for other in (w for w in trained if w is not table and _shape(w) == _shape(table)[::-1]):
+            if _numbers(table).any() and np.array_equal(_numbers(table).T, _numbers(other)):
+                yield (
+                    f"{table.name!r} and {other.name!r} seem to be one tied weight, but are stored "
+                    "and trained apart: `graphshard export` keeps ties"
+                )
 
 
 def _matching(
@@ -134,8 +148,7 @@ def _is_torch_parameter(weight: ir.Value, kinds: dict[str, str]) -> bool | None:
 def _looks_learnt(weight: ir.Value, uses: set[tuple[str, int]]) -> bool:
     if all(at in _FIXED_OPERANDS.get(op, ()) or _QUANTIZED_OP.search(op) for op, at in uses):
         return False
-    assert weight.const_value is not None
-    array = weight.const_value.numpy()
+    array = _numbers(weight)
     if array.size <= 1:
         return array.size == 1 and _is_single_parameter(weight, uses)
     table = array.squeeze()
@@ -155,14 +168,14 @@ def _is_single_parameter(weight: ir.Value, uses: set[tuple[str, int]]) -> bool:
     return in_layer or bool(_shape(weight) and added_to & layers)
 
 
-def _is_mask(table: np.typing.NDArray[np.floating]) -> bool:
+def _is_mask(table: NDArray[Any]) -> bool:
     if table.min() <= _MASKED:
         return True
     square = table.ndim == 2 and len(table) == len(table.T) and table[0, 0] == table[-1, 0] == 1
     return square and np.array_equal(table, np.tri(len(table)))
 
 
-def _is_sinusoid(table: np.typing.NDArray[np.floating]) -> bool:
+def _is_sinusoid(table: NDArray[Any]) -> bool:
     """Rotary and positional tables start with the wave that turns one radian a position."""
     if table.ndim != 2 or len(table) < 3:
         return False
@@ -219,6 +232,11 @@ def _is_quantized(weight: ir.Value) -> bool:
     ]
     ops = {op for value in (weight, *looked_up) for op, _ in _uses(value)}
     return ir.DataType(weight.dtype or 0).bitwidth <= 8 and any(map(_QUANTIZED_OP.search, ops))
+
+
+def _numbers(weight: ir.Value) -> NDArray[Any]:
+    assert weight.const_value is not None
+    return weight.const_value.numpy()
 
 
 def _shape(weight: ir.Value) -> tuple[int, ...]:

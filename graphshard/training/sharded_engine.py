@@ -50,7 +50,7 @@ class ShardedEngine:
         self._trained = [weight.name or "" for weight in job.trained]
         self._statistics = [statistic.name or "" for statistic in job.statistics]
         self.changing = [*self._trained, *self._statistics]
-        self.warnings, self.fallbacks = job.warnings, job.fallbacks
+        self.warnings = job.warnings
         made = (end.spec for end in job.outputs[1:] if end.spec)
         forms = [
             Forms(weight, job.spec(weight), spec, job.update_specs[weight])

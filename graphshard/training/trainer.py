@@ -1,13 +1,14 @@
 """Training a model from Python, a step at a time."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from graphshard.errors import InputError, RunError
 from graphshard.format.files import PathLike, check_output
+from graphshard.format.manifest import Fallback
 from graphshard.plan.syntax import read_plan
 from graphshard.rewriting import Progress
 from graphshard.runtime.launcher import is_writer
@@ -100,15 +101,9 @@ class Trainer:
             saved = None if resume is None else self._find_checkpoint(Path(resume))
             self._engine = make_engine(self._task, options, progress or (lambda *_: None))
             self.fallbacks = self._task.job.fallbacks
-            if strict and self.fallbacks:
-                first = self.fallbacks[0]
-                raise InputError(
-                    f"--strict allows no fallback, but node {first.node!r} ({first.op}) is one: "
-                    f"{first.reason}"
-                )
+            self.warnings = [*self._engine.warnings, *_of_fallbacks(self.fallbacks, strict)]
         #: Each weight with its shape and, unless it is trained, why it is frozen.
         self.weights = self._task.weights
-        self.warnings = list(self._engine.warnings)
         self.mesh = self._task.plan.mesh
         #: The number of steps done, also before a checkpoint that was resumed.
         self.steps = 0
@@ -245,6 +240,16 @@ class Trainer:
 def not_finite(step: int, loss: float) -> RunError:
     what = "the gradient" if math.isfinite(loss) else f"the loss ({loss})"
     return RunError(f"{what} is not finite at step {step}: lower --lr, or check the data")
+
+
+def _of_fallbacks(fallbacks: Sequence[Fallback], strict: bool) -> list[str]:
+    if not fallbacks:
+        return []
+    first, more = fallbacks[0], f"; and {len(fallbacks) - 1} more" if fallbacks[1:] else ""
+    told = f"node {first.node!r} ({first.op}) gathers its inputs: {first.reason}{more}"
+    if strict:
+        raise InputError(f"--strict allows no fallback, but {told}")
+    return [told]
 
 
 def _listed(patterns: str | Iterable[str]) -> list[str]:

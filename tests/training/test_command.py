@@ -1,6 +1,7 @@
 """`graphshard train`, and all that it refuses before the first step."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import graphshard
 from graphshard import InputError
 from graphshard.training.sharded_engine import ShardedEngine
 from tests.training.reference import curve, train_in_torch, weights_of
-from tests.training.toys import Mlp, save
+from tests.training.toys import Decoder, Mlp, save
 
 DATA = Mlp.data(10)
 TRAIN = "train", "in.onnx", "out.onnx"
@@ -119,6 +120,23 @@ def test_bad_data(cli, no_ranks, arrays, message):
     np.savez("bad.npz", **arrays)
     assert message in refused(cli, data="bad.npz")
     assert message in refused(cli, "--eval-data bad.npz")
+
+
+def test_ids_out_of_range_in_the_last_row(cli, no_ranks):
+    Decoder().export("in.onnx")
+    data = Decoder.data(20)
+    data["ids"][-1, -1] = 23
+    np.savez("bad.npz", **data)
+    assert "'ids' holds 23, which is out of range" in refused(cli, "--loss causal-lm", "bad.npz")
+
+
+@pytest.mark.full
+def test_a_terminal_shows_a_bar(cli, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    done = cli(*TRAIN, "--data=data.npz")
+    assert done.status == 0
+    assert re.search(r"step 2/2, loss \d.* rows/s .*━", done.err)
 
 
 QUANTIZED = """g (float[batch, 16] x) => (float[batch, 5] y) <float scale = {0.1}> {

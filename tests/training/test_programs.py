@@ -1,6 +1,8 @@
 """What the programs hold and send. No rank starts here."""
 
 import math
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -15,6 +17,7 @@ from graphshard.training import transfers
 from graphshard.training.settings import Settings
 from graphshard.training.sharded_engine import ShardedEngine
 from graphshard.training.task import Task
+from tests.runtime.samples import ROOT
 from tests.training.reference import assert_agrees
 from tests.training.toys import Decoder, Mlp, save
 
@@ -66,8 +69,10 @@ def test_buckets_are_bounded(decoder, monkeypatch):
 
 def test_tp_gathers_nothing_and_reduces_no_gradient(decoder):
     engine = compiled(decoder, "tp=3")
-    assert not engine.fallbacks
+    assert not engine._task.job.fallbacks
     assert set(kinds(engine.compiled.stage)) == {"AllReduce"}
+    # Forward and backward: the table, the attention and the feed-forward layer. The loss takes 3.
+    assert kinds(engine.compiled.stage)["AllReduce"] == 2 * 3 + 3
     assert all(bucket.reduce is None for bucket in engine.buckets)
     for name in MATRICES - {"positions"}:
         assert share(engine.compiled.weights[name][0]) <= 0.35
@@ -167,3 +172,18 @@ def test_what_the_exporter_says_outranks_structure(tmp_path):
     onnx.save(model, tmp_path / "in.onnx")
     assert trained(tmp_path / "in.onnx") == {"half", "w1", "b2"}
     assert trained(tmp_path / "in.onnx", freeze=["fc"]) == {"half", "b2"}
+
+
+def test_a_tie_that_an_exporter_has_cut_is_noticed(tmp_path):
+    module = Decoder()
+    text = module.text.replace("head = Transpose (table)", "")
+    weights = module.state_dict() | {"head": module.table.detach().T.contiguous()}
+    (warning,) = task_for(save(tmp_path / "in.onnx", text, weights)).job.warnings
+    assert "'table' and 'head' seem to be one tied weight" in warning
+
+
+def test_ranks_import_no_compiler():
+    script = "import sys, graphshard.training.learner; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
+    assert "graphshard.runtime.executor" in loaded
+    assert not {"onnx_ir", "torch", "graphshard.passes", "graphshard.graph"}.intersection(loaded)

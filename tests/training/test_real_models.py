@@ -90,8 +90,11 @@ def test_follows_torch(prepared, name, mesh, tmp_path):
         expected.named_parameters()
     ).keys()
     specs = [spec for spec, _ in trainer._engine.compiled.weights.values()]
-    share = sum(math.prod(s.local_shape(0)) for s in specs) / sum(math.prod(s.shape) for s in specs)
-    assert share <= (0.55 if "fsdp" in mesh else 0.8 if "tp" in mesh else 1)
+    sizes = np.array([(math.prod(spec.local_shape(0)), math.prod(spec.shape)) for spec in specs])
+    if "fsdp" in mesh:  # all but the weights under 1 KB
+        assert all(2 * own == whole for own, whole in sizes if whole >= 256)
+    if "tp" in mesh:
+        assert sizes[:, 0].sum() <= 0.8 * sizes[:, 1].sum()
 
 
 def test_dropout_gives_the_same_losses_on_any_mesh(tmp_path):

@@ -8,6 +8,7 @@ from torch.optim import lr_scheduler
 
 import graphshard
 from graphshard import InputError, RunError, Trainer
+from tests.runtime.test_providers import provider  # noqa: F401
 from tests.training.reference import (
     assert_agrees,
     curve,
@@ -69,6 +70,12 @@ def awkward_text():
 def test_a_decoder_follows_torch(plan, tmp_path):
     options = {"loss": "causal-lm", "lr": 0.01, "accumulate": 2, "clip_norm": 1.0}
     follow(Decoder(), awkward_text(), tmp_path, plan, **options)
+
+
+@full
+def test_a_decoder_follows_torch_on_an_accelerator(provider, tmp_path):  # noqa: F811
+    plan = {"mesh": "fsdp=2", "provider": provider}
+    follow(Decoder(), awkward_text()[:3], tmp_path, plan, 1e-3, loss="causal-lm", accumulate=2)
 
 
 class Wide(Toy):
