@@ -14,6 +14,7 @@ import safetensors.numpy
 
 import graphshard
 from graphshard import InputError, RunError
+from graphshard.training.checkpoint import read_manifest
 from tests.runtime.samples import GRAPHSHARD, ROOT, all_end
 from tests.training.reference import curve, weights_of
 from tests.training.toys import Decoder, Mlp
@@ -140,14 +141,17 @@ def test_a_stream_and_the_loss_scale_resume_too(tmp_path):
             raise StopError
 
     source, batches = Mlp().export(tmp_path / "in.onnx"), [Mlp.data(1, seed) for seed in range(4)]
+    batches[1]["x"][0, 0] = 1e6  # overflows float16
     options = {"data": batches, "epochs": 3, "amp": True, "lr": 0.01}
     expected = graphshard.train(source, tmp_path / "whole.onnx", **options)
-    assert any(line["skipped"] for line in expected.history[:5])
+    assert [line["step"] for line in expected.history if line["skipped"]] == [2, 6, 10]
     options |= {"checkpoint": tmp_path / "saved", "checkpoint_every": 5}
     with pytest.raises(StopError):
         graphshard.train(source, tmp_path / "out.onnx", watch=stop, **options)
     done = graphshard.train(source, tmp_path / "out.onnx", resume=True, **options)
     np.testing.assert_equal(curve(done.history), curve(expected.history[5:]))
+    state = read_manifest(tmp_path / "saved/step-00000012")["engine"]
+    assert (state["updates"], state["scaler"]) == (9, {"scale": 2**16 / 8, "good_steps": 2})
     assert_same_weights(done.path, expected.path)
 
 

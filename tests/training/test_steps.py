@@ -53,7 +53,7 @@ def awkward_text():
     "plan",
     [
         {"mesh": "tp=2"},
-        {"mesh": "fsdp=2"},
+        slow({"mesh": "fsdp=2"}),
         slow({"mesh": "cp=2"}),
         slow({"mesh": "cp=2", "cp_attention": "all-to-all"}),
         slow({"mesh": "tp=4"}),
