@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from graphshard.errors import RunError as RunError
     from graphshard.exporting import export as export
     from graphshard.format.unroll import unroll as unroll
+    from graphshard.generation import generate as generate
     from graphshard.report.diff import diff as diff
     from graphshard.report.explain import explain as explain
     from graphshard.report.inspect import inspect as inspect
@@ -41,6 +42,7 @@ _HOMES = {
     "explain": "report.explain",
     "register_rule": "rules.custom",
     "export": "exporting",
+    "generate": "generation",
     "rewrite": "rewriting",
     "inspect": "report.inspect",
     "launch": "runtime.launch",

@@ -54,14 +54,30 @@ def _old_softmax(b: Builder, op: Op) -> ir.Value | None:
 
 def _tied_projection(b: Builder, op: Op) -> ir.Value | None:
     """onnxruntime would fold the Transpose of a tied table into a second table."""
-    flip = _producer(op.input(1), "Transpose")
-    if flip is None or flip.rank() != 2 or flip.attribute("perm", (1, 0))[0] != 1:
-        return None
-    table = flip.input()
-    if not table.is_initializer() or len(table.uses()) < 2 or not op.dtype().is_floating_point():
+    table = _flipped_table(op.input(1))
+    if table is None or not op.dtype().is_floating_point():
         return None
     rows = b.reshape(op.input(0), [product(op.shape()[:-1]), op.shape()[-1]])
     return b.reshape(b.Gemm(rows, table, transB=1), op.result_shape())
+
+
+def _tied_lookup(b: Builder, op: Op) -> ir.Value | None:
+    """The same, where it is the look-up that reads the Transpose."""
+    table = _flipped_table(op.input())
+    if table is None or op.axis():
+        return None
+    columns = b.Gather(table, op.input(1), axis=1)
+    b.nodes[-1].metadata_props.update(op.node.metadata_props)
+    return b.Transpose(columns, perm=[*range(1, op.rank(1) + 1), 0])
+
+
+def _flipped_table(value: ir.Value) -> ir.Value | None:
+    """The matrix that `value` is the Transpose of, if that is a weight with other readers."""
+    flip = _producer(value, "Transpose")
+    if flip is None or flip.rank() != 2 or flip.attribute("perm", (1, 0))[0] != 1:
+        return None
+    table = flip.input()
+    return table if table.is_initializer() and len(table.uses()) > 1 else None
 
 
 def _gather_at_ranges(b: Builder, op: Op) -> ir.Value | None:
@@ -114,6 +130,7 @@ def _producer(value: ir.Value, op_type: str) -> Op | None:
 REWRITES: dict[str, Callable[[Builder, Op], ir.Value | None]] = {
     "BatchNormalization": spell_out_batch_statistics,
     "Dropout": keep_dropout,
+    "Gather": _tied_lookup,
     "GatherND": _gather_at_ranges,
     "Hardmax": _old_softmax,
     "LogSoftmax": _old_softmax,

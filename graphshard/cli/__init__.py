@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from graphshard.cli import describe, execute, export, launch, plans, train, transform
+from graphshard.cli import describe, execute, export, generate, launch, plans, train, transform
 from graphshard.cli.console import complain, exit_status
 from graphshard.errors import GraphshardError
 
@@ -21,6 +21,7 @@ app = typer.Typer(
 app.command()(transform.rewrite)
 app.command()(execute.run)
 app.command()(execute.verify)
+app.command()(generate.generate)
 app.command()(train.train)
 app.command()(describe.explain)
 app.command()(describe.diff)

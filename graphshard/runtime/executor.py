@@ -88,13 +88,13 @@ class Executor:
     ) -> list[Value]:
         """The `wanted` values, or all outputs. `shapes` has those of inputs fed as shards.
 
-        Nothing is written to a feed. A result may be a feed or a constant itself, not a copy.
+        Only a Destination is written to. A result may be a feed or a constant itself, not a copy.
         """
         wanted = tuple(self._outputs if wanted is None else wanted)
         self.connect()
         values = {**self._defaults, **self.program.constants, **feeds}
         measured = {name: shape_of(values[name]) for name in self._sizes.measured if name in values}
-        values |= self._sizes({**(shapes or {}), **measured})
+        values |= self._sizes({**measured, **(shapes or {})})
         self._plan(wanted, self._shards.intersection(feeds)).run(values)
         return [values[name] for name in wanted]
 

@@ -1,6 +1,7 @@
 """A Session's part on each rank: its executor, and the values that it keeps for handles."""
 
 import math
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -13,6 +14,7 @@ from graphshard.format.manifest import Boundary
 from graphshard.format.sharded import ShardedModel
 from graphshard.format.specialize import specialize
 from graphshard.format.stages import AXIS, data_readers, makers, stage_count
+from graphshard.runtime.cache import Caches
 from graphshard.runtime.channel import broadcast, pack, unpack
 from graphshard.runtime.collectives import all_gather
 from graphshard.runtime.executor import Executor
@@ -46,7 +48,8 @@ class Inference:
         self._rank = rank
         self._inputs = {b.name: b for b in manifest.inputs if _has_shard(b, known)}
         self._outputs = {b.name: b for b in manifest.outputs if b.shape and _has_shard(b, known)}
-        graph = specialize(model.proto.graph, manifest.mesh, rank.number)
+        entropy = rank.share(secrets.randbits(63))[0]
+        graph = specialize(model.proto.graph, manifest.mesh, rank.number, entropy)
         self._types = {info.name: info.type for info in graph.input}
         self._kept: dict[int, Held] = {}
         self._stream = Stream(manifest)
@@ -54,6 +57,7 @@ class Inference:
         # A pipeline's outputs stay on the stage that makes them, until they are asked for.
         stages, pipelined = makers(model.proto.graph), stage_count(manifest.mesh) > 1
         self._homes = {b.name: stages.get(b.name, [0])[0] for b in manifest.outputs if pipelined}
+        self._caches = Caches(rank, model.proto, graph, manifest, list(self._inputs.values()))
         self.executor = Executor(
             rank,
             model.proto,
@@ -95,12 +99,14 @@ class Inference:
         kept = {name: self._kept[number] for name, number in handles.items()}
         feeds |= self._feed_kept(kept, bound, wanted)
         shapes = {name: held.shape for name, held in kept.items() if held.shape is not None}
+        staying = {sharded[name].shard or name if name in sharded else name for name in keep}
+        grown = self._caches.prepare(feeds, shapes, sizes, staying)
         if streams:
             results = self._stream.run(self.executor, feeds, wanted, sizes)
         else:
             results = self.executor.run(feeds, wanted, shapes)
         self.executor.flush()
-        values = dict(zip(wanted, results, strict=True))
+        values = dict(zip(wanted, results, strict=True)) | grown
 
         def output(name: str) -> Held:
             if not (boundary := sharded.get(name)):
@@ -118,6 +124,17 @@ class Inference:
         self._connect()
         held = self._kept[number]
         return self._from(held.stage, _own(self._rank.engine.to_python(self._whole(held))))
+
+    def take(self, number: int, index: int, dim: int) -> Any:
+        self._connect()
+        held, spec, part = self._kept[number], self._kept[number].spec, None
+        if spec and all(split.dim != dim for split in spec.splits):
+            thin = replace(spec, shape=(*spec.shape[:dim], 1, *spec.shape[dim + 1 :]))
+            held, index = Held(to_host(held.value).take([index], dim), thin, held.stage), 0
+        if self._has(held.stage):
+            whole = self._rank.engine.to_python(self._whole(held))
+            part = whole.take([index], dim).squeeze(dim)
+        return self._from(held.stage, part)
 
     def drop(self, numbers: Iterable[int]) -> None:
         for number in numbers:

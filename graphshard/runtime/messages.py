@@ -40,16 +40,22 @@ def encode(message: object) -> tuple[Any, list[memoryview]]:
     """The arguments of `Link.send` for `message`."""
     buffers = []
 
+    def attach(array: Array) -> dict[str, Any]:
+        buffers.append(_memory(np.asarray(array, array.dtype.newbyteorder("="), "C")))
+        return {"shape": array.shape, "dtype": array.dtype.name}
+
     def visit(item: object) -> Any:
         if isinstance(item, np.ndarray):
             if item.dtype.kind in "OU":
                 return {"shape": item.shape, "strings": item.ravel().tolist()}
-            buffers.append(_memory(np.asarray(item, item.dtype.newbyteorder("="), "C")))
-            return {"shape": item.shape, "dtype": item.dtype.name}
+            # An attention mask without padding would otherwise grow with the cache.
+            if item.dtype.kind in "iub" and item.size and item.min() == item.max():
+                return {"shape": item.shape, "dtype": item.dtype.name, "fill": item.item(0)}
+            return attach(item)
         if isinstance(item, Part):
             content = item.array.reshape([run.stop - run.start for run in item.box])
             bounds = [(run.start, run.stop) for run in item.box]
-            return visit(content) | {"part": [item.name, item.shape, item.view, bounds]}
+            return attach(content) | {"part": [item.name, item.shape, item.view, bounds]}
         if isinstance(item, Mapping):
             return {"items": [[key, visit(value)] for key, value in item.items()]}
         if isinstance(item, list | tuple):
@@ -71,6 +77,8 @@ def receive(link: Source, wholes: dict[str, Array] | None = None) -> Any:
                 return wholes[name]
             case {"strings": strings, "shape": shape}:
                 return np.array(strings, object).reshape(shape)
+            case {"fill": fill, "dtype": dtype, "shape": shape}:
+                return np.full(shape, fill, dtype)
             case {"dtype": dtype, "shape": shape}:
                 array = np.empty(shape, dtype)
                 link.read_into(_memory(array))

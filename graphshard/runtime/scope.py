@@ -1,6 +1,7 @@
 """What the steps of one graph share: the types of its values, its constants and its weights."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from graphshard.runtime.rank import Rank
 from graphshard.runtime.values import DTYPES, Array, Value, read_only
 
 _INLINE_BYTES = 1024  # shape inference cannot read external data
+_SHARED_BYTES = 1 << 20  # a smaller weight may be copied for each reader
 
 
 class Scope:
@@ -47,6 +49,11 @@ class Scope:
         self._maps: dict[str, Array] = {}
         for name, shard in self._stored.items():
             self.constants[name] = self._initializer(shard)
+        self._shared = set() if rank.engine.accelerated else _shared_weights(graph, stored)
+
+    def is_built_in(self, name: str) -> bool:
+        """Whether a segment holds the value as an initializer, rather than being fed it."""
+        return name in self.constants and name not in self._shared
 
     def take_constants(self, graph: onnx.GraphProto) -> list[onnx.NodeProto]:
         """Note the constants of `graph`, and return its other nodes."""
@@ -104,6 +111,23 @@ class Scope:
         if shard.file not in self._maps:
             self._maps[shard.file] = np.asarray(np.memmap(self._files[shard.file], np.uint8, "r"))
         return self._maps[shard.file][shard.offset : shard.offset + shard.length]
+
+
+def _shared_weights(graph: onnx.GraphProto, stored: Sequence[StoredShard]) -> set[str]:
+    """The weights that onnxruntime would copy for each of several readers, though it need not."""
+    readers = defaultdict(list)
+    for node in ops.walk(graph.node):
+        looks_up_rows = node.op_type == "Gather" and not any(axis.i for axis in node.attribute)
+        for name in () if looks_up_rows else node.input:
+            readers[name].append(node.op_type)
+    return {
+        shard.weight.name
+        for shard in stored
+        if shard.weight.dtype == onnx.TensorProto.FLOAT
+        and shard.length >= _SHARED_BYTES
+        and len(kinds := readers[shard.weight.name]) > 1
+        and set(kinds) <= {"Gather", "Gemm", "MatMul"}
+    }
 
 
 def reads(nodes: Iterable[onnx.NodeProto]) -> list[str]:

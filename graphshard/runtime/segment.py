@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container, Sequence
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -12,7 +13,7 @@ from graphshard.format import ops
 from graphshard.runtime.engine import KEEP_ON_HOST
 from graphshard.runtime.providers import HOST_DEVICE
 from graphshard.runtime.scope import Scope, reads, writes
-from graphshard.runtime.values import Value, borrow, capi, is_numeric, parse_type, to_host
+from graphshard.runtime.values import Array, Value, borrow, capi, is_numeric, parse_type, to_host
 
 # How the kernels of the Gather and Scatter families refuse an index.
 _BAD_INDEX = re.compile(
@@ -20,6 +21,12 @@ _BAD_INDEX = re.compile(
     r"Status Message: (?P<why>[^\n]*(?:out of (?:data bounds|range)|invalid ind)[^\n]*)",
     re.IGNORECASE,
 )
+
+
+class Destination(NamedTuple):
+    """Stands among a run's values for a result that is to be written into `array`."""
+
+    array: Array
 
 
 class Segment:
@@ -39,7 +46,7 @@ class Segment:
         }
         checks = set(writes(node for node in nodes if node.name in self._requirements))
         self.required = bool(self._requirements)
-        self.reads = [name for name in reads(nodes) if name not in scope.constants]
+        self.reads = [name for name in reads(nodes) if not scope.is_built_in(name)]
         self.writes = [name for name in writes(nodes) if name in wanted or name in checks]
         self.writes = self.writes or writes(nodes)[-1:]
 
@@ -85,7 +92,10 @@ class Segment:
                 elif value is not None:
                     binding.bind_ortvalue_input(name, value)
             for name, device in zip(self.writes, self._devices, strict=True):
-                binding.bind_output(name, device)
+                if isinstance(place := values.get(name), Destination):
+                    binding.bind_ortvalue_output(name, borrow(place.array))
+                else:
+                    binding.bind_output(name, device)
             if self._accelerated:  # binding may have started copies, on another stream
                 binding.synchronize_inputs()
             self.session._sess.run_with_iobinding(binding, self._run_options)
@@ -107,7 +117,7 @@ class Segment:
         graph, infos = model.graph, scope.infos
         graph.name = "segment"
         graph.node.extend(nodes)
-        graph.initializer.extend(scope.constants[n] for n in reads(nodes) if n in scope.constants)
+        graph.initializer.extend(scope.constants[n] for n in reads(nodes) if scope.is_built_in(n))
         graph.input.extend(infos[name] for name in self.reads)
         graph.output.extend(infos.get(name, onnx.ValueInfoProto(name=name)) for name in self.writes)
         outputs = set(self.writes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import os
 import threading
 import weakref
@@ -41,11 +42,21 @@ class Handle:
 
     def numpy(self) -> Any:
         """The whole value, fetched from the ranks."""
+        return self._fetch("fetch")
+
+    def take(self, index: int, axis: int) -> Any:
+        """`self.numpy().take(index, axis)`, for which only that part travels."""
+        shape, index, axis = self.shape or (), operator.index(index), operator.index(axis)
+        if not (-len(shape) <= axis < len(shape) and -shape[axis] <= index < shape[axis]):
+            raise InputError(f"{self} has no index {index} along axis {axis}")
+        return self._fetch("take", index, axis % len(shape))
+
+    def _fetch(self, method: str, *arguments: int) -> Any:
         session = self._run.session
         with session._running:
             with checking(session._options.transport):
                 session._check_handle(self)
-            return self._run.ranks.call("fetch", self._number)
+            return self._run.ranks.call(method, self._number, *arguments)
 
     def __copy__(self) -> Self:
         return self
@@ -92,7 +103,7 @@ class Session:
                 hostfile=hostfile,
             )
             model = ShardedModel.load(path)
-        self._path, self._mesh, self._identity = model.path, model.manifest.mesh, identify(model)
+        self.path, self._mesh, self._identity = model.path, model.manifest.mesh, identify(model)
         self._signature = Signature(model)
         self._joined = find_launcher() is not None
         self._running = threading.Lock()
@@ -153,7 +164,7 @@ class Session:
     def _open(self) -> Ranks:
         return open_ranks(
             Inference,
-            str(self._path),
+            str(self.path),
             self._identity,
             mesh=self._mesh,
             options=self._options,

@@ -1,0 +1,171 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tokenizers
+
+import graphshard
+from graphshard.generation.vocabulary import Vocabulary
+from tests.harness import make_model, run_stock, shard
+from tests.large.decoders import FUSED, PLAIN, VOCABULARY, decoder, greedy
+
+PROMPT = [5, 17, 200]
+MODEL = decoder(FUSED)
+EXPECTED = greedy(MODEL.SerializeToString(), PROMPT, 30)
+
+
+@pytest.fixture(scope="module")
+def session():
+    sharded = shard(MODEL, "tp=2", strict=True)
+    with graphshard.Session(sharded.model.path, threads=1) as session:
+        yield session
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A tokenizer with a token for each byte."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: n for n, c in enumerate(alphabet)}, [])
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.enable_truncation(2)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    return tmp_path
+
+
+def test_greedy_tokens_are_onnxruntimes(session):
+    assert len(set(EXPECTED)) > 10
+    result = graphshard.generate(session, PROMPT, max_new_tokens=30)
+    assert (result.tokens, result.ended) == (EXPECTED, False)
+
+
+def test_without_a_cache_only_the_last_logits_travel(traffic):
+    sharded = shard(decoder(PLAIN), "tp=2")
+    with graphshard.Session(sharded.model.path, threads=1) as session:
+        traffic.clear()
+        assert graphshard.generate(session, PROMPT, max_new_tokens=30).tokens == EXPECTED
+    assert max(traffic) == 4 * VOCABULARY
+
+
+def test_the_bytes_of_a_step_do_not_grow_with_the_cache(session, traffic):
+    def ten_steps(length):
+        totals = []
+        for count in 2, 12:
+            traffic.clear()
+            graphshard.generate(session, list(np.arange(length) % 256), max_new_tokens=count)
+            totals.append(sum(traffic))
+        return totals[1] - totals[0]
+
+    short = ten_steps(100)
+    assert 10 * 4 * VOCABULARY < short < 10 * (4 * VOCABULARY + 2000)
+    assert ten_steps(900) < short + 200  # only the digits of the handles' numbers may differ
+
+
+def test_sampling_follows_the_seed_and_the_models_odds(session):
+    def draw(seed, count=1, **options):
+        return graphshard.generate(
+            session, PROMPT, max_new_tokens=count, seed=seed, **options
+        ).tokens
+
+    assert draw(1, 9, temperature=20) == draw(1, 9, temperature=20) != draw(2, 9, temperature=20)
+    assert draw(1, 9, temperature=20, top_k=1) == EXPECTED[:9]
+    logits = run_stock(decoder(PLAIN), {"input_ids": np.array([PROMPT])})["logits"][0, -1]
+    second, first = np.argsort(logits)[-2:]
+    one_in_five = float(logits[first] - logits[second]) / np.log(4)
+    drawn = [draw(seed, temperature=one_in_five, top_k=2)[0] for seed in range(100)]
+    assert set(drawn) == {first, second}
+    assert 10 <= drawn.count(second) <= 30
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json", "genai_config.json"])
+def test_ends_at_an_end_of_text_token(session, folder, file):
+    entry = {"eos_token_id": [999, EXPECTED[4]]}
+    (folder / file).write_text(json.dumps({"model": entry} if "genai" in file else entry))
+    result = graphshard.generate(session, PROMPT, tokenizer=folder)
+    assert (result.tokens, result.ended) == (EXPECTED[: EXPECTED.index(EXPECTED[4]) + 1], True)
+    assert not graphshard.generate(
+        session, PROMPT, tokenizer=folder, eos=[], max_new_tokens=9
+    ).ended
+
+
+def test_characters_stream_whole(folder):
+    vocabulary = Vocabulary(folder / "tokenizer.json")
+    stream = vocabulary.stream(vocabulary.encode("né", chat=False))
+    pieces = list(map(stream, vocabulary.encode(" é🙂", chat=False)))
+    assert pieces == [" ", "", "é", "", "", "", "🙂"]
+
+
+def test_the_chat_template_takes_the_prompt_as_text(folder):
+    template = "{{ bos_token }}{{ messages[0].content }}{% if add_generation_prompt %}>{% endif %}"
+    settings = {"chat_template": template, "bos_token": {"content": "<"}, "eos_token": "!"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    vocabulary = Vocabulary(folder)
+    assert vocabulary.encode("{{ 1 }}", chat=True) == vocabulary.encode("<{{ 1 }}>", chat=False)
+    assert vocabulary.end_tokens() == set(vocabulary.encode("!", chat=False))
+
+
+def test_the_command_prints_what_follows_the_prompt(session, folder):
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.no_truncation()
+    tokens = greedy(MODEL.SerializeToString(), tokenizer.encode("Déjà [b]").ids, 20)
+    flags = ["--prompt", "Déjà [b]", "--tokenizer", folder, "--max-new-tokens", "20"]
+    command = [sys.executable, "-m", "graphshard", "generate", session.path, *flags]
+    done = subprocess.run(command, capture_output=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert done.stdout.decode() == tokenizer.decode(tokens).rstrip("\ufffd") + "\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prompt": ""}, "the prompt is empty"),
+        ({"prompt": "\udcff"}, "cannot encode the prompt"),
+        ({"prompt": [[1, 2]]}, "give one prompt"),
+        ({"prompt": [VOCABULARY]}, "cannot go on from 1 tokens"),
+        ({"tokenizer": None}, "needs a tokenizer"),
+        ({"tokenizer": "/no/such/folder"}, "cannot load the tokenizer /no/such/folder: no such"),
+        ({"tokenizer": __file__}, "cannot load the tokenizer"),
+        ({"chat": True}, "no chat template"),
+        ({"temperature": float("nan")}, "--temperature is nan"),
+        ({"top_k": 5}, "with a --temperature"),
+        ({"max_new_tokens": -1}, "--max-new-tokens is -1"),
+        ({"threads": 2}, "leave out threads"),
+    ],
+)
+def test_bad_input(session, folder, options, message):
+    with pytest.raises(graphshard.InputError, match=message):
+        graphshard.generate(session, **{"prompt": "a", "tokenizer": folder} | options)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "message"),
+    [
+        ("", "float[b, s] hidden", "must be the `logits`"),
+        (", float[b, 3] pixels", "float[b, s] logits", "feed 'pixels'"),
+        (", float[b, p, 4] past_0", "float[b, s] logits", "goes with the input 'past_0'"),
+        (
+            ", float[b, p, w] past_0",
+            "float[b, s] logits, float[b, p, w] present_0",
+            "one of p, w with --dim",
+        ),
+    ],
+)
+def test_a_model_that_is_no_decoder(inputs, outputs, message):
+    first = outputs.split(", float")[0].split()[-1]
+    nodes = f"{first} = Cast <to = 1> (input_ids)" + " present_0 = Neg (past_0)" * (
+        "present" in outputs
+    )
+    text = f"g (int64[b, s] input_ids{inputs}) => ({outputs}) {{ {nodes} }}"
+    sharded = shard(make_model(text, sizes=dict.fromkeys("bspw", 2))[0], "dp=2")
+    with pytest.raises(graphshard.InputError, match=message):
+        graphshard.generate(sharded.model.path, PROMPT)
+
+
+def test_verify_makes_up_a_cache_with_a_symbolic_head_size(tmp_path):
+    (tmp_path / "in.onnx").write_bytes(MODEL.SerializeToString())
+    sharded = shard(tmp_path / "in.onnx", "tp=2")
+    assert graphshard.verify(tmp_path / "in.onnx", sharded.model.path, threads=1)

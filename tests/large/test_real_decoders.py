@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+import tokenizers
+
+import graphshard
+from tests.harness import assert_same, run_stock, shard
+from tests.large.decoders import greedy
+
+pytestmark = pytest.mark.full
+PROMPT = "The three largest cities of Europe are"
+
+
+@pytest.mark.parametrize("name", ["distilgpt2_kv", "distilgpt2_merged"])
+def test_a_cache_split_by_head(corpus, name, watched):
+    source = corpus(name) / "model.onnx"
+    sharded = shard(source, "tp=2", strict=True)
+    assert sharded.weight_share() <= 0.56
+    pasts = [each for each in sharded.model.manifest.inputs if "past" in each.name]
+    assert {str(each.spec) for each in pasts} == {"[batch, 12:tp, past, 64]"}
+    feeds = [dict(np.load(corpus(name) / file)) for file in ("inputs.npz", "inputs_odd.npz")]
+    if "use_cache_branch" in feeds[0]:
+        first = {n: array[:, :, :0] if "past" in n else array for n, array in feeds[0].items()}
+        first["attention_mask"] = np.ones_like(first["input_ids"])
+        feeds.append(first | {"use_cache_branch": np.array([False])})
+        assert {feed["use_cache_branch"].item() for feed in feeds} == {False, True}
+    with graphshard.Session(sharded.model.path, threads=1) as session:
+        names = [output.name for output in session.get_outputs()]
+        for feed in feeds:
+            actual = dict(zip(names, session.run(None, feed), strict=True))
+            assert_same(actual, run_stock(source, feed))
+        tokens = graphshard.generate(session, [464, 1115, 4387], max_new_tokens=20).tokens
+        assert session._ranks.call("resident") < 0.56 * sharded.model.manifest.weight_bytes + 150e6
+    assert tokens == greedy(source, [464, 1115, 4387], 20, width=64)
+
+
+@pytest.fixture(scope="module")
+def fifty_tokens(corpus):
+    tokenizer = tokenizers.Tokenizer.from_file(str(corpus("genai_fp32") / "tokenizer.json"))
+    tokens = greedy(corpus("genai_fp32") / "model.onnx", tokenizer.encode(PROMPT).ids, 50, width=64)
+    return tokens, tokenizer.decode(tokens)
+
+
+@pytest.mark.parametrize("mesh", ["tp=2", "tp=3"])
+def test_fifty_greedy_tokens_at_a_steady_traffic(corpus, mesh, fifty_tokens, traffic):
+    folder, totals = corpus("genai_fp32"), []
+    sharded = shard(folder / "model.onnx", mesh, strict=True)
+    result = graphshard.generate(
+        sharded.model.path,
+        PROMPT,
+        tokenizer=folder,
+        max_new_tokens=50,
+        eos=[],
+        threads=1,
+        on_text=lambda text: totals.append(sum(traffic)),
+    )
+    assert (result.tokens, result.text) == fifty_tokens
+    # One token's cache is 46,080 bytes, and its logits are 196,608.
+    early, late = np.median(np.diff(totals[:10])), np.median(np.diff(totals[-10:]))
+    assert late - early < 2000
+    assert 196_608 < late < 196_608 + 46_080
+
+
+@pytest.mark.parametrize("name", ["genai_fp32", "genai_int4"])
+def test_verify_needs_no_inputs(corpus, name):
+    sharded = shard(corpus(name) / "model.onnx", "tp=2")
+    assert graphshard.verify(corpus(name) / "model.onnx", sharded.model.path, threads=1)
