@@ -96,7 +96,7 @@ def _empty_cache(past: Argument, known: Boundary, ids: Argument, dims: Mapping[s
             shape.append(size)
         elif not at or (declared and declared == ids.shape[0]):
             shape.append(1)
-        elif declared in dims:
+        elif isinstance(declared, str) and declared in dims:
             shape.append(dims[declared])
         else:
             shape.append(0)

@@ -168,7 +168,7 @@ def _can_append(node: onnx.NodeProto) -> bool:
 
 
 def _tokens(info: onnx.ValueInfoProto | None) -> Size | None:
-    dims = info.type.tensor_type.shape.dim if info else ()
+    dims = info.type.tensor_type.shape.dim if info else []
     try:
         return parse(dims[1].dim_param) if dims[1].dim_param else dims[1].dim_value or None
     except (IndexError, ValueError):

@@ -35,8 +35,8 @@ def test_handles_keep_their_values_whatever_later_runs_do(mesh):
             step(-1, [token])
         step(2, [7])  # a second way on from an earlier state
         step(4, [8], padding=3)  # a shorter row, whose token lands inside the cache
-        for token in range(3):  # past the end of the buffer
-            step(4 if not token else -1, [token] * 40)
+        for token in range(70):  # past the end of the buffer
+            step(4 if not token else -1, [token])
         handles, arrays = states[-1]
         whole = dict(
             zip(["logits", *PRESENTS], session.run(None, feed_of([9], handles)), strict=True)
