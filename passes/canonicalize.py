@@ -41,6 +41,9 @@ class Canonicalize(Pass):
         model = self.program.model
         try:
             self.graph.sort()
+            for function in model.functions.values():
+                # A function may name any opset in which its ops are the same as in the model's.
+                function.opset_imports.update(model.opset_imports)
             if model.functions:
                 common.InlinePass()(model)
         except (ValueError, ir.passes.PassError) as error:

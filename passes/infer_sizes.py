@@ -7,10 +7,12 @@ Sizes that an op needs equal become one. Whatever is assumed on the way is recor
 `fold_sizes` has it checked at run time.
 """
 
+from functools import partial
+
 from graphshard.graph.control import GraphInference
 from graphshard.graph.symbols import Origin
 from graphshard.passes.job import Pass
-from graphshard.plan.strategies import splits_dynamic_sizes
+from graphshard.plan.strategies import may_split
 from graphshard.sharding.size import Size
 
 # Exporters write these for "any size", not for one size that several inputs share.
@@ -21,7 +23,7 @@ class InferSizes(Pass):
     name = "infer_sizes"
 
     def run(self) -> None:
-        self.program.symbols.equate_broadcasts = splits_dynamic_sizes(self.job.mesh)
+        self.program.symbols.is_split = partial(may_split, self.job.mesh)
         self._name_input_sizes()
         GraphInference(self.program).infer(self.graph)
 

@@ -28,6 +28,8 @@ class Simplify(Pass):
     def run(self) -> None:
         measured = {origin.value for origin in self.program.symbols.origins.values()}
         for node in list(self.graph.all_nodes()):
+            if SPANS_TRAILING_DIMS in node.meta:
+                _flatten_old_softmax(Builder(self.program, node), node)
             rewrite, old = REWRITES.get(op_name(node)), node.outputs[0]
             if rewrite is None or old in measured:
                 continue
@@ -38,18 +40,26 @@ class Simplify(Pass):
                     replace_value(old, new)
 
 
-def _old_softmax(b: Builder, op: Op) -> ir.Value | None:
-    """Before opset 13, a Softmax spans all dimensions from its axis on."""
+def _flatten_old_softmax(b: Builder, node: ir.Node) -> None:
+    """Before opset 13, a Softmax spans all dimensions from its axis on.
+
+    The meaning depends on this, so unlike the rewrites below it applies whatever is known.
+    """
+    op = Op(node)
     x, axis = op.input(), op.attribute("axis")
-    if SPANS_TRAILING_DIMS not in op.node.meta or axis == -1:
-        return None
-    if (shape := shape_of(x)) is None:
-        (flat,) = b.node(op.type, [b.Flatten(x, axis=axis)], {"axis": -1})
-        return b.Reshape(flat, b.Shape(x), allowzero=1)
-    if axis == len(shape) - 1:
-        return None
-    (flat,) = b.node(op.type, [b.reshape(x, [*shape[:axis], product(shape[axis:])])], {"axis": -1})
-    return b.reshape(flat, shape)
+    shape = shape_of(x)
+    if axis == -1 or (shape is not None and axis == len(shape) - 1):
+        return
+    if shape is None:
+        flat, target = b.Flatten(x, axis=axis), b.Shape(x)
+    else:
+        flat, target = b.reshape(x, [*shape[:axis], product(shape[axis:])]), b.value(shape)
+    node.replace_input_with(0, b.node(op.type, [flat], {"axis": -1})[0])
+    node.resize_inputs(2)
+    node.replace_input_with(1, target)
+    node.op_type = "Reshape"
+    node.attributes.clear()
+    node.attributes.add(ir.AttrInt64("allowzero", 1))
 
 
 def _tied_projection(b: Builder, op: Op) -> ir.Value | None:
@@ -132,8 +142,5 @@ REWRITES: dict[str, Callable[[Builder, Op], ir.Value | None]] = {
     "Dropout": keep_dropout,
     "Gather": _tied_lookup,
     "GatherND": _gather_at_ranges,
-    "Hardmax": _old_softmax,
-    "LogSoftmax": _old_softmax,
     "MatMul": _tied_projection,
-    "Softmax": _old_softmax,
 }

@@ -55,6 +55,8 @@ class Unpack(Pass):
         edges = [0, *(edge for pair, _ in bounds for edge in pair), Op(source).result_shape()[dim]]
         if edges[::2] != edges[1::2]:  # a gap or an overlap
             return
+        if len({stop - start for (start, stop), _ in bounds}) == 1:
+            return  # equal parts are a factor of the dimension
         piece = cutter.pieces(packed, dim)
         for (start, stop), at in bounds:
             old = parts[at][2]
@@ -71,8 +73,7 @@ def _parts(op: Op) -> list[_Part]:
     if op_name(op.node) == "Split":
         lengths = [op.result_shape(at)[op.axis()] for at in range(len(op.outputs))]
         spans_of = map(Span, itertools.accumulate(lengths, initial=0), lengths)
-        if len(set(lengths)) > 1:  # equal parts are a factor of the dimension
-            return [(op.axis(), span, old) for span, old in zip(spans_of, op.outputs, strict=True)]
+        return [(op.axis(), span, old) for span, old in zip(spans_of, op.outputs, strict=True)]
     raise NoRule("it is needed whole")
 
 

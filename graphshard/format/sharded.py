@@ -38,6 +38,11 @@ class ShardedModel:
             raise InputError(f"{path} has a damaged manifest ({error!r}): rewrite again") from None
         return cls(Path(path).absolute(), proto, manifest)
 
+    @property
+    def files(self) -> list[Path]:
+        """The graph's file, and every rank's weight files."""
+        return [self.path, *(self.path.with_name(f.name) for f in weight_files(self.manifest))]
+
     def shards(self, rank: int) -> list[StoredShard]:
         """Where the weights of `rank` lie in the model's folder, after checking their files."""
         files = weight_files(self.manifest, rank)

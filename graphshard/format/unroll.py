@@ -32,7 +32,7 @@ from graphshard.format.sharded import ShardedModel
 from graphshard.format.specialize import specialize
 from graphshard.format.stages import includes, makers, on_stage, stage_of, stages_of
 from graphshard.format.standard_ops import StandardOps
-from graphshard.format.weights import DIGEST_LENGTH, weight_files
+from graphshard.format.weights import DIGEST_LENGTH
 from graphshard.sharding import Mesh
 
 MAX_INLINE_BYTES = 1 << 28  # more weights than this go to external data
@@ -46,8 +46,8 @@ _Copies = Mapping[int, NodeProto]  # of one node, by rank
 def unroll(sharded_path: PathLike, plain_path: PathLike) -> Path:
     """Write a sharded model as one standard model, which stock onnxruntime runs."""
     sharded, plain = ShardedModel.load(sharded_path), Path(plain_path)
-    folder, manifest = sharded.path.parent, sharded.manifest
-    check_output(plain, sharded.path, *(folder / file.name for file in weight_files(manifest)))
+    folder = sharded.path.parent
+    check_output(plain, *sharded.files)
     model = unroll_stored(sharded)
     stored = [t for t in model.graph.initializer if t.data_location == TensorProto.EXTERNAL]
     large = sum(map(byte_count, stored)) > MAX_INLINE_BYTES
@@ -57,7 +57,7 @@ def unroll(sharded_path: PathLike, plain_path: PathLike) -> Path:
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
     # The digest in the name keeps an earlier model's data whole until that model is replaced.
-    data = plain.with_name(f"{plain.name}.{manifest.digest}.data")
+    data = plain.with_name(f"{plain.name}.{sharded.manifest.digest}.data")
     earlier, targets = _data_of(plain), [data, plain] if large else [plain]
     with atomic_together(targets) as scratches:
         if large:

@@ -50,13 +50,13 @@ class Arithmetic:
     def _polynomial(self, size: Size) -> ir.Value:
         if atom := as_atom(size):
             return self._atom(atom)
-        *others, (monomial, count) = terms(size).items()
-        if others:
-            last = count * product(atom.size for atom in monomial)
-            subtracts = count < 0
-            return self._node(
-                "Sub" if subtracts else "Add", size - last, -last if subtracts else last
-            )
+        parts = [count * product(a.size for a in m) for m, count in terms(size).items()]
+        if len(parts) > 1:
+            last = sum(parts[len(parts) // 2 :])  # by halves, so that a long sum stays shallow
+            subtracts = all(count < 0 for count in terms(last).values())
+            op_type = "Sub" if subtracts else "Add"
+            return self._node(op_type, size - last, -last if subtracts else last)
+        ((monomial, count),) = terms(size).items()
         factors: list[Size] = [atom.size for atom in monomial] + ([count] if count != 1 else [])
         return self._node("Mul", product(factors[:-1]), factors[-1])
 

@@ -12,7 +12,7 @@ from graphshard.graph import real_sizes
 from graphshard.graph.facts import Contents, as_contents, constant_of, contents_of
 from graphshard.graph.geometry import reduced_dims, slice_spans
 from graphshard.graph.op import NoRule, Op
-from graphshard.sharding.size import Size, at_least, divide, maximum, minimum, product
+from graphshard.sharding.size import Size, at_least, divide, maximum, minimum, product, terms
 
 Static = tuple[int, ...]
 
@@ -35,11 +35,15 @@ def _overflows(op: Op, contents: Contents) -> bool:
     dtype = op.outputs[0].dtype
     if dtype is None or not dtype.is_integer():
         return False
-    # A symbolic size fits 32 bits and more; narrower types could wrap around.
-    return any(
-        not dtype.min <= element <= dtype.max if isinstance(element, int) else dtype.bitwidth < 32
-        for element in contents.flat
-    )
+    return not all(size is None or _fits(size, dtype) for size in contents.flat)
+
+
+def _fits(size: Size, dtype: ir.DataType) -> bool:
+    if isinstance(size, int):
+        return bool(dtype.min <= size <= dtype.max)
+    # A size fits 32 bits, but not when it is multiplied by much.
+    small = all(abs(count) < 2 ** (dtype.bitwidth - 24) for count in terms(size).values())
+    return dtype.bitwidth >= 32 and small and (dtype.is_signed() or at_least(size, 0))
 
 
 def _each(function: Callable[..., Any], op: Op, count: int | None = None) -> Any:

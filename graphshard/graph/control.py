@@ -12,6 +12,8 @@ from graphshard.graph.scan import arrange_scan_outputs, scan_to_loop
 from graphshard.graph.size_rules import Dims
 from graphshard.sharding.size import Shape, Size, maximum, symbols
 
+_CARRIED = "carried sizes"
+
 
 class GraphInference:
     def __init__(self, program: Program) -> None:
@@ -103,7 +105,11 @@ class GraphInference:
         self, node: ir.Node, body: ir.Graph, starts: Sequence[ir.Value], outer: set[str]
     ) -> list[Dims | None]:
         """Assume that carried values keep their shapes, and give up each size that changes."""
-        carried: list[Dims | None] = [shape_of(start) for start in starts]
+        # Inside another Loop this runs again, and starts from what it gave up before.
+        earlier = node.meta.get(_CARRIED) or [shape_of(start) for start in starts]
+        carried = [
+            _like(shape_of(start), dims) for start, dims in zip(starts, earlier, strict=True)
+        ]
         while True:
             recorded = len(self._symbols.requirements)
             with self._symbols.scope():
@@ -115,9 +121,16 @@ class GraphInference:
             pairs = zip(carried, body.outputs[1:], strict=False)
             agreed = [_agreed([dims, shape_of(end)], outer) for dims, end in pairs]
             if agreed == [None if dims is None else list(dims) for dims in carried]:
+                node.meta[_CARRIED] = carried
                 return carried
             carried = agreed
             del self._symbols.requirements[recorded:]
+
+
+def _like(shape: Shape | None, earlier: Dims | None) -> Dims | None:
+    if shape is None or earlier is None or len(shape) != len(earlier):
+        return None
+    return [None if before is None else size for size, before in zip(shape, earlier, strict=True)]
 
 
 def _agreed(shapes: Sequence[Shape | Dims | None], outer: set[str]) -> Dims | None:

@@ -50,17 +50,22 @@ def _span(length: Size, start: Size, stop: Size, step: int) -> Span:
     def place(index: Size, low: Size, high: Size) -> Size:
         if isinstance(index, int) and abs(index) >= _FAR:
             return high if index > 0 else minimum(low, high)
-        is_negative = 0 if at_least(index, 0) else clamp(-index, 0, 1)
-        return clamp(index + length * is_negative, low, high)
+        return clamp(from_front(index), low, high)
+
+    def from_front(index: Size) -> Size:
+        if isinstance(index, int) and abs(index) >= _FAR:
+            return length if index > 0 else 0
+        return index + length * (0 if at_least(index, 0) else clamp(-index, 0, 1))
 
     if step > 0:
-        first, end = place(start, 0, length), place(stop, 0, length)
+        # Written so that `length` mostly stands once, or a chain of slices would double its text.
+        first, end = place(start, 0, length), minimum(from_front(stop), length)
+        distance = minimum(end, end - from_front(start))
     else:
         # onnxruntime reads the largest integer as "to the end" in this direction too.
         first = place(start, 0, length - 1)
-        end = -1 if stop in (_FAR, 2**63 - 1) else place(stop, -1, length - 1)
-    distance = maximum(end - first if step > 0 else first - end, 0)
-    return Span(first, ceil_divide(distance, abs(step)), step)
+        distance = first - (-1 if stop in (_FAR, 2**63 - 1) else place(stop, -1, length - 1))
+    return Span(first, ceil_divide(maximum(distance, 0), abs(step)), step)
 
 
 def reduced_dims(op: Op) -> list[int]:

@@ -15,10 +15,12 @@ from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.schemas import Inferred, Schemas, runtime_result_types
 from graphshard.graph.size_rules import SIZE_RULES, Dims
 from graphshard.graph.symbols import Origin, Symbols
-from graphshard.sharding.size import Expr, Size
+from graphshard.sharding.size import Expr, Size, atoms
 
 # Their results' rank or sizes follow from data in ways that ONNX's inference guesses at.
 _UNTRUSTED = {"SequenceAt", "ConcatFromSequence", "OptionalGetElement"}
+
+_MAX_ATOM_TEXT = 2000
 
 
 class Inference:
@@ -65,7 +67,10 @@ class Inference:
         if dims is None or not isinstance(value.type, ir.TensorType):
             set_shape(value, None)
             return
-        shape = [symbols.new(Origin(value, d)) if s is None else s for d, s in enumerate(dims)]
+        shape = [
+            symbols.new(Origin(value, dim)) if size is None or _is_unwieldy(size) else size
+            for dim, size in enumerate(dims)
+        ]
         for size, claim in zip(shape, declared or (), strict=False) if trust_declared else ():
             claimed = claim if isinstance(claim, int) else self.named.get(claim.value or "")
             if claimed is not None and claimed != -1:
@@ -88,4 +93,11 @@ class Inference:
         static = tuple(size for size in shape if isinstance(size, int))
         if math.prod(static) <= MAX_CONTENTS:
             with suppress(NoRule):
-                set_contents(op.outputs[0], infer_contents(op, static))
+                contents = infer_contents(op, static)
+                if contents is not None and not any(map(_is_unwieldy, contents.flat)):
+                    set_contents(op.outputs[0], contents)
+
+
+def _is_unwieldy(size: object) -> bool:
+    """Nested sizes can double at each node. Past a limit, the run tells them instead."""
+    return isinstance(size, Expr) and any(len(a.text) > _MAX_ATOM_TEXT for a in atoms(size))

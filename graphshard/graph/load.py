@@ -11,6 +11,7 @@ from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.format.files import LFS_POINTER, PathLike, read_model
 from graphshard.graph.facts import subgraphs
+from graphshard.graph.maps import hide_maps
 from graphshard.graph.stored import FileTensor
 
 MAX_NESTING = 24  # protobuf itself reads about 30 levels of subgraphs
@@ -24,6 +25,7 @@ def load_model(path: PathLike) -> tuple[ir.Model, set[Path]]:
         raise InputError(f"{path} is already sharded: give the model that it was made from")
     for graph in ops.graphs(proto.graph):
         _densify(graph)
+    hide_maps(proto)
     try:
         model = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:

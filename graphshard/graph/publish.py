@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from graphshard.graph.facts import shape_of, values
 from graphshard.graph.load import SMALL_BYTES
+from graphshard.graph.maps import restore_maps
 from graphshard.graph.program import Program
 
 IR_VERSION = 10  # the first with metadata on nodes and values
@@ -28,7 +29,9 @@ def publish(program: Program, weights: Collection[ir.Value]) -> onnx.ModelProto:
     program.graph.sort()
     program.model.ir_version = max(program.model.ir_version, IR_VERSION)
     with _known_shapes(program.graph), _as_inputs(program.graph, weights):
-        return ir.serde.serialize_model(program.model)
+        proto = ir.serde.serialize_model(program.model)
+    restore_maps(proto)
+    return proto
 
 
 @contextmanager

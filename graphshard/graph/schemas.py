@@ -27,7 +27,7 @@ class Schemas:
     def infer(self, node: ir.Node) -> list[Inferred] | None:
         """None for an op that ONNX does not know. Raises what ONNX raises for an invalid node."""
         schema = _onnx_schema(node.op_type, self._opsets.get(node.domain, 1), node.domain)
-        if schema is None or any(value and value.type is None for value in node.inputs):
+        if schema is None or any(value and _is_untyped(value) for value in node.inputs):
             return None
         key = (
             node.op_identifier(),
@@ -86,6 +86,10 @@ def _runtime_schemas() -> dict[tuple[str, str], Any]:
 def _onnx_schema(op_type: str, version: int, domain: str) -> onnx.defs.OpSchema | None:
     known = onnx.defs.has(op_type, version, domain)
     return onnx.defs.get_schema(op_type, version, domain) if known else None
+
+
+def _is_untyped(value: ir.Value) -> bool:
+    return value.type is None or isinstance(value.type, ir.OpaqueType)
 
 
 def _signature(value: ir.Value) -> Hashable:

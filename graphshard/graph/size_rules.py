@@ -8,7 +8,16 @@ from functools import reduce
 from graphshard.graph.geometry import slice_spans, windows
 from graphshard.graph.op import NoRule, Op
 from graphshard.graph.symbols import Symbols
-from graphshard.sharding.size import Shape, Size, ceil_divide, maximum, product
+from graphshard.sharding.size import (
+    Expr,
+    Shape,
+    Size,
+    at_least,
+    ceil_divide,
+    maximum,
+    minimum,
+    product,
+)
 
 # None stands for a size that only the run will tell.
 Dims = Sequence[Size | None]
@@ -68,6 +77,11 @@ def _reshape(op: Op, symbols: Symbols) -> list[Dims]:
         shape[dim] if size == 0 and copies else None if size == -1 else size
         for dim, size in enumerate(op.contents(1))
     ]
+    for dim, size in enumerate(target):
+        if isinstance(size, Expr):  # it must not turn out to be -1, or a 0 that copies
+            copied = (shape[dim] if dim < len(shape) else 1) if copies else 0
+            if not at_least(size, copied):
+                symbols.require(minimum(size, minimum(copied, 1)), minimum(copied, 1))
     if target.count(None) > 1:
         return [target]
     old, new = Counter(shape), Counter(size for size in target if size is not None)

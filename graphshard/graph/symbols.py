@@ -3,7 +3,7 @@
 import itertools
 import keyword
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from random import Random
 from typing import NamedTuple
@@ -42,8 +42,8 @@ class Symbols:
         self.requirements: list[Requirement] = []
         # The node whose constraints are being recorded; None records nothing.
         self.node: ir.Node | None = None
-        # Whether two symbolic sizes that broadcast are taken to be equal, though one may be 1.
-        self.equate_broadcasts = False
+        # Whether a strategy splits a symbol. Two such that broadcast are taken to be equal.
+        self.is_split: Callable[[Origin], bool] = lambda origin: False
         self._ages: dict[str, int] = {}
         self._known: dict[str, Size] = {}
         self._seen: set[str] = set()
@@ -94,11 +94,20 @@ class Symbols:
         for small, other in (left, right), (right, left):
             if small == sizes.minimum(other, 1):
                 return other
-        if self.equate_broadcasts and not at_least(1, left) and not at_least(1, right):
+        if self._follows(left) and self._follows(right):
             self.equate(left, right)
         elif not self.unclamp(left, right):
             self.equate_if_alike(left, right)
         return sizes.broadcast(self.resolve(left), self.resolve(right))
+
+    def _follows(self, size: Size) -> bool:
+        origins = (self.origins.get(name) for name in sizes.symbols(size))
+        return not at_least(1, size) and any(o and self.is_split(o) for o in origins)
+
+    def require(self, left: Size, right: Size) -> None:
+        """Have it checked at run time that two sizes are equal, and learn nothing from it."""
+        if self.node and self.resolve(left) != self.resolve(right):
+            self.requirements.append(Requirement(left, right, self.node))
 
     def equate_if_alike(self, left: Size, right: Size) -> None:
         """Assume that two spellings are one size, if they agree on a sample of ordinary inputs.
@@ -115,8 +124,10 @@ class Symbols:
 
     def divide(self, total: Size, part: Size) -> Size:
         """The quotient of sizes where the op fails unless there is no remainder."""
-        if (quotient := sizes.divide(unclamped(total), unclamped(part))) is not None:
-            self.unclamp(total, part * quotient)
+        if isinstance(part, sizes.Expr) and sizes.divide(total, part) is None:
+            quotient = sizes.divide(unclamped(total), part)
+            if quotient is not None:  # as for `table[:seq].view(seq, -1)`
+                self.unclamp(total, part * quotient)
         return self.resolve(total) // self.resolve(part)
 
     def unclamp(self, left: Size, right: Size) -> bool:
@@ -124,7 +135,7 @@ class Symbols:
         clamps = _clamps(left) | _clamps(right)
         if not self.node or left == right or unclamped(left) != unclamped(right):
             return False
-        if any(atom.text in self._fixed for atom in clamps):
+        if (_clamps(left) and _clamps(right)) or any(a.text in self._fixed for a in clamps):
             return False
         for atom, inner in clamps.items():
             self.requirements.append(Requirement(atom.size, inner, self.node))

@@ -1,5 +1,6 @@
 """What the mesh's axis names ask for."""
 
+from graphshard.graph.symbols import Origin
 from graphshard.plan.context_parallel import seed_context_parallel
 from graphshard.plan.data_parallel import find_batch
 from graphshard.plan.structure import Structure
@@ -12,9 +13,10 @@ from graphshard.sharding import Mesh
 BATCH_AXES = ("dp", "fsdp", "depth", "row")  # outermost first
 
 
-def splits_dynamic_sizes(mesh: Mesh) -> bool:
-    """Whether a strategy splits the batch or the tokens, which side inputs must then follow."""
-    return any(mesh.get(axis, 1) > 1 for axis in (*BATCH_AXES, "cp"))
+def may_split(mesh: Mesh, origin: Origin) -> bool:
+    """Whether a strategy may take a size for the batch or the tokens, which side inputs follow."""
+    axes = (*BATCH_AXES, "cp") if origin.dim == 0 else ("cp",)
+    return any(mesh.get(axis, 1) > 1 for axis in axes)
 
 
 def seed_strategies(plan: Plan, structure: Structure, wishes: Wishes) -> None:

@@ -218,11 +218,14 @@ def run(
     `inputs` may be, and `outputs` is, an .npz or .safetensors file. Only rank 0 writes.
     """
     with checking(options.get("transport"), options.get("provider")):
-        signature = Signature(ShardedModel.load(model))
+        sharded = ShardedModel.load(model)
+        signature = Signature(sharded)
         feed = inputs if isinstance(inputs, Mapping) else read_arrays(inputs)
         _check_feed(signature, feed)  # before the ranks take their time to load
         if outputs is not None and is_writer():
-            check_output(outputs, model, *([] if isinstance(inputs, Mapping) else [inputs]))
+            check_output(
+                outputs, *sharded.files, *([] if isinstance(inputs, Mapping) else [inputs])
+            )
     with Session(model, **options) as session:
         results = dict(zip(signature.outputs, session.run(list(signature.outputs), feed)))  # noqa: B905
     if outputs is not None and is_writer():

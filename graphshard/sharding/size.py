@@ -104,7 +104,16 @@ def minimum(a: Size, b: Size) -> Size:
 
 
 def maximum(a: Size, b: Size) -> Size:
-    return a if at_least(a, b) else b if at_least(b, a) else _apply("max", a, b)
+    if at_least(a, b) or at_least(b, a):
+        return a if at_least(a, b) else b
+    for nested, floor in (a, b), (b, a):
+        # max(max(n - 1, 0) - 1, 0) is max(n - 2, 0).
+        shift = terms(nested).get((), 0)
+        if (atom := as_atom(nested - shift)) and atom.function == "max":
+            for idle, other in atom.arguments, atom.arguments[::-1]:
+                if at_least(floor, idle + shift):
+                    return maximum(other + shift, floor)
+    return _apply("max", a, b)
 
 
 def clamp(size: Size, low: Size, high: Size) -> Size:

@@ -184,3 +184,74 @@ def test_sizes_pass_through_floating_point(scaling):
     }}"""
     sharded = check(text, "dp=2", sizes=[{"b": 3, "h": 9}, {"b": 1, "h": 4}, {"b": 2, "h": 11}])
     assert (sharded.collectives, sharded.fallbacks) == (["AllGather"], [])
+
+
+def test_a_chain_of_slices_keeps_a_short_size():
+    body = " ".join(f"v{at + 1} = Slice (v{at}, one, back)" for at in range(30))
+    constants = "int64[1] one = {1}, int64[1] back = {-1}"
+    text = graph(f"{body} out = Neg (v30)", "float[a] v0", constants)
+    assert str(inferred(make_model(text, sizes={"a": 1})[0])[0]) == "(max(0, a - 60),)"
+
+
+def test_a_size_that_doubles_at_each_node_is_left_to_the_run():
+    body = " ".join(f"v{at + 1} = Slice (v{at}, back, past, zero, down)" for at in range(12))
+    constants = (
+        "int64[1] back = {-2}, int64[1] past = {0}, int64[1] zero = {0}, int64[1] down = {-1}"
+    )
+    text = graph(f"{body} out = Neg (v12)", "float[a,4] v0", constants)
+    assert len(str(inferred(make_model(text, sizes={"a": 1})[0]))) < 10_000
+    check(text, "x=2", "v0=_,x", sizes=[{"a": 40}, {"a": 3}])
+
+
+def test_a_sum_of_many_sizes():
+    inputs = ", ".join(f"float[n{at},2] x{at}" for at in range(300))
+    joined = ", ".join(f"x{at}" for at in range(300))
+    text = graph(f"out = Concat <axis = 0> ({joined})", inputs)
+    check(text, "x=2", "x0=_,x", sizes={f"n{at}": at % 3 + 1 for at in range(300)})
+
+
+@pytest.mark.parametrize("mesh", ["dp=2", "tp=2"])
+def test_a_slice_that_does_cut_is_not_assumed_to_stay_in_range(mesh):
+    text = graph(
+        "cut = Slice (x, zero, six, one) batch = Shape <end = 1> (x) "
+        "target = Concat <axis = 0> (batch, heads) out = Reshape (cut, target)",
+        "float[b,s,8] x",
+        "int64[1] zero = {0}, int64[1] one = {1}, int64[1] six = {6}, int64[3] heads = {-1, 2, 4}",
+    )
+    check(text, mesh, sizes=[{"b": 2, "s": 8}, {"b": 3, "s": 4}])
+
+
+def test_dp_assumes_nothing_of_other_dimensions_than_the_batch():
+    text = graph("out = Add (x, y)", "float[b,s,4] x, float[b,m,4] y")
+    sizes = [{"b": 4, "s": 3, "m": 3}, {"b": 3, "s": 3, "m": 1}]
+    assert check(text, "dp=2", sizes=sizes).collectives == ["AllGather"]
+
+
+def test_two_cuts_of_one_length_assume_nothing():
+    text = graph(
+        "p = Slice (x, zero, four) q = Slice (x, zero, six) r = Slice (q, zero, four) out = Add (p, r)",
+        "float[a] x",
+        "int64[1] zero = {0}, int64[1] four = {4}, int64[1] six = {6}",
+    )
+    check(text, "x=2", "x=x", sizes=[{"a": 3}, {"a": 5}, {"a": 9}])
+
+
+def test_a_computed_target_that_turns_out_to_copy_is_an_error():
+    text = graph(
+        "n = Shape (y) target = Concat <axis = 0> (n, rest) r = Reshape (x, target) out = Shape (r)",
+        "float[a,4] x, float[b] y",
+        "int64[1] rest = {-1}",
+    )
+    sharded = check(text, "x=2", "x=x,_", sizes={"a": 2, "b": 4})
+    with pytest.raises(Exception, match="graphshard requires"):
+        sharded.run_unrolled({"x": np.ones((2, 4), np.float32), "y": np.ones(0, np.float32)})
+
+
+@pytest.mark.parametrize(
+    "wraps",
+    ["d = Sub (n, nine) w = Cast <to = 12> (d)", "c = Cast <to = 6> (n) w = Mul (c, large)"],
+)
+def test_sizes_that_wrap_around_are_left_to_the_run(wraps):
+    constants = "int64[1] nine = {9}, int32[1] large = {1103515245}"
+    text = graph(f"n = Shape (x) {wraps} out = Cast <to = 7> (w)", "float[a] x", constants)
+    check(text, "x=2", "x=x", sizes={"a": 7})

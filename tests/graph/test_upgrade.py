@@ -35,3 +35,9 @@ from tests.harness import check
 @pytest.mark.parametrize("spec", ["x,...", "...,x"])
 def test_old_form(opset, body, spec):
     check(f"g (float[4,3,5,6] x) => (out) {{ {body} }}", "x=2", f"x={spec}", opset=opset)
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax", "Hardmax"])
+def test_an_old_softmax_of_unknown_rank(op):
+    text = f"g (float[a,3,2] x) => (float[a,3,2] y) {{ s = Squeeze (x) y = {op} <axis = 1> (s) }}"
+    check(text, "x=2", "x=x,...", opset=11, sizes={"a": 4})

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.harness import check
+import graphshard
+from tests.harness import check, make_model, run_stock, shard
 
 MLP_IN_BRANCHES = """g (bool flag, float[n,4] a, float[4,16] up, float[16,4] down) => (float[n,4] out) {
     out = If (flag) <
@@ -112,3 +113,32 @@ def test_sequences_run_replicated():
         out = ConcatFromSequence <axis = 0> (mapped)
     }"""
     assert check(text, "x=2", "a=x,_").fallbacks == ["SequenceConstruct", "SequenceMap"]
+
+
+def test_a_map_output_runs_replicated():
+    text = """<ir_version: 10, opset_import: ["" : 20, "ai.onnx.ml" : 1]>
+    g (float[n,3] a) => (seq(map(int64, float)) out) {
+        shares = Softmax (a)
+        out = ai.onnx.ml.ZipMap <classlabels_int64s = [4, 5, 6]> (shares)
+    }"""
+    model, feed = make_model(text, sizes={"n": 5})
+    sharded = shard(model, "dp=2")
+    assert sharded.model.proto.graph.output[0].type == model.graph.output[0].type
+    assert graphshard.run(sharded.model.path, feed) == run_stock(model, feed)
+
+
+def test_a_function_of_an_older_opset():
+    text = """<ir_version: 10, opset_import: ["" : 17, "local" : 1]>
+    g (float[4,3] a) => (out) { out = local.Mean (a) }
+    <domain: "local", opset_import: ["" : 14]>
+    Mean (value) => (mean) { mean = ReduceMean <axes = [0]> (value) }"""
+    assert check(text, "x=2", "a=x,_").collectives == ["AllReduce"]
+
+
+def test_deeply_nested_loops_whose_values_grow():
+    body = "r16 = Concat <axis = 1> (h16, a)"
+    for depth in reversed(range(16)):
+        body = f"""r{depth} = Loop (once, yes, h{depth}) <body = b{depth} (int64 i{depth}, bool go{depth},
+            float[?,?] h{depth + 1}) => (go{depth}, r{depth + 1}) {{ {body} }}>"""
+    text = f"""g (float[n,3] a) => (r0) <int64 once = {{1}}, bool yes = {{1}}> {{ h0 = Neg (a) {body} }}"""
+    assert shard(make_model(text, sizes={"n": 5})[0], "dp=2").collectives == ["AllGather"]
