@@ -22,7 +22,7 @@ test: .venv/installed
 	$(BIN)/pytest -n 2
 
 # The tests that need real models or extra environments.
-test-full: .venv/installed
+test-full: .venv/installed .venv-ort-training/installed
 	$(BIN)/pytest -m full --durations=10
 
 # Rewrite the expected diffs under tests/golden. Read what changed before you commit it.
@@ -34,4 +34,12 @@ golden: .venv/installed
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*
 	$*/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRA)]"
+	touch $@
+
+# onnxruntime-training takes the place of onnxruntime. All else comes from .venv, later on the path.
+SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+.venv-ort-training/installed: .venv/installed
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps onnxruntime-training-cpu==1.19.2
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(@D)/bin/python $(SITE))/shared.pth"
 	touch $@

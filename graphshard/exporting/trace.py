@@ -17,9 +17,9 @@ from onnx_ir.passes import common
 
 from graphshard.errors import InputError
 from graphshard.exporting.call import Call
+from graphshard.graph.modes import TRAINS
 
 TIED = "graphshard.tied"  # a weight's other torch names, separated by spaces
-TRAINS = "graphshard.training"
 _SOURCE = "pkg.torch.onnx.fx_node"
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _TRAINING_NORM = "aten._native_batch_norm_legit_functional"

@@ -25,7 +25,8 @@ class Engine:
         self.accelerated = provider.name != Provider.name
         self.run_options = ort.RunOptions()
         self.run_options.log_severity_level = _FATAL_ONLY
-        self._global_pool = owns_process and threads > 1
+        can_share = hasattr(ort, "set_global_thread_pool_sizes")  # onnxruntime-training cannot
+        self._global_pool = owns_process and threads > 1 and can_share
         if self._global_pool:
             ort.set_global_thread_pool_sizes(threads, 1)
 

@@ -87,7 +87,9 @@ class WebGpu(Provider):
 
 
 PROVIDERS: dict[str, type[Provider]] = {kind.name: kind for kind in (Provider, Cuda, WebGpu)}
-_register_library = cache(ort.register_execution_provider_library)
+@cache
+def _register_library(name: str, path: str) -> None:
+    ort.register_execution_provider_library(name, path)
 
 
 @cache

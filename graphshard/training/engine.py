@@ -14,6 +14,7 @@ from graphshard.training.task import Task
 
 ENGINES = {
     "graphshard": "graphshard.training.sharded_engine:ShardedEngine",
+    "ort-training": "graphshard.training.ort_engine:OrtEngine",
 }
 
 
