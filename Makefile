@@ -36,10 +36,11 @@ golden: .venv/installed
 	$*/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRA)]"
 	touch $@
 
-# onnxruntime-training takes the place of onnxruntime. All else comes from .venv, later on the path.
+# onnxruntime-training takes the place of onnxruntime, and mpi4py looks for MPI in the running
+# environment. All else comes from .venv, later on the path.
 SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 .venv-ort-training/installed: .venv/installed
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps onnxruntime-training-cpu==1.19.2
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps onnxruntime-training-cpu==1.19.2 mpich
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(@D)/bin/python $(SITE))/shared.pth"
 	touch $@
