@@ -40,7 +40,7 @@ golden: .venv/installed
 # environment. All else comes from .venv, later on the path.
 SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 .venv-ort-training/installed: .venv/installed
-	$(PYTHON) -m venv $(@D)
+	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps onnxruntime-training-cpu==1.19.2 mpich
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(@D)/bin/python $(SITE))/shared.pth"
 	touch $@

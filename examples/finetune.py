@@ -1,6 +1,6 @@
 """Fine-tune distilgpt2 on a text file, on two ranks, and write with it in stock onnxruntime.
 
-    pip install 'graphshard[torch]'
+    pip install '.[torch]'
     python examples/finetune.py book.txt tuned.onnx --prompt "It was"
 
 The last tenth of the text is held out. Try `--mesh tp=2` or `--mesh fsdp=2` too.

@@ -86,7 +86,7 @@ def export(
 
 def _require(*packages: str) -> None:
     if missing := [name for name in packages if find_spec(name) is None]:
-        raise InputError(f"export needs {', '.join(missing)}: pip install 'graphshard[torch]'")
+        raise InputError(f"export needs more packages: run `pip install {' '.join(missing)}`")
 
 
 def _save(model: ir.Model, path: Path) -> None:

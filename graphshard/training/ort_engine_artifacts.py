@@ -50,7 +50,9 @@ def require_package() -> None:
     try:
         import_module("onnxruntime.training.api")
     except ImportError as error:
-        raise InputError(f"onnxruntime-training does not load ({error}). It must be {where}") from None
+        raise InputError(
+            f"onnxruntime-training does not load ({error}). It must be {where}"
+        ) from None
 
 
 def make_artifacts(job: TrainingJob, settings: Settings) -> Artifacts:
