@@ -16,8 +16,8 @@ from graphshard.runtime.options import Options
 from graphshard.runtime.ranks import checking
 from graphshard.training import checkpoint
 from graphshard.training.batches import Batch, Batches
-from graphshard.training.engine import engine_class
-from graphshard.training.settings import Settings, amount
+from graphshard.training.engine import ENGINES, engine_class
+from graphshard.training.settings import Settings, amount, choice
 from graphshard.training.task import Task
 from graphshard.training.trained import data_file, write_trained
 
@@ -94,6 +94,7 @@ class Trainer:
                 loss, optimizer, accumulate, clip_norm, amp, zero, seed, lr=lr, **tuning
             )
             make_engine, chosen = engine_class(engine), read_plan(mesh, shard, plan)
+            self._engine_name = choice("--engine", engine, ENGINES)
             self._task = Task(
                 source, chosen, cp_attention, settings, _listed(freeze), _listed(unfreeze)
             )
@@ -186,6 +187,7 @@ class Trainer:
         state = {
             "model": self._task.identity,
             "optimizer": self._task.settings.optimizer,
+            "engine_name": self._engine_name,
             "step": self.steps,
             "seed": self.seed,
             "position": self.position,
@@ -226,6 +228,8 @@ class Trainer:
                 f"the checkpoint {folder} is another model's: resume with the model that its run "
                 f"started from, not {self._task.path}"
             )
+        if state["engine_name"] != self._engine_name:
+            raise InputError(f"the checkpoint {folder} needs --engine {state['engine_name']}")
         if state["optimizer"] != self._task.settings.optimizer:
             raise InputError(f"the checkpoint {folder} needs --optimizer {state['optimizer']}")
         return folder.absolute(), state
