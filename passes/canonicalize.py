@@ -48,6 +48,12 @@ class Canonicalize(Pass):
                 common.InlinePass()(model)
         except (ValueError, ir.passes.PassError) as error:
             raise InputError(f"the model is not valid: {error.__cause__ or error}") from None
+        defaults = [value.name for value in self.graph.inputs if value.is_initializer()]
+        if defaults and model.ir_version >= 4:  # earlier, every weight had to be listed
+            self.job.warnings.append(
+                f"inputs with a default value, such as {defaults[0]!r}, become weights and can "
+                "no longer be fed"
+            )
         common.RemoveInitializersFromInputsPass()(model)
         self.program.reserve_names()
         self._make_names_unique()

@@ -7,6 +7,7 @@ Afterwards every use gets the spec that it needs, and the model's inputs and out
 apart from those that are resident.
 """
 
+import itertools
 from collections import defaultdict
 
 import onnx_ir as ir
@@ -74,17 +75,28 @@ class InsertReshards(Pass):
         best = min(usable, key=lambda form: (spec(form) != need, reshard_cost(spec(form), need)))
         if spec(best) == need:
             return best
-        # What does not change in a loop is resharded before it.
-        while (
-            user
-            and user.graph is not best.graph
-            and (owner := self._owners[user.graph or self.graph]).op_type == "Loop"
-        ):
-            user = owner
-        form = self._reshard(value, best, need, user or self.graph)
+        form = self._reshard(value, best, need, self._place(best, need, user))
         if value not in self.job.wishes.at_rest:
             forms.append(form)
         return form
+
+    def _place(
+        self, form: ir.Value, need: ShardingSpec, user: ir.Node | None
+    ) -> ir.Node | ir.Graph:
+        """As far outside as can be, but communication stays in a branch that may never run."""
+        around = []
+        while user is not None and user.graph is not None and user.graph is not form.graph:
+            around.append(user)
+            user = self._owners[user.graph]
+        if user is None:
+            return self.graph
+        nodes = [*around, user]
+        if reshard_cost(self.job.spec(form), need):
+            for inner, owner in itertools.pairwise(nodes):
+                beyond = nodes[nodes.index(owner) :]
+                if owner.op_type == "If" and all(n.op_type in ("If", "Loop") for n in beyond):
+                    return inner
+        return user
 
     def _enclosing(self, node: ir.Node | None) -> list[ir.Graph | None]:
         graphs: list[ir.Graph | None] = [self.graph]

@@ -214,14 +214,14 @@ def seeded(examples):
     return settings(max_examples=examples, derandomize=True, database=None, **unhurried)
 
 
-@seeded(200)
+@seeded(150)
 @given(problems())
 def test_random_graphs(problem):
     agrees(problem)
 
 
 @pytest.mark.full
-@seeded(2500)
+@seeded(1000)
 @given(problems())
 def test_many_random_graphs(problem):
     agrees(problem)

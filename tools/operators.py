@@ -15,8 +15,9 @@ from tests.sweep import PARTIAL, Outcome, case_files, sweep
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 INTRODUCTION = """# Operators
 
-Written by `python -m tools.operators`, from ONNX's own node cases: the {cases:,} with tensor inputs
-that stock onnxruntime {runtime} runs, of onnx {onnx}. Each dimension of each input is split over 2
+Written by `python -m tools.operators`, from the {cases:,} single-node cases of onnx {onnx} that have
+a tensor to split and that stock onnxruntime {runtime} runs.
+Each dimension of each input is split over 2
 ranks with symbolic sizes and over 3 ranks with static ones, and each input also arrives as a
 partial sum. The unrolled result is compared with stock onnxruntime's: {runs:,} runs, {wrong} wrong.
 For random ops, only shapes are compared here.
@@ -38,6 +39,11 @@ def outcomes_of(path: Path) -> list[Outcome]:
 def sweep_all(paths: Iterable[Path]) -> list[Outcome]:
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
         return [outcome for found in pool.map(outcomes_of, paths, chunksize=4) for outcome in found]
+
+
+def sweep_single_ops() -> list[Outcome]:
+    files = case_files().items()
+    return sweep_all(path for op, paths in files if op != "Expanded" for path in paths)
 
 
 def splits(outcomes: Iterable[Outcome], *, gathered: bool) -> set[tuple[str, int | str]]:
@@ -78,7 +84,7 @@ def page(outcomes: list[Outcome]) -> str:
 
 
 def main() -> int:
-    outcomes = sweep_all(path for paths in case_files().values() for path in paths)
+    outcomes = sweep_single_ops()
     with atomic(PAGE) as file:
         file.write_text(page(outcomes), encoding="utf-8")
     wrong = [outcome for outcome in outcomes if outcome.error]

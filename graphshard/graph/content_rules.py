@@ -21,6 +21,8 @@ def infer_contents(op: Op, shape: Static) -> Contents | None:
     """The elements of the op's first result, whose shape is small and static."""
     if op.type in _MOVES:
         result = _MOVES[op.type](op, shape)
+    elif op.type == "Mod" and not op.attribute("fmod"):
+        result = _each(lambda a, b: a % b if at_least(b, 1) else _modulo(a, b), op)
     elif op.type in _REAL and op.dtype() in _WIDE_FLOATS:
         result = _each(_REAL[op.type], op)
     elif op.type in _ELEMENTWISE and not op.dtype(len(op.inputs) - 1).is_floating_point():

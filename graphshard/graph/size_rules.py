@@ -119,10 +119,11 @@ def _concat(op: Op, symbols: Symbols) -> list[Dims]:
     axis = op.axis()
     # onnxruntime passes over an empty operand, whatever its other dimensions.
     shapes = [shape for shape in op.shapes() if 0 not in shape] or op.shapes()
-    columns = enumerate(zip(*shapes, strict=True))
-    return [
-        [sum(sizes) if dim == axis else reduce(symbols.equate, sizes) for dim, sizes in columns]
-    ]
+    columns = list(enumerate(zip(*shapes, strict=True)))
+    for sizes in (sizes for dim, sizes in columns if dim != axis):
+        for size in sizes:
+            symbols.require(symbols.equate(sizes[0], size), size)
+    return [[sum(sizes) if dim == axis else sizes[0] for dim, sizes in columns]]
 
 
 @size_rule("Split")

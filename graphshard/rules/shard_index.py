@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from graphshard.format import ops
 from graphshard.graph.builder import Builder
 from graphshard.graph.op import NoRule, Op
 from graphshard.rules.local import Local
@@ -31,7 +32,8 @@ def shard_index(
     """
     length = product(factor.size for factor in factors)
     wide = b.cast(ids, ir.DataType.INT64)
-    _require_in_range(b, wide, length, ids.name)
+    notes = source.metadata_props if (source := ids.producer()) else {}
+    _require_in_range(b, wide, length, notes.get(ops.CARRIES, ids.name))
     rest = b.Where(b.Less(wide, 0), b.Add(wide, length), wide)
 
     local = owned = None

@@ -44,6 +44,9 @@ class Handle:
         """The whole value, fetched from the ranks."""
         return self._fetch("fetch")
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.asarray(self.numpy(), dtype)
+
     def take(self, index: int, axis: int) -> Any:
         """`self.numpy().take(index, axis)`, for which only that part travels."""
         shape, index, axis = self.shape or (), operator.index(index), operator.index(axis)

@@ -255,3 +255,14 @@ def test_sizes_that_wrap_around_are_left_to_the_run(wraps):
     constants = "int64[1] nine = {9}, int32[1] large = {1103515245}"
     text = graph(f"n = Shape (x) {wraps} out = Cast <to = 7> (w)", "float[a] x", constants)
     check(text, "x=2", "x=x", sizes={"a": 7})
+
+
+def test_padding_to_a_multiple_keeps_the_batch_split():
+    text = graph(
+        "n = Shape <start = 1> (x) d = Neg (n) extra = Mod (d, four) "
+        "pads = Concat <axis = 0> (none, extra) out = Pad (x, pads)",
+        "float[b,s] x",
+        "int64[1] four = {4}, int64[3] none = {0, 0, 0}",
+    )
+    sharded = check(text, "dp=2", sizes=[{"b": 3, "s": 5}, {"b": 2, "s": 8}])
+    assert (sharded.collectives, sharded.fallbacks) == (["AllGather"], [])

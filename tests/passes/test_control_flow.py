@@ -142,3 +142,20 @@ def test_deeply_nested_loops_whose_values_grow():
             float[?,?] h{depth + 1}) => (go{depth}, r{depth + 1}) {{ {body} }}>"""
     text = f"""g (float[n,3] a) => (r0) <int64 once = {{1}}, bool yes = {{1}}> {{ h0 = Neg (a) {body} }}"""
     assert shard(make_model(text, sizes={"n": 5})[0], "dp=2").collectives == ["AllGather"]
+
+
+def test_an_input_that_a_branch_needs_split_is_scattered_outside_it():
+    """Only then can a kept shard, such as a cache, be fed in its place."""
+    feed = {"flag": True}
+    sharded = check(MLP_IN_BRANCHES, "dp=2", weights="up down", feed=feed, sizes={"n": 5})
+    assert sharded.model.manifest.inputs[1].shard is not None
+
+
+def test_what_an_opaque_body_captures_is_gathered_before_it():
+    text = """g (float[4,2] a) => (out) {
+        h = Relu (a)
+        rows = SplitToSequence (a)
+        mapped = SequenceMap (rows) <body = f (float[1,2] row) => (float[4,2] sum) { sum = Add (row, h) }>
+        out = ConcatFromSequence <axis = 0> (mapped)
+    }"""
+    assert check(text, "x=2", "a=x,_").fallbacks == ["SplitToSequence", "SequenceMap"]
