@@ -48,7 +48,7 @@ class Learner:
         self._trained, self._statistics = trained, statistics
         self._formula, self._kernels = formula_of(self._settings), Kernels(rank)
         self.tensors = Tensors(rank)
-        self.gradient = Runner(rank, gradient)
+        self.gradient = Runner(rank, gradient, self._settings.seed)
         self._update_specs = {
             name: spec_from_json(spec, rank.mesh)
             for specs, *_ in buckets
@@ -72,7 +72,7 @@ class Learner:
                     )
 
     def add_evaluation(self, stage: Stage) -> None:
-        self._evaluation = Runner(self._rank, stage)
+        self._evaluation = Runner(self._rank, stage, self._settings.seed)
 
     def evaluate(self, inputs: Mapping[str, Array], labels: Array | None) -> float:
         return float(to_host(self._evaluation(self.tensors, inputs, labels=labels)[0]))

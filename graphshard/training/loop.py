@@ -59,8 +59,8 @@ def train(
     `data` and `eval_data` are each an .npz or .safetensors file, arrays by name, or an iterable of
     batches. `watch` is called before the first step and after each.
     """
-    transport = options.get("transport")
-    with checking(transport):
+    transport, provider = options.get("transport"), options.get("provider")
+    with checking(transport, provider):
         course = Course(batch_size, steps, epochs, warmup, schedule, eval_every, checkpoint_every)
         _check_needs(course, eval_data is not None, checkpoint is not None, resume)
         read = [
@@ -72,7 +72,7 @@ def train(
         contents = [(each, read_source(each)) for each in (data, eval_data) if each is not None]
 
     with Trainer(source, resume=resumed, **options) as trainer:
-        with checking(transport):
+        with checking(transport, provider):
             examples, *held_out = (
                 open_data(*each, trainer._batches, batch_size, shuffle) for each in contents
             )

@@ -28,10 +28,11 @@ class Stage(NamedTuple):
 
 
 class Runner:
-    def __init__(self, rank: Rank, stage: Sequence[object]) -> None:
+    def __init__(self, rank: Rank, stage: Sequence[object], seed: int = 0) -> None:
         content, self.held, self.roles = Stage._make(stage)
         model = onnx.load_model_from_string(content.tobytes())
-        self.executor = Executor(rank, model, specialize(model.graph, rank.mesh, rank.number))
+        graph = specialize(model.graph, rank.mesh, rank.number, entropy=seed)
+        self.executor = Executor(rank, model, graph)
 
     def __call__(
         self, tensors: Mapping[str, Value], inputs: Mapping[str, Value] = {}, **extra: Value

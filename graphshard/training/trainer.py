@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -75,8 +76,8 @@ class Trainer:
         hostfile: PathLike | None = None,
         progress: Progress | None = None,
     ) -> None:
-        self._transport = transport
-        with checking(transport):
+        self._checking = partial(checking, transport, provider)
+        with self._checking():
             options = Options.checked(
                 threads=threads,
                 provider=provider,
@@ -136,7 +137,7 @@ class Trainer:
         Raises RunError if the loss is not finite, and then no weight has changed.
         """
         settings, number = self._task.settings, self.steps + 1
-        with checking(self._transport):
+        with self._checking():
             self._check_open()
             parts = self._batches.parts(batch)
         loss, norm, updated = self._engine.step(parts, self._lr, number, self.seed)
@@ -150,7 +151,7 @@ class Trainer:
         """The mean loss over a batch or several, with no dropout and with running statistics."""
         total, terms = 0.0, 0
         for batch in [data] if isinstance(data, Mapping) else data:
-            with checking(self._transport):
+            with self._checking():
                 self._check_open()
                 parts = self._batches.parts(batch)
             total += sum(map(self._engine.evaluate, parts))
@@ -162,7 +163,7 @@ class Trainer:
     def save(self, path: PathLike) -> None:
         """Write the model with its weights as they are now, unsharded. Only rank 0 writes."""
         engine = self._engine
-        with checking(self._transport):
+        with self._checking():
             self._check_open()
             if is_writer():
                 self._check_output(Path(path))
@@ -170,7 +171,7 @@ class Trainer:
             try:
                 write_trained(self._task, Path(path), engine.changing, engine.fetch)
             except InputError:  # such as a full disk, of which the other ranks know nothing
-                with checking(self._transport):
+                with self._checking():
                     raise
         else:
             for name in engine.changing:
@@ -180,7 +181,7 @@ class Trainer:
     def checkpoint(self, folder: PathLike) -> None:
         """Add a checkpoint of this step to `folder`, for `resume`. The last two are kept."""
         root = Path(folder)
-        with checking(self._transport):
+        with self._checking():
             self._check_open()
             if is_writer():
                 checkpoint.begin(root, self.steps)
@@ -193,7 +194,7 @@ class Trainer:
             "position": self.position,
             "engine": self._engine.write_state(checkpoint.scratch_in(root)),
         }
-        with checking(self._transport):
+        with self._checking():
             if is_writer():
                 checkpoint.commit(root, self.steps, state)
         self._engine.wait()

@@ -141,7 +141,7 @@ def test_a_stream_and_the_loss_scale_resume_too(tmp_path):
             raise StopError
 
     source, batches = Mlp().export(tmp_path / "in.onnx"), [Mlp.data(1, seed) for seed in range(4)]
-    batches[1]["x"][0, 0] = 1e6  # overflows float16
+    batches[1]["x"][0, 0] = np.inf  # Tanh keeps the loss finite, but not the gradient
     options = {"data": batches, "epochs": 3, "amp": True, "lr": 0.01}
     expected = graphshard.train(source, tmp_path / "whole.onnx", **options)
     assert [line["step"] for line in expected.history if line["skipped"]] == [2, 6, 10]
