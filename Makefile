@@ -3,6 +3,8 @@ BIN := .venv/bin
 DEMO := .cache/demo
 # Only the modules with examples: importing the others would start MPI or load torch.
 DOCTESTED = $(shell grep -Rl --include='*.py' '>>> ' graphshard)
+# The tests start hundreds of ranks, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-full golden
 

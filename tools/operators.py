@@ -15,12 +15,11 @@ from tests.sweep import PARTIAL, Outcome, case_files, sweep
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 INTRODUCTION = """# Operators
 
-Written by `python -m tools.operators`, from the {cases:,} single-node cases of onnx {onnx} that have
-a tensor to split and that stock onnxruntime {runtime} runs.
-Each dimension of each input is split over 2
-ranks with symbolic sizes and over 3 ranks with static ones, and each input also arrives as a
-partial sum. The unrolled result is compared with stock onnxruntime's: {runs:,} runs, {wrong} wrong.
-For random ops, only shapes are compared here.
+Written by `python -m tools.operators`, from the {cases:,} single-node cases of onnx {onnx} that
+have a tensor to split and that stock onnxruntime {runtime} runs. Each dimension of each input is
+split over 2 ranks with symbolic sizes and over 3 ranks with static ones, and each input also
+arrives as a partial sum. The unrolled result is compared with stock onnxruntime's: {runs:,} runs,
+{wrong} wrong. For random ops, only shapes are compared here.
 
 **{sharding} of {ops} op types shard on some dimension.** The table lists, for each input, the
 dimensions whose split ran without a gather in at least one case, and those that were always
