@@ -48,7 +48,9 @@ def decoder(text):
 
 def greedy(model, prompt, count, width=16):
     """The next tokens by stock onnxruntime, with the cache passed in and out."""
-    session = onnxruntime.InferenceSession(model)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model, options)
     inputs = {each.name: each.shape for each in session.get_inputs()}
     cache = {n: np.zeros((1, s[1], 0, width), np.float32) for n, s in inputs.items() if "past" in n}
     outputs = ["logits", *(name.replace("past_key_values", "present") for name in cache)]

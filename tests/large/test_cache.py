@@ -18,7 +18,9 @@ def feed_of(ids, cache, padding=0):
     return feed | dict(zip(PASTS, cache, strict=True))
 
 
-@pytest.mark.parametrize("mesh", ["tp=2", "dp=3", "tp=1", "pp=2"])
+@pytest.mark.parametrize(
+    "mesh", ["tp=2", *(pytest.param(m, marks=pytest.mark.full) for m in ("dp=3", "tp=1", "pp=2"))]
+)
 def test_handles_keep_their_values_whatever_later_runs_do(mesh):
     sharded, states = shard(MODEL, mesh), [(EMPTY, EMPTY)]
     with graphshard.Session(sharded.model.path, threads=1) as session:

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from tests.harness import make_model, run_stock, shard
 from tests.large.decoders import FUSED, PLAIN, VOCABULARY, decoder, greedy
 
 PROMPT = [5, 17, 200]
+COMMIT = "0a1b" * 10
 MODEL = decoder(FUSED)
 EXPECTED = greedy(MODEL.SerializeToString(), PROMPT, 30)
 
@@ -112,9 +114,15 @@ def test_the_command_prints_what_follows_the_prompt(session, folder):
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_truncation()
     tokens = greedy(MODEL.SerializeToString(), tokenizer.encode("Déjà [b]").ids, 20)
-    flags = ["--prompt", "Déjà [b]", "--tokenizer", folder, "--max-new-tokens", "20"]
+    repository = folder / "hub" / "models--some--bytes"
+    (repository / "snapshots" / COMMIT).mkdir(parents=True)
+    (repository / "snapshots" / COMMIT / "tokenizer.json").symlink_to(folder / "tokenizer.json")
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(COMMIT)
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(folder / "hub")}
+    flags = ["--prompt", "Déjà [b]", "--tokenizer", "some/bytes", "--max-new-tokens", "20"]
     command = [sys.executable, "-m", "graphshard", "generate", session.path, *flags]
-    done = subprocess.run(command, capture_output=True, timeout=120)
+    done = subprocess.run(command, capture_output=True, timeout=120, env=offline)
     assert (done.returncode, done.stderr) == (0, b"")
     assert done.stdout.decode() == tokenizer.decode(tokens).rstrip("\ufffd") + "\n"
 
