@@ -2,7 +2,7 @@
 
     python tools/benchmark_memory.py
 
-It needs 14 GB of disk under --scratch, and 10 GB of memory for the reference and for training.
+It needs 14 GB of disk under --scratch, and 12 GB of memory for training.
 """
 
 import argparse

@@ -87,6 +87,8 @@ class WebGpu(Provider):
 
 
 PROVIDERS: dict[str, type[Provider]] = {kind.name: kind for kind in (Provider, Cuda, WebGpu)}
+
+
 @cache
 def _register_library(name: str, path: str) -> None:
     ort.register_execution_provider_library(name, path)

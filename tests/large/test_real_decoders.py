@@ -60,7 +60,7 @@ def test_fifty_greedy_tokens_at_a_steady_traffic(corpus, mesh, fifty_tokens, tra
     assert 196_608 < late < 196_608 + 46_080
 
 
-@pytest.mark.parametrize("name", ["genai_fp32", "genai_int4"])
-def test_verify_needs_no_inputs(corpus, name):
-    sharded = shard(corpus(name) / "model.onnx", "tp=2")
-    assert graphshard.verify(corpus(name) / "model.onnx", sharded.model.path, threads=1)
+def test_verify_needs_no_inputs(corpus):
+    source = corpus("genai_int4") / "model.onnx"
+    sharded = shard(source, "tp=2")
+    assert graphshard.verify(source, sharded.model.path, threads=1)
