@@ -33,11 +33,11 @@ class MixPrecision(TrainingPass):
 
     def _halve(self, node: ir.Node) -> ir.Value:
         b = Builder(self.program, node)
-        operands = [value and b.cast(value, _HALF) for value in node.inputs]
+        operands = [value and _hold(b, b.cast(value, _HALF)) for value in node.inputs]
         (half,) = b.node(node.op_type, operands, node.attributes)
         b.nodes[-1].name = node.name
         b.nodes[-1].metadata_props.update(node.metadata_props)
-        replace_value(node.outputs[0], result := b.cast(half, _FULL))
+        replace_value(node.outputs[0], result := b.cast(_hold(b, half), _FULL))
         remove_node(node)
         return result
 
@@ -52,3 +52,8 @@ class MixPrecision(TrainingPass):
         )
         for user, position in list(weight.uses()):
             user.replace_input_with(position, Builder(self.program, user).cast(weight, narrow))
+
+
+def _hold(b: Builder, half: ir.Value) -> ir.Value:
+    """Copies nothing. On a CPU, onnxruntime would drop a rounding that is next to a product."""
+    return b.Squeeze(b.Unsqueeze(half, [0]), [0])

@@ -103,7 +103,10 @@ def test_no_gathered_weight_waits_for_the_backward_pass(decoder, amp):
     turn = next(at for at, node in enumerate(nodes) if node.name.startswith("loss/"))
     whole = set()
     for node in nodes[:turn]:
-        rearranges = node.op_type in ("Cast", "Transpose", "Reshape") and node.input[0] in whole
+        rearranges = (
+            node.op_type in ("Cast", "Transpose", "Reshape", "Squeeze", "Unsqueeze")
+            and node.input[0] in whole
+        )
         if node.op_type == "AllGather" or rearranges:
             whole.update(node.output)
     assert len(whole) > len(MATRICES)
