@@ -86,8 +86,9 @@ def _set_modes(job: TrainingJob) -> list[str]:
     for node in list(job.program.graph):
         name, b, op = op_name(node), Builder(job.program, node), Op(node)
         if name == "Dropout":
-            ratio = op.input(1) if op.has(1) else b.value(np.array(0.5, np.float32))
-            switch = b.value(np.array(trains(node)))
+            # The package scales the gradient by the ratio, also where the switch is off.
+            on, switch = trains(node), b.value(np.array(True))
+            ratio = op.input(1) if on and op.has(1) else b.value(np.array(0.5 * on, np.float32))
             node.resize_inputs(3)
             node.replace_input_with(1, ratio)
             node.replace_input_with(2, switch)

@@ -67,7 +67,9 @@ def compare(source, data, **options):
 
 @pytest.mark.full
 def test_uneven_rows_an_idle_rank_accumulation_and_clipping(tmp_path):
-    source, data = Decoder().export(tmp_path / "in.onnx"), Decoder.data(11)
+    module = Decoder(dropout=0.25)
+    module.text = module.text.replace("training = {1}", "training = {0}")  # it must change nothing
+    source, data = module.export(tmp_path / "in.onnx"), Decoder.data(11)
     options = {"loss": "causal-lm", "lr": 0.01, "clip_norm": 0.5, "accumulate": 2, "freeze": "wk"}
     run = {"mesh": "dp=2", "batch_size": 5, "epochs": 3, "eval_data": tmp_path / "data.npz"}
     theirs, ours = compare(source, data, **options, **run)
