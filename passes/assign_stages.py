@@ -70,8 +70,6 @@ class AssignStages(Pass):
 
     def _check_plan(self, count: int) -> None:
         job = self.job
-        if count > 1 and job.resident:
-            raise InputError(f"training does not take the axis {AXIS}: use dp, fsdp or tp")
         if count > MAX_STAGES:
             raise InputError(f"{AXIS}={count} is over the limit of {MAX_STAGES} stages")
         for value, spec in job.wishes.specs.items():

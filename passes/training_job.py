@@ -31,6 +31,10 @@ class TrainingJob(Job):
     gradients: dict[ir.Value, ir.Value] = field(default_factory=dict)
     # From find_dimensions: the model's sites, and those that training has added.
     all_sites: list[Site] = field(default_factory=list)
+    # From assign_backward_stages: the forward pass's pipeline stages, under the model's own names.
+    named_stages: dict[str, int | None] = field(default_factory=dict)
+    # From part_gradients: what each stage makes of a trained weight's gradient.
+    gradient_parts: dict[ir.Value, dict[int, ir.Value]] = field(default_factory=dict)
     # From keep_on_ranks: how each trained weight is split while the optimizer updates it.
     update_specs: dict[ir.Value, ShardingSpec] = field(default_factory=dict)
 

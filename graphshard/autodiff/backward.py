@@ -20,6 +20,12 @@ def is_backward(node: ir.Node) -> bool:
     return _BACKWARD in node.meta
 
 
+def forward_of(node: ir.Node) -> ir.Node | None:
+    """The model's node that a backward node helps to differentiate, if there is one."""
+    origin: ir.Node | None = node.meta.get(_BACKWARD)
+    return origin
+
+
 def known_shape(value: ir.Value) -> Shape:
     if (shape := shape_of(value)) is None:
         raise NoRule(f"{value.name!r} is not a tensor of known rank")
@@ -28,6 +34,8 @@ def known_shape(value: ir.Value) -> Shape:
 
 class BackwardBuilder(Builder):
     """Marks its nodes, and gives a Python float the type of the operand beside it."""
+
+    origin: ir.Node | None = None
 
     def node(
         self,
@@ -39,7 +47,7 @@ class BackwardBuilder(Builder):
         floating = [x for x in operands if isinstance(x, ir.Value) and is_floating(x)]
         typed = [self.number(x, floating[0]) if isinstance(x, float) else x for x in operands]
         results = super().node(op_type, typed, attributes, **options)
-        self.nodes[-1].meta[_BACKWARD] = True
+        self.nodes[-1].meta[_BACKWARD] = self.origin
         return results
 
     def shaped(

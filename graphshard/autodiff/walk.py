@@ -17,6 +17,7 @@ from graphshard.autodiff.backward import (
     GRADIENTS,
     Backward,
     BackwardBuilder,
+    forward_of,
     is_backward,
     known_shape,
 )
@@ -63,12 +64,15 @@ class _Walk:
     def __init__(self, program: Program, wrt: Iterable[ir.Value]) -> None:
         self._program = program
         self._varying = set(filter(_may_vary, wrt))
+        self._origin: ir.Node | None = None
         self.gradients: dict[ir.Value, ir.Value] = {}
         # The nodes that have no gradient, by op and reason.
         self.failures: dict[tuple[str, str], list[ir.Node]] = {}
 
     def builder(self, value: ir.Value) -> BackwardBuilder:
-        return BackwardBuilder(self._program, self._program.graph, f"{value.name}/grad")
+        b = BackwardBuilder(self._program, self._program.graph, f"{value.name}/grad")
+        b.origin = self._origin
+        return b
 
     def run(self, nodes: Sequence[ir.Node], seeds: Mapping[ir.Value, ir.Value]) -> None:
         for node in nodes:
@@ -78,10 +82,12 @@ class _Walk:
             self._accumulate(value, seed)
         for node in reversed(nodes):
             if any(value in self.gradients for value in node.outputs):
+                self._origin = forward_of(node) or node
                 try:
                     self._step(node)
                 except NoRule as reason:
                     self._fail(node, str(reason))
+                self._origin = forward_of(node)
 
     def _step(self, node: ir.Node) -> None:
         for value in filter(None, (*node.inputs, *node.outputs)):

@@ -7,7 +7,7 @@ from graphshard.graph.op import op_name
 from graphshard.plan.data_parallel import find_batch
 from graphshard.plan.structure import Structure
 from graphshard.plan.wishes import Wishes
-from graphshard.rules.site import Kind, Site
+from graphshard.rules.site import Kind, Site, shardable_shape
 from graphshard.sharding import Mesh, ShardingSpec
 from graphshard.sharding.size import Expr, Size, divide, product, symbols
 
@@ -29,10 +29,8 @@ def free_batch(structure: Structure) -> str | None:
             return None
     graph = structure.graph
     for value in (*graph.inputs, *graph.outputs):
-        if [size for size in shape_of(value) or () if name in symbols(size)] not in (
-            [],
-            [factor.size],
-        ):
+        varying = [size for size in shape_of(value) or () if name in symbols(size)]
+        if varying not in ([], [factor.size]):
             return None
     agree = all(_is_split_as_shaped(v, wishes.of(v), factor.size) for v in values(graph))
     return name if agree and all(_is_free(s, wishes, name) for s in structure.sites) else None
@@ -40,7 +38,8 @@ def free_batch(structure: Structure) -> str | None:
 
 def _is_split_as_shaped(value: ir.Value, spec: ShardingSpec, rows: Size) -> bool:
     """Whether a value grows with the batch just by the one factor that is the batch."""
-    if value.is_graph_input() and all(user.op_type == "Shape" for user in value.consumers()):
+    only_measured = all(user.op_type == "Shape" for user in value.consumers())
+    if value.is_graph_input() and only_measured and shardable_shape(value) is not None:
         return True
     elements = product(size or 1 for size in shape_of(value) or ())
     rest = divide(elements, rows) if spec.splits else elements

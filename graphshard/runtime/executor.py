@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 
@@ -12,7 +13,7 @@ from graphshard.format.manifest import Boundary
 from graphshard.format.weights import StoredShard
 from graphshard.runtime.channel import routes
 from graphshard.runtime.collectives import axes_of
-from graphshard.runtime.program import Nodes, Program
+from graphshard.runtime.program import Nodes, Plan, Program
 from graphshard.runtime.rank import Rank
 from graphshard.runtime.scope import Scope, reads, writes
 from graphshard.runtime.sizes import Shapes, Sizes
@@ -20,6 +21,18 @@ from graphshard.runtime.transport import StalledError
 from graphshard.runtime.values import Value, shape_of
 
 _CACHED_PLANS = 32
+
+
+class Halfway(NamedTuple):
+    """A run that has all but its backward pass behind it."""
+
+    values: dict[str, Value]
+    plan: Plan
+    wanted: Sequence[str]
+
+    def finish(self) -> list[Value]:
+        self.plan.run(self.values, start=self.plan.turn)
+        return [self.values[name] for name in self.wanted]
 
 
 class Executor:
@@ -90,13 +103,23 @@ class Executor:
 
         Only a Destination is written to. A result may be a feed or a constant itself, not a copy.
         """
+        return self.begin(feeds, wanted, shapes).finish()
+
+    def begin(
+        self,
+        feeds: Mapping[str, Value],
+        wanted: Sequence[str] | None = None,
+        shapes: Shapes | None = None,
+    ) -> Halfway:
+        """As `run`, but stops where a pipeline's training program turns back."""
         wanted = tuple(self._outputs if wanted is None else wanted)
         self.connect()
         values = {**self._defaults, **self.program.constants, **feeds}
         measured = {name: shape_of(values[name]) for name in self._sizes.measured if name in values}
         values |= self._sizes({**measured, **(shapes or {})})
-        self._plan(wanted, self._shards.intersection(feeds)).run(values)
-        return [values[name] for name in wanted]
+        plan = self._plan(wanted, self._shards.intersection(feeds))
+        plan.run(values, stop=plan.turn)
+        return Halfway(values, plan, wanted)
 
 
 def _set_boundaries_apart(

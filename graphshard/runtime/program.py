@@ -33,9 +33,10 @@ class Plan(NamedTuple):
 
     steps: list[tuple[Step, list[str]]]
     needs: frozenset[str]
+    turn: int  # the number of steps before a pipeline's backward pass
 
-    def run(self, values: dict[str, Value]) -> None:
-        for step, spent in self.steps:
+    def run(self, values: dict[str, Value], start: int = 0, stop: int | None = None) -> None:
+        for step, spent in self.steps[start:stop]:
             step.run(values)
             for name in spent:
                 del values[name]
@@ -48,6 +49,7 @@ class Program:
         exposed = set(exposed)
         crossing = exposed.union(*map(reads, pieces))
         self.steps = [_step(scope, piece, crossing) for piece in pieces]
+        self._backward = {s for s, p in zip(self.steps, pieces, strict=True) if _is_backward(p[0])}
         outside_segments = exposed.union(*(step.reads for step in self.steps))
         self.constants = {
             name: scope.load(scope.constants[name])
@@ -64,15 +66,21 @@ class Program:
                 steps.append((step, [name for name in touched if name not in live]))
                 live.difference_update(step.writes)
                 live.update(step.reads)
-        return Plan(steps[::-1], frozenset(live - self.constants.keys()))
+        turn = sum(step not in self._backward for step, _ in steps)
+        return Plan(steps[::-1], frozenset(live - self.constants.keys()), turn)
 
 
 def _cut(nodes: Nodes) -> Iterator[Nodes]:
-    for communicating, run in itertools.groupby(nodes, ops.communicates):
+    runs = itertools.groupby(nodes, lambda node: (ops.communicates(node), _is_backward(node)))
+    for (communicating, _), run in runs:
         if communicating:
             yield from ([node] for node in run)
         else:
             yield list(run)
+
+
+def _is_backward(node: onnx.NodeProto) -> bool:
+    return ops.BACKWARD in ops.metadata(node)
 
 
 def _step(scope: Scope, nodes: Nodes, wanted: set[str]) -> Step:

@@ -87,7 +87,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def write_shards(folder: Path, tensors: Tensors, keys: Sequence[str]) -> dict[str, Any]:
     """Write the shards that no earlier rank has. Returns this rank's entry in the contents."""
     number = tensors.rank.number
-    own = {key: to_host(tensors[key]) for key in keys if number in holders(tensors.specs[key])}
+    own = {key: to_host(tensors[key]) for key in keys if number in tensors.writers(key)}
     for key, shard in own.items():
         if not np.isfinite(shard).all():
             raise RunError(f"{key!r} is no longer finite, so no checkpoint is written: lower --lr")
@@ -108,7 +108,8 @@ def write_shards(folder: Path, tensors: Tensors, keys: Sequence[str]) -> dict[st
 def read_shards(folder: Path, contents: Contents, tensors: Tensors, keys: Sequence[str]) -> None:
     """On the mesh that wrote it, a rank reads its own shards; on another, a tensor at a time."""
     mesh, ranks, number = Mesh(contents["mesh"]), contents["ranks"], tensors.rank.number
-    if differing := sorted(set(keys) ^ set(ranks[0])):
+    firsts = {key: rank for rank in reversed(range(len(ranks))) for key in ranks[rank]}
+    if differing := sorted(set(keys) ^ set(firsts)):
         raise InputError(
             f"the checkpoint {folder} and this run differ in whether they train {differing[0]!r}: "
             "use the same --freeze, --unfreeze and --momentum"
@@ -125,17 +126,18 @@ def read_shards(folder: Path, contents: Contents, tensors: Tensors, keys: Sequen
                 raise _damaged(_file(folder, rank), error) from None
             return shard
 
-        for key in keys:
-            saved, spec = spec_from_json(ranks[0][key]["spec"], mesh), tensors.specs[key]
+        for key in filter(tensors.__contains__, keys):
+            first, spec = firsts[key], tensors.specs[key]
+            saved = spec_from_json(ranks[first][key]["spec"], mesh)
             if saved == spec:
                 position = {a: at for a, at in mesh.coordinates(number).items() if a in spec.axes}
-                shard = read(key, mesh.rank(dict.fromkeys(mesh, 0) | position))
+                shard = read(key, mesh.rank(mesh.coordinates(first) | position))
             else:
                 dtype = to_host(tensors[key]).dtype
                 shard = spec.shard(
-                    assemble(saved, holders(saved), partial(read, key), dtype), number
+                    assemble(saved, holders(saved, first), partial(read, key), dtype), number
                 )
-            tensors.put(key, spec, shard)
+            tensors.put(key, spec, tensors.stages[key], shard)
 
 
 def _damaged(path: Path, error: Exception) -> InputError:

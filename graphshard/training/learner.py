@@ -12,9 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphshard.format.manifest import spec_from_json
+from graphshard.format.stages import stage_count
+from graphshard.runtime.collectives import all_reduce
 from graphshard.runtime.rank import Rank
 from graphshard.runtime.values import Array, Value, to_host
 from graphshard.training import checkpoint
+from graphshard.training.accumulation import Accumulation, MicroBatch
 from graphshard.training.kernels import Kernels, formula_of, numbers_of
 from graphshard.training.settings import Settings
 from graphshard.training.stage import Runner, Stage
@@ -43,7 +46,7 @@ class Learner:
         trained: Sequence[str],
         statistics: Sequence[str],
     ) -> None:
-        """`gradient` gives the loss, then an output for each of `trained` and `statistics`."""
+        """`gradient` gives the loss, the gradients of `trained` and the new `statistics`."""
         self._rank, self._settings = rank, Settings(**settings)
         self._trained, self._statistics = trained, statistics
         self._formula, self._kernels = formula_of(self._settings), Kernels(rank)
@@ -59,39 +62,42 @@ class Learner:
             for specs, *stages in buckets
         ]
 
-    def load(self, weights: Sequence[tuple[str, Spec, Array]]) -> None:
+    def load(self, weights: Sequence[tuple[str, Spec, Sequence[int], Array]]) -> None:
         """Keep this rank's shard of each whole weight, and start its optimizer state."""
         number = self._rank.number
-        for key, document, whole in weights:
+        for key, document, stages, whole in weights:
             spec = spec_from_json(document, self._rank.mesh)
-            self.tensors.put(key, spec, spec.shard(whole, number))
+            self.tensors.put(key, spec, stages, spec.shard(whole, number))
             if finer := self._update_specs.get(key):
                 for state in self._state_of(key):
-                    self.tensors.put(
-                        state, finer, np.zeros(local_shape(finer, number), whole.dtype)
-                    )
+                    zeros = np.zeros(local_shape(finer, number), whole.dtype)
+                    self.tensors.put(state, finer, stages, zeros)
 
     def add_evaluation(self, stage: Stage) -> None:
         self._evaluation = Runner(self._rank, stage, self._settings.seed)
 
     def evaluate(self, inputs: Mapping[str, Array], labels: Array | None) -> float:
-        return float(to_host(self._evaluation(self.tensors, inputs, labels=labels)[0]))
+        run = self._evaluation.begin(self.tensors, inputs, labels=labels)
+        self._evaluation.executor.flush()
+        return self._losses(self._evaluation.loss(run))[0]
 
     def step(
         self,
-        parts: Sequence[tuple[Mapping[str, Array], Array | None, Array, Array]],
+        parts: Sequence[MicroBatch],
         loss_scale: float,
         lr: float,
         update: int,
     ) -> tuple[list[float], float, bool]:
         """Each part's loss, the gradient's norm, and whether these were finite.
 
-        A part is the inputs, the labels, the random key and the gradient of its loss. Unless all
-        is finite, nothing changes.
+        Unless all is finite, nothing changes.
         """
-        losses, gradients, statistics = self._accumulate(parts)
-        for _, (reduce, _, _) in self._buckets:
-            _move(reduce, gradients)
+        self._connect()
+        sums = Accumulation(self.gradient, self._kernels, set(self._statistics))
+        sums.run(self.tensors, parts)
+        gradients = sums.gradients
+        self._reduce(gradients)
+        losses = self._losses(sums.losses)
         norm = self._norm(gradients) / loss_scale
         # All ranks have the same bits here, so they make the same choice.
         if not all(map(math.isfinite, (*losses, norm))):
@@ -100,7 +106,7 @@ class Learner:
         self._update(
             gradients, numbers_of(self._settings, lr, update) | {"factor": clip / loss_scale}
         )
-        self.tensors |= statistics
+        self.tensors |= sums.statistics
         return losses, norm, True
 
     def fetch(self, key: str) -> Array:
@@ -123,34 +129,52 @@ class Learner:
     def _state_of(self, weight: str) -> list[str]:
         return [f"{weight}:{state}" for state in self._formula.updated[1:]]
 
-    def _accumulate(
-        self, parts: Sequence[tuple[Mapping[str, Array], Array | None, Array, Array]]
-    ) -> tuple[list[float], dict[str, Value], dict[str, Value]]:
-        losses: list[float] = []
-        totals: dict[str, Value] = {}
-        statistics: dict[str, Value] = {}
-        for inputs, labels, random, scale in parts:
-            held = self.tensors | statistics
-            results = self.gradient(held, inputs, labels=labels, random=random, scale=scale)[::-1]
-            losses.append(float(to_host(results.pop())))
-            for name in self._trained:
-                new = results.pop()
-                totals[name] = self._kernels.add(totals[name], new) if name in totals else new
-            statistics = {name: results.pop() for name in self._statistics}
-        return losses, totals, statistics
+    @property
+    def _own_buckets(self) -> list[tuple[list[str], list[Runner | None]]]:
+        return [(names, runners) for names, runners in self._buckets if names[0] in self.tensors]
+
+    def _stages(self, weight: str) -> Sequence[int]:
+        return self.tensors.stages[weight] or range(stage_count(self._rank.mesh))
+
+    def _connect(self) -> None:
+        """Make every bucket's groups while all ranks are together, before the stages part."""
+        for names, runners in self._buckets:
+            for runner in filter(None, runners):
+                runner.executor.connect()
+            if len(stages := self._stages(names[0])) > 1:
+                self._rank.among(stages)
+
+    def _losses(self, own: list[float]) -> list[float]:
+        """Those of the stage that has them."""
+        pipelined = stage_count(self._rank.mesh) > 1
+        return next(filter(None, self._rank.share(own))) if pipelined else own
+
+    def _reduce(self, gradients: dict[str, Value]) -> None:
+        """The stages that share a weight all get the same sum, so their copies stay equal."""
+        for names, (reduce, _, _) in self._own_buckets:
+            if names[0] in gradients:
+                _move(reduce, gradients)
+            for name in names if len(self._stages(names[0])) > 1 else ():
+                own = to_host(gradients[name]) if name in gradients else self._zeros(name)
+                (gradients[name],) = all_reduce(self._rank.among(self._stages(name)), own)
+
+    def _zeros(self, weight: str) -> Array:
+        shape = local_shape(self._update_specs[weight], self._rank.number)
+        return np.zeros(shape, to_host(self.tensors[weight]).dtype)
 
     def _norm(self, gradients: Mapping[str, Value]) -> float:
         """Every copy of a shard has its say, so that an overflow on any rank reaches all."""
         mesh = self._rank.mesh
-        own = sum(
-            self._kernels.squares(g) * mesh.group_size(self._update_specs[name].axes) / mesh.size
-            for name, g in gradients.items()
-        )
+        own = 0.0
+        for name, g in gradients.items():
+            holders = mesh.size // stage_count(mesh) * len(self._stages(name))
+            copies = holders // mesh.group_size(self._update_specs[name].axes)
+            own += self._kernels.squares(g) / copies
         return math.sqrt(sum(self._rank.share(own)))
 
     def _update(self, gradients: dict[str, Value], numbers: Mapping[str, float]) -> None:
         tensors = self.tensors
-        for names, (_, narrow, widen) in self._buckets:
+        for names, (_, narrow, widen) in self._own_buckets:
             weights = {name: tensors[name] for name in names}
             _move(narrow, weights)
             for name in names:
@@ -166,4 +190,4 @@ class Learner:
 
 def _move(transfer: Runner | None, values: dict[str, Value]) -> None:
     if transfer:
-        values.update(zip(transfer.held.values(), transfer(values), strict=True))
+        values.update(zip(transfer.held.values(), transfer.begin(values).finish(), strict=True))

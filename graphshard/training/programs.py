@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from graphshard.format.stages import Stages
 from graphshard.passes.add_loss import AddLoss
+from graphshard.passes.assign_backward_stages import AssignBackwardStages
+from graphshard.passes.assign_stages import AssignStages
 from graphshard.passes.choose_layouts import ChooseLayouts
 from graphshard.passes.defer_reductions import DeferReductions
 from graphshard.passes.differentiate import Differentiate
@@ -15,7 +18,9 @@ from graphshard.passes.inherit_wishes import FindModelDimensions, InheritWishes
 from graphshard.passes.job import Pass
 from graphshard.passes.keep_on_ranks import KeepOnRanks
 from graphshard.passes.mix_precision import MixPrecision
+from graphshard.passes.part_gradients import PartGradients
 from graphshard.passes.pipeline import PASSES, snapshot, stored_weights
+from graphshard.passes.place import Place
 from graphshard.passes.set_mode import SetMode
 from graphshard.passes.shard_at_rest import ShardAtRest
 from graphshard.passes.simplify import Simplify
@@ -31,8 +36,10 @@ _INSTEAD: dict[type[Pass], tuple[type[Pass], ...]] = {
     FoldSizes: (MixPrecision, AddLoss, Differentiate, FoldSizes),
     Unpack: (),  # a trained weight must stay one tensor
     FindDimensions: (FindModelDimensions,),
+    AssignStages: (AssignStages, AssignBackwardStages),
     ChooseLayouts: (InheritWishes, ChooseLayouts, DeferReductions),
     ShardAtRest: (KeepOnRanks,),
+    Place: (PartGradients, Place),
 }
 TRAINING_PASSES = tuple(
     each
@@ -46,6 +53,8 @@ class Compiled:
     stage: Stage
     # The weights that the ranks must be given, by their keys there.
     weights: dict[str, tuple[ShardingSpec, ir.TensorProtocol]]
+    # The pipeline stages that need each key, unless all do.
+    holders: dict[str, Stages]
 
 
 def compile_job(job: TrainingJob, progress: Progress, prefix: str = "") -> Compiled:
@@ -53,11 +62,20 @@ def compile_job(job: TrainingJob, progress: Progress, prefix: str = "") -> Compi
     for number, make in enumerate(TRAINING_PASSES):
         progress(make.name, number, len(TRAINING_PASSES))
         make(job).run()
-    held, weights = {}, {}
+    held, weights, holders = {}, {}, {}
     for weight in stored_weights(job):
         name = held[weight.name or ""] = weight.name or ""
         if name not in job.stored_specs:
             assert weight.const_value is not None
             held[name] = prefix + name
             weights[prefix + name] = job.spec(weight), weight.const_value
-    return Compiled(Stage.of(snapshot(job), held, job.extra_inputs), weights)
+        holders[held[name]] = job.stages(weight)
+    return Compiled(Stage.of(snapshot(job), held, job.extra_inputs, _gives(job)), weights, holders)
+
+
+def _gives(job: TrainingJob) -> dict[str, str]:
+    gives = {new.name or "": statistic.name or "" for statistic, new in job.statistics.items()}
+    for weight in job.trained:
+        parts = job.gradient_parts.get(weight) or {0: job.gradients[weight]}
+        gives |= {part.name or "": weight.name or "" for part in parts.values()}
+    return gives

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ import numpy as np
 
 from graphshard.errors import InputError, RunError
 from graphshard.format.manifest import spec_to_json
+from graphshard.format.stages import AXIS, Stages, includes, stage_count
+from graphshard.plan.syntax import StageEntry
 from graphshard.rewriting import Progress
 from graphshard.runtime.launcher import find_launcher
 from graphshard.runtime.options import Options
@@ -53,9 +55,17 @@ class ShardedEngine:
         self.warnings = job.warnings
         made = (end.spec for end in job.outputs[1:] if end.spec)
         forms = [
-            Forms(weight, job.spec(weight), spec, job.update_specs[weight])
+            Forms(
+                weight,
+                job.spec(weight),
+                spec,
+                job.update_specs[weight],
+                job.stages(weight),
+                tuple(job.gradient_parts.get(weight, ())),
+            )
             for weight, spec in zip(job.trained, made, strict=False)
         ]
+        self._check_pipeline()
         self.buckets = list(make_buckets(forms))
         self._loss_type = DTYPES[job.program.graph.outputs[0].dtype or 0]
         self._scaler = Scaler() if task.settings.amp else None
@@ -133,6 +143,21 @@ class ShardedEngine:
         if hasattr(self, "ranks"):
             self.ranks.close()
 
+    def _check_pipeline(self) -> None:
+        job = self._task.job
+        if (count := stage_count(job.mesh)) == 1:
+            return
+        if shared := [each.name for each in job.statistics if len(job.stages(each)) != 1]:
+            raise InputError(
+                f"the running statistic {shared[0]!r} would be on several pipeline stages: put its "
+                "layer on one in the [stage] table"
+            )
+        if self._task.settings.accumulate < count:
+            self.warnings.append(
+                f"with fewer micro-batches than its {count} stages, {AXIS} leaves ranks idle: "
+                f"give --accumulate {count} or more"
+            )
+
     def _weight(self, part: Part) -> int:
         """A model's own loss is a mean already, and stands for all rows of its part."""
         return part.terms if self._task.settings.loss.startswith(OUTPUT_LOSS) else 1
@@ -141,19 +166,28 @@ class ShardedEngine:
         job, originals = self._task.evaluation_job(), {w.name for w in self._task.weights}
         held = self.compiled.weights
         job.stored_specs = {name: spec for name, (spec, _) in held.items() if name in originals}
+        stages = self._task.job.named_stages.items()
+        job.plan = replace(job.plan, stages=tuple(StageEntry(*s, from_model=True) for s in stages))
         compiled = compile_job(job, lambda label, done, total: None, prefix="evaluation:")
+        for key in job.stored_specs.keys() & compiled.holders.keys():
+            needed = compiled.holders[key] or range(stage_count(job.mesh))
+            if not all(includes(self.compiled.holders[key], stage) for stage in needed):
+                raise InputError(
+                    f"evaluation needs {key!r} on another pipeline stage than training does: put "
+                    "its layer on one in the [stage] table"
+                )
         self._load(compiled, lambda label, done, total: None)
         self.ranks.call("add_evaluation", compiled.stage)
         self._evaluates = True
 
     def _load(self, compiled: Compiled, progress: Progress | None = None) -> None:
         """Send the weights a few at a time, so that no rank ever holds the whole model."""
-        pending: list[tuple[str, Any, Array]] = []
+        pending: list[tuple[str, Any, Stages, Array]] = []
         filled = 0
         for done, (key, (spec, tensor)) in enumerate(compiled.weights.items(), start=1):
             if tensor.dtype not in DTYPES:
                 raise InputError(f"training cannot hold {key!r}, which is of type {tensor.dtype}")
-            pending.append((key, spec_to_json(spec), tensor.numpy()))
+            pending.append((key, spec_to_json(spec), compiled.holders[key], tensor.numpy()))
             filled += tensor.nbytes
             if filled > BUCKET_BYTES or done == len(compiled.weights):
                 arrays = [array for *_, array in pending] if self._joined else []

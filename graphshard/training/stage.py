@@ -7,37 +7,52 @@ import numpy as np
 import onnx
 
 from graphshard.format.specialize import specialize
-from graphshard.runtime.executor import Executor
+from graphshard.runtime.executor import Executor, Halfway
 from graphshard.runtime.rank import Rank
-from graphshard.runtime.values import Array, Value
+from graphshard.runtime.values import Array, Value, to_host
 
 
 class Stage(NamedTuple):
-    """`held` maps each input that the ranks hold to its key among their tensors."""
+    """`held` maps each input that the ranks hold to its key among their tensors.
+
+    `gives` maps each output that is a gradient or a new statistic to the key that it is for.
+    """
 
     model: Array
     held: Mapping[str, str]
     roles: Mapping[str, str]
+    gives: Mapping[str, str]
 
     @classmethod
     def of(
-        cls, model: onnx.ModelProto, held: Mapping[str, str], roles: Mapping[str, str]
+        cls,
+        model: onnx.ModelProto,
+        held: Mapping[str, str],
+        roles: Mapping[str, str] = {},
+        gives: Mapping[str, str] = {},
     ) -> "Stage":
         """`roles` names the inputs for the labels, the random key and the loss's scale."""
-        return cls(np.frombuffer(model.SerializeToString(), np.uint8), held, roles)
+        return cls(np.frombuffer(model.SerializeToString(), np.uint8), held, roles, gives)
 
 
 class Runner:
     def __init__(self, rank: Rank, stage: Sequence[object], seed: int = 0) -> None:
-        content, self.held, self.roles = Stage._make(stage)
+        content, self.held, self.roles, gives = Stage._make(stage)
         model = onnx.load_model_from_string(content.tobytes())
         graph = specialize(model.graph, rank.mesh, rank.number, entropy=seed)
+        own = {value.name for value in graph.output}
+        self.gives = {name: key for name, key in gives.items() if name in own}
+        self._loss = own.intersection([model.graph.output[0].name])
         self.executor = Executor(rank, model, graph)
 
-    def __call__(
+    def begin(
         self, tensors: Mapping[str, Value], inputs: Mapping[str, Value] = {}, **extra: Value
-    ) -> list[Value]:
-        """The graph's outputs. Of the `extra` inputs, it takes those whose role it has."""
-        feeds = {name: tensors[key] for name, key in self.held.items()}
+    ) -> Halfway:
+        """Of the `extra` inputs, it takes those whose role it has."""
+        feeds = {name: tensors[key] for name, key in self.held.items() if key in tensors}
         feeds |= {name: extra[role] for role, name in self.roles.items()}
-        return self.executor.run({**inputs, **feeds})
+        return self.executor.begin({**inputs, **feeds})
+
+    def loss(self, run: Halfway) -> list[float]:
+        """The first output, if this rank's pipeline stage makes it."""
+        return [float(to_host(run.values[name])) for name in self._loss]

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from graphshard.format import ops
 from graphshard.format.manifest import spec_to_json
+from graphshard.format.stages import Stages
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import element_bytes, set_shape, shape_of
 from graphshard.graph.program import Program
@@ -27,16 +28,21 @@ _OPSETS = {"": 18, ops.DOMAIN: ops.DOMAIN_VERSION}
 
 
 class Forms(NamedTuple):
-    """The specs of a trained weight."""
+    """The specs of a trained weight, and the pipeline stages that hold it and make its gradient."""
 
     weight: ir.Value
     stored: ShardingSpec
     gradient: ShardingSpec
     update: ShardingSpec
+    holders: Stages = ()
+    makers: Stages = ()
 
 
 def make_buckets(weights: Sequence[Forms]) -> Iterator[Bucket]:
-    for group in _fill(weights):
+    alike = defaultdict(list)
+    for forms in weights:
+        alike[forms.holders, forms.makers].append(forms)
+    for group in (group for some in alike.values() for group in _fill(some)):
         yield Bucket(
             {forms.weight.name or "": spec_to_json(forms.update) for forms in group},
             _transfer([(f.weight, f.gradient, f.update) for f in group]),
@@ -82,7 +88,7 @@ def _transfer(moves: Sequence[tuple[ir.Value, ShardingSpec, ShardingSpec]]) -> S
             values.update(zip(keys, _all_reduce(b, [values[k] for k in keys], axes), strict=True))
     graph.outputs.extend(values.values())
     Place(Job(program, Plan(mesh))).run()
-    return Stage.of(publish(program, []), held, {})
+    return Stage.of(publish(program, []), held)
 
 
 def _all_reduce(b: Builder, values: Sequence[ir.Value], axes: Sequence[str]) -> Sequence[ir.Value]:

@@ -1,5 +1,9 @@
 """Pipelines on real ranks, and when a batch is cut into micro-batches."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -47,6 +51,7 @@ def test_every_kind_of_value_crosses(tmp_path, transport):
         assert_same(run(session, feed, ["where"]), {"where": run_stock(model, feed)["where"]})
 
 
+@pytest.mark.full
 def test_a_failure_on_the_last_stage_leaves_the_session_usable(tmp_path):
     text = """g (float[n, 300] x, int64[k] ids) => (float[k, 300] y) {
         h = Tanh(x)  y = Gather(h, ids) }"""
@@ -66,6 +71,19 @@ def test_micro_batches_give_the_whole_batchs_answer():
         for rows in 1, 101, 17001:
             _, feed = blocks(rows=rows)
             assert_same(run(session, feed), run_stock(model, feed))
+
+
+@pytest.mark.full
+def test_under_a_launcher_every_rank_gets_the_outputs():
+    model, feed = blocks(rows=17001)
+    sharded = shard(model, "pp=2")
+    folder = sharded.model.path.parent
+    np.savez(folder / "in.npz", **feed)
+    script = Path(__file__).with_name("joining.py")
+    command = [sys.executable, "-m", "graphshard", "launch", "-n", "2", script, folder]
+    subprocess.run(command, check=True, timeout=120)
+    for rank in range(2):
+        assert_same({"h4": np.load(folder / f"rank-{rank}.npy")}, run_stock(model, feed))
 
 
 def test_handles_stay_on_their_stage_or_follow_their_input(tmp_path):

@@ -189,6 +189,7 @@ def test_bad_annotations_are_refused(devices, numbers, message):
         shard(annotated(devices, numbers)[0], None)
 
 
+@pytest.mark.full
 def test_verify_finds_the_stage_that_is_wrong(tmp_path):
     model, feed = blocks()
     sharded = shard(model, "pp=2,tp=2")
