@@ -44,13 +44,23 @@ def scratch_in(root: Path) -> Path:
     return root.absolute() / _SCRATCH
 
 
-def begin(root: Path, step: int) -> None:
+def begin(root: Path, step: int, model: str) -> None:
     """Make an empty scratch folder, in place of any that a killed run has left."""
     if (latest := max(saved_steps(root), default=0)) > step:
         raise InputError(f"{root} has a later checkpoint, of step {latest}: use another folder")
+    for folder in saved_steps(root).values():  # `commit` removes the old ones
+        if not (folder / MANIFEST).exists() or _model_of(folder) not in (None, model):
+            raise InputError(f"{folder} is no checkpoint of this model: use another folder")
     with writing(root):
         shutil.rmtree(scratch_in(root), ignore_errors=True)
         scratch_in(root).mkdir(parents=True)
+
+
+def _model_of(folder: Path) -> str | None:
+    try:
+        return str(read_manifest(folder)["model"])
+    except InputError:  # damaged, and so of no use to anyone
+        return None
 
 
 def commit(root: Path, step: int, state: Mapping[str, Any]) -> None:

@@ -32,6 +32,8 @@ class Table:
         self._arrays, self._batch_size, self._shuffle = arrays, batch_size, shuffle
         self._rows = rows_of(arrays)
         self.batches_per_epoch = -(-self._rows // batch_size)
+        order = "shuffled" if shuffle else "unshuffled"
+        self.description = f"{self._rows} {order} rows in batches of {batch_size}"
 
     def epoch(self, start: Position, seed: int | None) -> Iterator[Arrays]:
         """The rest of an epoch. Without a seed, the rows come in their order."""
@@ -44,6 +46,8 @@ class Table:
 
 class Stream:
     """Any iterable of batches, which is iterated anew for each epoch."""
+
+    description = "an iterable of batches"
 
     def __init__(self, source: Iterable[Batch], batches: Batches) -> None:
         self._source, self._batches = source, batches

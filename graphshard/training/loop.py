@@ -111,7 +111,17 @@ class _Run:
             raise InputError("the data is an iterator, which lasts one epoch: give a list instead")
         if held_out and held_out.runs_out and course.eval_every:
             raise InputError("the evaluation data is an iterator, which lasts once: give a list")
-        start = Position(*trainer.position) if isinstance(trainer.position, list) else Position()
+        self._description, start = examples.description, Position()
+        match trainer.position:
+            case [int(epoch), int(rows), str(description)]:
+                if description != examples.description:
+                    raise InputError(
+                        f"the checkpoint's run had {description}, and this one has "
+                        f"{examples.description}: resume with the same data and --batch-size"
+                    )
+                start = Position(epoch, rows)
+        if held_out and not held_out.runs_out:
+            trainer._batches.parts(next(held_out.epoch(Position(), None)))
         batches = batches_from(examples, start, course.epochs, trainer.seed)
         self._batches = itertools.islice(batches, course.steps and course.steps - trainer.steps)
 
@@ -129,12 +139,16 @@ class _Run:
         # Looking ahead tells the last step, also of data that has no length.
         for this, following in itertools.pairwise(itertools.chain(self._batches, [None])):
             assert this is not None
-            batch, trainer.position = this
+            batch, position = this
+            trainer.position = [*position, self._description]
             record, ends = self._step(batch), following is None
             if ends and not math.isfinite(record["loss"]):
                 raise not_finite(trainer.steps, record["loss"])
             if self._held_out and (ends or is_due(course.eval_every, trainer.steps)):
-                record["eval_loss"] = trainer.evaluate(self._held_out.epoch(Position(), None))
+                try:
+                    record["eval_loss"] = trainer.evaluate(self._held_out.epoch(Position(), None))
+                except InputError as error:  # not worth the steps that are done
+                    training.warnings.append(f"no evaluation after step {trainer.steps}: {error}")
             if self._log:
                 append_line(self._log, record)
             due = ends or is_due(course.checkpoint_every, trainer.steps)
@@ -145,6 +159,12 @@ class _Run:
             watch(training)
         if trainer.steps < (course.steps or 0):
             training.warnings.append(f"the data ran out after step {trainer.steps}")
+        if not training.history:
+            training.warnings.append(f"no step was left to do after step {trainer.steps}")
+        if skipped := sum(record["skipped"] for record in training.history):
+            training.warnings.append(
+                f"{skipped} of {len(training.history)} steps overflowed and changed no weight"
+            )
 
     def _step(self, batch: Batch) -> dict[str, Any]:
         trainer, began = self._trainer, time.perf_counter()

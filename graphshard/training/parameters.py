@@ -68,6 +68,8 @@ def choose_weights(
     reaching, angles = _upstream(graph.outputs), _angles(graph)
 
     def why_frozen(weight: ir.Value) -> str | None:
+        if (uses := _uses(weight)) & {("BatchNormalization", 3), ("BatchNormalization", 4)}:
+            return STATISTIC
         if weight in frozen - thawed:
             return "on request"
         if _is_quantized(weight):
@@ -75,11 +77,6 @@ def choose_weights(
                 f"the weight {weight.name!r} is quantized, so it cannot be trained: use the model "
                 "in floating point, or --freeze its quantized weights"
             )
-        if ("BatchNormalization", 3) in (uses := _uses(weight)) or (
-            "BatchNormalization",
-            4,
-        ) in uses:
-            return STATISTIC
         if weight not in reaching:
             return "no effect on the loss"
         if weight in thawed:

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
+from graphshard.errors import RunError
 from graphshard.format.files import atomic_together
 from graphshard.graph.modes import stop_training, trains
 from graphshard.graph.publish import IR_VERSION, is_large
@@ -33,6 +35,8 @@ def write_trained(
                 assert weight.const_value is not None
                 dtype = weight.const_value.dtype
                 array = fetch(weight.name or "").astype(dtype.numpy(), copy=False)
+                if not np.isfinite(array).all():
+                    raise RunError(f"{weight.name!r} is no longer finite: lower --lr")
                 weight.const_value = ir.Tensor(array, dtype, name=weight.name)
             if data and is_large(weight):
                 _move_out(weight, data[0], targets[0].name)

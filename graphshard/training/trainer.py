@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from graphshard.errors import InputError, RunError
+from graphshard.errors import GraphshardError, InputError, RunError
 from graphshard.format.files import PathLike, check_output
 from graphshard.format.manifest import Fallback
 from graphshard.plan.syntax import read_plan
@@ -170,7 +170,7 @@ class Trainer:
         if is_writer():
             try:
                 write_trained(self._task, Path(path), engine.changing, engine.fetch)
-            except InputError:  # such as a full disk, of which the other ranks know nothing
+            except GraphshardError:  # such as a full disk, of which the other ranks know nothing
                 with self._checking():
                     raise
         else:
@@ -184,7 +184,7 @@ class Trainer:
         with self._checking():
             self._check_open()
             if is_writer():
-                checkpoint.begin(root, self.steps)
+                checkpoint.begin(root, self.steps, self._task.identity)
         state = {
             "model": self._task.identity,
             "optimizer": self._task.settings.optimizer,

@@ -219,3 +219,32 @@ def test_a_killed_rank_ends_the_job_and_resume_catches_up(moment, tmp_path):
     done = graphshard.train(source, tmp_path / "out.onnx", resume=True, **options)
     assert 0 < len(done.history) < 150
     assert_same_weights(done.path, expected.path)
+
+
+def test_resuming_with_other_data_is_refused(cut):
+    with pytest.raises(InputError, match=r"had 10 shuffled rows in batches of 4, .* batches of 8"):
+        run(cut, cut / "in.onnx", mesh="dp=1", resume=True, batch_size=8)
+
+
+def test_a_folder_that_is_no_checkpoint_is_never_removed(tmp_path):
+    (tmp_path / "step-0").mkdir()
+    (tmp_path / "step-0/notes.txt").write_text("mine")
+    with graphshard.Trainer(Mlp().export(tmp_path / "in.onnx")) as trainer:
+        with pytest.raises(InputError, match="step-0 is no checkpoint"):
+            trainer.checkpoint(tmp_path)
+        trainer.lr = 1e39
+        trainer.step(Mlp.data(4))
+        with pytest.raises(RunError, match="no longer finite"):
+            trainer.save(tmp_path / "out.onnx")
+    assert (tmp_path / "step-0/notes.txt").read_text() == "mine"
+    assert not (tmp_path / "out.onnx").exists()
+
+
+def test_skipped_steps_and_a_failed_evaluation_are_warnings_that_lose_nothing(tmp_path):
+    batch = Mlp.data(4)
+    batch["x"][0, 0] = np.inf
+    options = {"data": [batch], "eval_data": iter([{"x": batch["x"]}]), "amp": True}
+    done = graphshard.train(Mlp().export(tmp_path / "in.onnx"), tmp_path / "out.onnx", **options)
+    assert done.warnings[-2].startswith("no evaluation after step 1")
+    assert done.warnings[-1] == "1 of 1 steps overflowed and changed no weight"
+    assert done.path.exists()

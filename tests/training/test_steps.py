@@ -216,3 +216,12 @@ def test_an_overflow_on_one_rank_makes_all_skip_the_step(zero, tmp_path):
     np.testing.assert_allclose(found, history, rtol=2e-3)
     assert np.abs(found / history - 1).max() > 1e-5, "the products were not in float16"
     assert_agrees(tmp_path / "out.onnx", expected, batches[0], 2e-3)
+
+
+def test_running_statistics_are_tracked_when_every_weight_is_named_frozen(tmp_path):
+    source = Convolutional().export(tmp_path / "in.onnx")
+    with graphshard.Trainer(source) as trainer:
+        head = next(weight.name for weight in reversed(trainer.weights) if not weight.frozen)
+    with graphshard.Trainer(source, freeze="*", unfreeze=head) as trainer:
+        assert np.isfinite(trainer.step(Convolutional.data(4)).loss)
+        assert [weight.name for weight in trainer.weights if not weight.frozen] == [head]
