@@ -10,7 +10,7 @@ import onnx
 from graphshard.format import ops
 from graphshard.format.stages import stage_graph, stage_of
 from graphshard.sharding import Mesh
-from graphshard.sharding.size import Size, parse, substitute
+from graphshard.sharding.size import Size, parse, static, substitute
 from graphshard.sharding.spec import COORDINATE_PREFIX
 
 
@@ -45,7 +45,7 @@ def specialize(graph: onnx.GraphProto, mesh: Mesh, rank: int, entropy: int = 0) 
             by_rank = json.loads(ops.metadata(node).get(ops.RANK_ATTRIBUTES, "{}"))
             for attribute in node.attribute:
                 if attribute.name in by_rank:
-                    attribute.i = int(str(here(by_rank[attribute.name])))
+                    (attribute.i,) = static([here(by_rank[attribute.name])])
             if stream := ops.metadata(node).get(ops.STREAM):
                 _seed(node, here(stream), entropy)
             if ops.is_op(node, ops.SCATTER):

@@ -13,6 +13,7 @@ import onnx
 from graphshard.errors import InputError
 from graphshard.format.manifest import Manifest, Weight
 from graphshard.format.stages import AXIS, Stages, includes, on_stage, stage_of
+from graphshard.sharding.size import static
 
 _TYPES = onnx.TensorProto
 SAFETENSORS_TYPES: dict[int, str] = {
@@ -119,7 +120,7 @@ def _lay_out(manifest: Manifest, share: str, rank: int, weights: Sequence[Weight
     end = 0
     # Wide types first: safetensors allows no padding, and this keeps every element aligned.
     for weight in sorted(weights, key=lambda weight: -bits(weight.dtype)):
-        shape = tuple(int(str(size)) for size in weight.spec.local_shape(rank))
+        shape = static(weight.spec.local_shape(rank))
         length = -(-math.prod(shape) * bits(weight.dtype) // 8)
         known = weight.dtype in SAFETENSORS_TYPES
         table[weight.name] = {

@@ -16,7 +16,7 @@ from graphshard.plan.tensor_parallel import VOCABULARY_SHARE, heads
 from graphshard.plan.wishes import Wishes
 from graphshard.rules.site import Kind, Port, Site
 from graphshard.sharding import ShardingSpec, Split
-from graphshard.sharding.size import product
+from graphshard.sharding.size import product, static
 from graphshard.sharding.spec import make_splits
 
 ROW, COL = "row", "col"
@@ -102,7 +102,7 @@ class _Tesseract:
         split = {s.dim for s in spec.splits}
         free = [dim for dim, size in enumerate(spec.shape) if dim not in split and size != 1]
         if COL in spec.axes and ROW not in spec.axes and ROW in self._mesh and free:
-            dim = max(free, key=lambda dim: int(str(spec.shape[dim])))
+            dim = max(free, key=static(spec.shape).__getitem__)
             self._wishes.at_rest[weight] = spec.split(dim, [ROW])
 
     def _look_up_in_place(self, site: Site, port: Port) -> None:

@@ -8,7 +8,7 @@ from graphshard.graph.builder import Builder
 from graphshard.rules.collectives import Group
 from graphshard.sharding import ShardingSpec, Step
 from graphshard.sharding.reshard import axis_renaming
-from graphshard.sharding.size import Size, product
+from graphshard.sharding.size import Size, product, static
 from graphshard.sharding.spec import Coordinates, Factor
 
 
@@ -72,7 +72,7 @@ def _move(b: Builder, x: ir.Value, step: Step, carries: str) -> ir.Value:
         sources = [
             group.index({old: at[new] for old, new in names.items()}) for at in group.members
         ]
-        return group.permute(x, [int(str(source)) for source in sources], shape)
+        return group.permute(x, static(sources), shape)
 
     old, new = _Cut(step.source, step.axes), _Cut(step.target, step.axes)
     view: list[list[Size]] = [[size] for size in step.source.local_shape(me)]

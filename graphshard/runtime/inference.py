@@ -16,14 +16,14 @@ from graphshard.format.specialize import specialize
 from graphshard.format.stages import AXIS, data_readers, makers, stage_count
 from graphshard.runtime.cache import Caches
 from graphshard.runtime.channel import broadcast, pack, unpack
-from graphshard.runtime.collectives import all_gather
 from graphshard.runtime.executor import Executor
 from graphshard.runtime.messages import Part
 from graphshard.runtime.rank import Rank
+from graphshard.runtime.shards import gather_whole, split_axes
 from graphshard.runtime.streaming import Stream
 from graphshard.runtime.values import Value, capi, is_numeric, read_only, shape_of, to_host
 from graphshard.sharding import ShardingSpec
-from graphshard.sharding.size import evaluate, substitute, symbols
+from graphshard.sharding.size import evaluate, static, substitute, symbols
 
 Symbols = tuple[tuple[str, int], ...]
 _LARGE_OUTPUT = 1 << 18  # elements
@@ -143,7 +143,7 @@ class Inference:
     def _connect(self) -> None:
         """Make the groups that a stage alone may come to need, while all ranks are together."""
         for boundary in self._outputs.values() if self._homes else ():
-            self._rank.group(_axes(boundary.spec))
+            self._rank.group(split_axes(boundary.spec))
         if self._homes:
             self._rank.group([AXIS])
         self.executor.connect()
@@ -159,7 +159,7 @@ class Inference:
         if spec is None and held.stage and rank.started and _is_large(value):
             spec = ShardingSpec(rank.mesh, shape_of(value))
         array = to_host(value) if spec else _own(rank.engine.to_python(value))
-        news = [_whole_shape(spec), array.dtype.name] if spec else [None, array]
+        news = [static(spec.shape), array.dtype.name] if spec else [None, array]
         shape, content = self._from(held.stage, news)
         if shape is None:
             return content
@@ -181,7 +181,7 @@ class Inference:
         """Returns the whole shape, if the value is a tensor."""
         value, spec = held.value, held.spec
         is_tensor = is_numeric(value) or (isinstance(value, capi.OrtValue) and value.is_tensor())
-        shape = _whole_shape(spec) if spec else shape_of(value) if is_tensor else None
+        shape = static(spec.shape) if spec else shape_of(value) if is_tensor else None
         shape = self._from(held.stage, shape)
         shape = None if shape is None else tuple(shape)
         self._kept[number] = Held(read_only(_own(value)), spec, held.stage, shape)
@@ -208,19 +208,7 @@ class Inference:
 
     def _whole(self, kept: Held) -> Value:
         value, spec, *_ = kept
-        if spec is None:
-            return value
-        axes = _axes(spec)
-        members = spec.mesh.group(self._rank.number, axes)
-        counts = [math.prod(map(int, map(str, spec.local_shape(member)))) for member in members]
-        (flat,) = all_gather(self._rank.group(axes), to_host(value).ravel(), counts, dim=0)
-        whole = np.empty(_whole_shape(spec), flat.dtype)
-        for member, shard in zip(members, np.split(flat, np.cumsum(counts)[:-1]), strict=True):
-            if shard.size:
-                view, box = spec.window(member)
-                place = whole.reshape(view)[box]
-                place[...] = shard.reshape(place.shape)
-        return whole
+        return value if spec is None else gather_whole(self._rank, spec, to_host(value))
 
 
 def identify(model: ShardedModel) -> str:
@@ -246,16 +234,8 @@ def _concrete(spec: ShardingSpec, bound: Symbols, shape: tuple[int, ...]) -> Sha
     return replace(spec, shape=shape, splits=splits)
 
 
-def _axes(spec: ShardingSpec | None) -> list[str]:
-    return [axis for axis in spec.mesh if axis in spec.axes] if spec else []
-
-
 def _is_large(value: Value) -> bool:
     return is_numeric(value) and math.prod(shape_of(value)) >= _LARGE_OUTPUT
-
-
-def _whole_shape(spec: ShardingSpec) -> tuple[int, ...]:
-    return tuple(int(str(size)) for size in spec.shape)
 
 
 def _own(item: Any) -> Any:

@@ -91,6 +91,15 @@ def symbol(name: str) -> Expr:
     return Atom(name).size
 
 
+def static(sizes: Iterable[Size]) -> tuple[int, ...]:
+    """Sizes that have no symbols, as the integers that they are."""
+    given = tuple(sizes)
+    numbers = tuple(size for size in given if isinstance(size, int))
+    if len(numbers) < len(given):
+        raise ValueError(f"the sizes {given} are not static")
+    return numbers
+
+
 def product(sizes: Iterable[Size]) -> Size:
     return reduce(operator.mul, sizes, 1)
 

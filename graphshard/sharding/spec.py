@@ -13,7 +13,16 @@ from numpy.typing import NDArray
 
 from graphshard.errors import InputError
 from graphshard.sharding.mesh import Mesh
-from graphshard.sharding.size import Shape, Size, ceil_divide, divide, minimum, product, symbol
+from graphshard.sharding.size import (
+    Shape,
+    Size,
+    ceil_divide,
+    divide,
+    minimum,
+    product,
+    static,
+    symbol,
+)
 
 COORDINATE_PREFIX = "coordinate_"
 Coordinates = Mapping[str, Size]
@@ -127,14 +136,14 @@ class ShardingSpec:
         if array.shape != self.shape:
             raise InputError(f"an array of shape {array.shape} does not fit spec {self}")
         view, index = self.window(rank)
-        return np.asarray(array.reshape(view)[index]).reshape(_static(self.local_shape(rank)))
+        return np.asarray(array.reshape(view)[index]).reshape(static(self.local_shape(rank)))
 
     def window(self, rank: int) -> tuple[tuple[int, ...], tuple[slice, ...]]:
         """The tensor's shape with a dimension for each factor, and the box of `rank` in it."""
         factors = [factor for dim in range(len(self.shape)) for factor in self.factors(dim)]
         extents = [factor.extent(self.mesh, self.mesh.coordinates(rank)) for factor in factors]
-        box = tuple(slice(start, start + count) for start, count in map(_static, extents))
-        return _static(factor.size for factor in factors), box
+        box = tuple(slice(start, start + count) for start, count in map(static, extents))
+        return static(factor.size for factor in factors), box
 
     def split(
         self, dim: int, axes: Sequence[str], *, outer: Size = 1, units: Size | None = None
@@ -257,7 +266,3 @@ def parse_axes(text: str, mesh: Mesh, rank: int) -> list[tuple[str, ...]] | None
 
 def _precedes(first: Split, second: Split) -> bool:
     return first[2:4] != second[2:4] and divide(second.outer, first.outer * first.units) is not None
-
-
-def _static(sizes: Iterable[Size]) -> tuple[int, ...]:
-    return tuple(int(str(size)) for size in sizes)

@@ -21,9 +21,10 @@ import safetensors.numpy
 from graphshard.errors import InputError, RunError
 from graphshard.format.files import writing
 from graphshard.format.manifest import spec_from_json, spec_to_json
+from graphshard.runtime.shards import assemble, holders
 from graphshard.runtime.values import Array, to_host
 from graphshard.sharding import Mesh
-from graphshard.training.tensors import Tensors, assemble, holders
+from graphshard.training.tensors import Tensors
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"

@@ -16,12 +16,13 @@ from graphshard.format.stages import stage_count
 from graphshard.runtime.collectives import all_reduce
 from graphshard.runtime.rank import Rank
 from graphshard.runtime.values import Array, Value, to_host
+from graphshard.sharding.size import static
 from graphshard.training import checkpoint
 from graphshard.training.accumulation import Accumulation, MicroBatch
 from graphshard.training.kernels import Kernels, formula_of, numbers_of
 from graphshard.training.settings import Settings
 from graphshard.training.stage import Runner, Stage
-from graphshard.training.tensors import Tensors, local_shape
+from graphshard.training.tensors import Tensors
 
 Spec = dict[str, Any]
 _CLIP_EPSILON = 1e-6
@@ -70,7 +71,7 @@ class Learner:
             self.tensors.put(key, spec, stages, spec.shard(whole, number))
             if finer := self._update_specs.get(key):
                 for state in self._state_of(key):
-                    zeros = np.zeros(local_shape(finer, number), whole.dtype)
+                    zeros = np.zeros(static(finer.local_shape(number)), whole.dtype)
                     self.tensors.put(state, finer, stages, zeros)
 
     def add_evaluation(self, stage: Stage) -> None:
@@ -159,7 +160,7 @@ class Learner:
                 (gradients[name],) = all_reduce(self._rank.among(self._stages(name)), own)
 
     def _zeros(self, weight: str) -> Array:
-        shape = local_shape(self._update_specs[weight], self._rank.number)
+        shape = static(self._update_specs[weight].local_shape(self._rank.number))
         return np.zeros(shape, to_host(self.tensors[weight]).dtype)
 
     def _norm(self, gradients: Mapping[str, Value]) -> float:
