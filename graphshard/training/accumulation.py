@@ -12,7 +12,7 @@ from graphshard.format.stages import stage_count
 from graphshard.runtime.executor import Halfway
 from graphshard.runtime.values import Array, Value
 from graphshard.training.kernels import Kernels
-from graphshard.training.stage import Runner
+from graphshard.training.shipped import Runner
 from graphshard.training.tensors import Tensors
 
 # The inputs, the labels, the random key and the gradient of the loss.

@@ -21,7 +21,7 @@ from graphshard.training import checkpoint
 from graphshard.training.accumulation import Accumulation, MicroBatch
 from graphshard.training.kernels import Kernels, formula_of, numbers_of
 from graphshard.training.settings import Settings
-from graphshard.training.stage import Runner, Stage
+from graphshard.training.shipped import Runner, Shipped
 from graphshard.training.tensors import Tensors
 
 Spec = dict[str, Any]
@@ -29,12 +29,12 @@ _CLIP_EPSILON = 1e-6
 
 
 class Bucket(NamedTuple):
-    """Weights whose gradients are reduced together. A stage that would do nothing is None."""
+    """Weights whose gradients are reduced together. A program that would do nothing is None."""
 
     update_specs: Mapping[str, Spec]
-    reduce: Stage | None  # gradients, from the form that they are made in to that of the update
-    narrow: Stage | None  # weights, from the form that they rest in to that of the update
-    widen: Stage | None  # and back
+    reduce: Shipped | None  # gradients, from the form that they are made in to that of the update
+    narrow: Shipped | None  # weights, from the form that they rest in to that of the update
+    widen: Shipped | None  # and back
 
 
 class Learner:
@@ -42,7 +42,7 @@ class Learner:
         self,
         rank: Rank,
         settings: Mapping[str, Any],
-        gradient: Stage,
+        gradient: Shipped,
         buckets: Sequence[Bucket],
         trained: Sequence[str],
         statistics: Sequence[str],
@@ -59,8 +59,8 @@ class Learner:
             for name, spec in specs.items()
         }
         self._buckets = [
-            (list(specs), [Runner(rank, stage) if stage else None for stage in stages])
-            for specs, *stages in buckets
+            (list(specs), [Runner(rank, step) if step else None for step in steps])
+            for specs, *steps in buckets
         ]
 
     def load(self, weights: Sequence[tuple[str, Spec, Sequence[int], Array]]) -> None:
@@ -74,8 +74,8 @@ class Learner:
                     zeros = np.zeros(static(finer.local_shape(number)), whole.dtype)
                     self.tensors.put(state, finer, stages, zeros)
 
-    def add_evaluation(self, stage: Stage) -> None:
-        self._evaluation = Runner(self._rank, stage, self._settings.seed)
+    def add_evaluation(self, program: Shipped) -> None:
+        self._evaluation = Runner(self._rank, program, self._settings.seed)
 
     def evaluate(self, inputs: Mapping[str, Array], labels: Array | None) -> float:
         run = self._evaluation.begin(self.tensors, inputs, labels=labels)

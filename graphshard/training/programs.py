@@ -28,7 +28,7 @@ from graphshard.passes.training_job import TrainingJob
 from graphshard.passes.unpack import Unpack
 from graphshard.rewriting import Progress
 from graphshard.sharding import ShardingSpec
-from graphshard.training.stage import Stage
+from graphshard.training.shipped import Shipped
 
 # What stands in the place of a pass of `rewrite`.
 _INSTEAD: dict[type[Pass], tuple[type[Pass], ...]] = {
@@ -50,7 +50,7 @@ TRAINING_PASSES = tuple(
 
 @dataclass
 class Compiled:
-    stage: Stage
+    shipped: Shipped
     # The weights that the ranks must be given, by their keys there.
     weights: dict[str, tuple[ShardingSpec, ir.TensorProtocol]]
     # The pipeline stages that need each key, unless all do.
@@ -70,7 +70,9 @@ def compile_job(job: TrainingJob, progress: Progress, prefix: str = "") -> Compi
             held[name] = prefix + name
             weights[prefix + name] = job.spec(weight), weight.const_value
         holders[held[name]] = job.stages(weight)
-    return Compiled(Stage.of(snapshot(job), held, job.extra_inputs, _gives(job)), weights, holders)
+    return Compiled(
+        Shipped.of(snapshot(job), held, job.extra_inputs, _gives(job)), weights, holders
+    )
 
 
 def _gives(job: TrainingJob) -> dict[str, str]:

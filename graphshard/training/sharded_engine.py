@@ -74,17 +74,17 @@ class ShardedEngine:
         self._joined = find_launcher() is not None
 
     def start(self) -> None:
-        settings, stage = self._task.settings, self.compiled.stage
+        settings, shipped = self._task.settings, self.compiled.shipped
         self.ranks = open_ranks(
             Learner,
             asdict(settings),
-            stage,
+            shipped,
             self.buckets,
             self._trained,
             self._statistics,
             mesh=self._task.plan.mesh,
             options=self._options,
-            fingerprint=f"the program {_checksum([stage.model])} and {settings}",
+            fingerprint=f"the program {_checksum([shipped.model])} and {settings}",
         )
         self._load(self.compiled)
 
@@ -177,7 +177,7 @@ class ShardedEngine:
                     "its layer on one in the [stage] table"
                 )
         self._load(compiled, lambda label, done, total: None)
-        self.ranks.call("add_evaluation", compiled.stage)
+        self.ranks.call("add_evaluation", compiled.shipped)
         self._evaluates = True
 
     def _load(self, compiled: Compiled, progress: Progress | None = None) -> None:

@@ -21,7 +21,7 @@ from graphshard.sharding import ShardingSpec, reshard_steps
 from graphshard.sharding.size import evaluate, product
 from graphshard.sharding.spec import own_coordinates
 from graphshard.training.learner import Bucket
-from graphshard.training.stage import Stage
+from graphshard.training.shipped import Shipped
 
 BUCKET_BYTES = 25 * 2**20
 _OPSETS = {"": 18, ops.DOMAIN: ops.DOMAIN_VERSION}
@@ -64,7 +64,7 @@ def _fill(weights: Sequence[Forms]) -> Iterator[list[Forms]]:
     yield group
 
 
-def _transfer(moves: Sequence[tuple[ir.Value, ShardingSpec, ShardingSpec]]) -> Stage | None:
+def _transfer(moves: Sequence[tuple[ir.Value, ShardingSpec, ShardingSpec]]) -> Shipped | None:
     if not (moves := [move for move in moves if move[1] != move[2]]):
         return None
     mesh = moves[0][1].mesh
@@ -88,7 +88,7 @@ def _transfer(moves: Sequence[tuple[ir.Value, ShardingSpec, ShardingSpec]]) -> S
             values.update(zip(keys, _all_reduce(b, [values[k] for k in keys], axes), strict=True))
     graph.outputs.extend(values.values())
     Place(Job(program, Plan(mesh))).run()
-    return Stage.of(publish(program, []), held)
+    return Shipped.of(publish(program, []), held)
 
 
 def _all_reduce(b: Builder, values: Sequence[ir.Value], axes: Sequence[str]) -> Sequence[ir.Value]:

@@ -81,7 +81,7 @@ def test_only_activations_and_their_gradients_travel(mesh, amp, tmp_path):
         source, tmp_path / "planned.onnx", mesh=mesh, plan=plan_file(tmp_path, {"u0": 1})
     )
     program = compiled(tmp_path / "planned.onnx", None, amp=amp).compiled
-    graph = onnx.load_from_string(program.stage.model.tobytes()).graph
+    graph = onnx.load_from_string(program.shipped.model.tobytes()).graph
     shapes = {value.name: value.type.tensor_type.shape for value in graph.value_info}
     sends = [node for node in graph.node if node.op_type == "Send"]
     assert [(stages_of(n), ops.BACKWARD in ops.metadata(n)) for n in sends] == [

@@ -33,7 +33,7 @@ with graphshard.Trainer(folder / "in.onnx", **options) as trainer:
     trainer.checkpoint(folder / "saved")
     trainer.save(folder / "out.onnx")
 
-    graph = onnx.load_from_string(trainer._engine.compiled.stage.model.tobytes()).graph
+    graph = onnx.load_from_string(trainer._engine.compiled.shipped.model.tobytes()).graph
     locations = {info.name: ops.metadata(info)[ops.LOCATION] for info in graph.value_info}
     report["slice_ends"] = [
         locations[node.input[2]]

@@ -54,7 +54,7 @@ def decoder(tmp_path):
 @pytest.mark.parametrize("amp", [False, True])
 def test_dp_reduces_all_gradients_in_one_bucket_after_the_micro_batches(decoder, amp):
     engine = compiled(decoder, "dp=2", amp=amp)
-    (only,) = collectives(engine.compiled.stage)
+    (only,) = collectives(engine.compiled.shipped)
     assert ops.metadata(only)[ops.CARRIES].startswith("loss")
     ((_, reduce, narrow, widen),) = engine.buckets
     assert [(n.op_type, len(n.input)) for n in collectives(reduce)] == [("AllReduce", 10)]
@@ -70,9 +70,9 @@ def test_buckets_are_bounded(decoder, monkeypatch):
 def test_tp_gathers_nothing_and_reduces_no_gradient(decoder):
     engine = compiled(decoder, "tp=3")
     assert not engine._task.job.fallbacks
-    assert set(kinds(engine.compiled.stage)) == {"AllReduce"}
+    assert set(kinds(engine.compiled.shipped)) == {"AllReduce"}
     # Forward and backward: the table, the attention and the feed-forward layer. The loss takes 3.
-    assert kinds(engine.compiled.stage)["AllReduce"] == 2 * 3 + 3
+    assert kinds(engine.compiled.shipped)["AllReduce"] == 2 * 3 + 3
     assert all(bucket.reduce is None for bucket in engine.buckets)
     for name in MATRICES - {"positions"}:
         assert share(engine.compiled.weights[name][0]) <= 0.35
@@ -89,7 +89,7 @@ def test_tp_gathers_nothing_and_reduces_no_gradient(decoder):
 def test_each_zero_stage_splits_one_thing_more(decoder, zero, in_the_program, in_the_buckets):
     engine = compiled(decoder, "fsdp=4", zero=zero)
     (bucket,) = engine.buckets
-    assert set(kinds(engine.compiled.stage)) == in_the_program
+    assert set(kinds(engine.compiled.shipped)) == in_the_program
     assert kinds(bucket.reduce, bucket.narrow, bucket.widen) == in_the_buckets
     for name in MATRICES:
         assert share(spec_from_json(bucket.update_specs[name], graphshard.Mesh("fsdp=4"))) == 0.25
@@ -98,7 +98,7 @@ def test_each_zero_stage_splits_one_thing_more(decoder, zero, in_the_program, in
 
 @pytest.mark.parametrize("amp", [False, True])
 def test_no_gathered_weight_waits_for_the_backward_pass(decoder, amp):
-    stage = compiled(decoder, "fsdp=2", amp=amp).compiled.stage
+    stage = compiled(decoder, "fsdp=2", amp=amp).compiled.shipped
     nodes = list(onnx.load_from_string(stage.model.tobytes()).graph.node)
     turn = next(at for at, node in enumerate(nodes) if node.name.startswith("loss/"))
     whole = set()

@@ -12,7 +12,7 @@ from graphshard.runtime.rank import Rank
 from graphshard.runtime.values import Array, Value, to_host
 
 
-class Stage(NamedTuple):
+class Shipped(NamedTuple):
     """`held` maps each input that the ranks hold to its key among their tensors.
 
     `gives` maps each output that is a gradient or a new statistic to the key that it is for.
@@ -30,14 +30,14 @@ class Stage(NamedTuple):
         held: Mapping[str, str],
         roles: Mapping[str, str] = {},
         gives: Mapping[str, str] = {},
-    ) -> "Stage":
+    ) -> "Shipped":
         """`roles` names the inputs for the labels, the random key and the loss's scale."""
         return cls(np.frombuffer(model.SerializeToString(), np.uint8), held, roles, gives)
 
 
 class Runner:
-    def __init__(self, rank: Rank, stage: Sequence[object], seed: int = 0) -> None:
-        content, self.held, self.roles, gives = Stage._make(stage)
+    def __init__(self, rank: Rank, shipped: Sequence[object], seed: int = 0) -> None:
+        content, self.held, self.roles, gives = Shipped._make(shipped)
         model = onnx.load_model_from_string(content.tobytes())
         graph = specialize(model.graph, rank.mesh, rank.number, entropy=seed)
         own = {value.name for value in graph.output}
