@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
@@ -204,6 +204,7 @@ def problems(draw):
 
 def agrees(problem):
     model, feed, mesh, entries = problem
+    note(onnx.printer.to_text(model))
     sharded = shard(model, mesh, *entries)
     onnx.checker.check_model(sharded.model.proto)
     assert_same(sharded.run_unrolled(feed), run_stock(model, feed))
@@ -211,6 +212,7 @@ def agrees(problem):
 
 def seeded(examples):
     unhurried = {"deadline": None, "suppress_health_check": list(HealthCheck)}
+    unhurried["phases"] = [Phase.generate]  # shrinking a graph takes minutes
     return settings(max_examples=examples, derandomize=True, database=None, **unhurried)
 
 

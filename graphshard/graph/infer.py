@@ -40,7 +40,10 @@ class Inference:
         try:
             inferred = self._schemas.infer(node)
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-            raise InputError(f"node {node.name!r} ({node.op_type}) is invalid: {error}") from None
+            if node.op_type != "Range":
+                message = f"node {node.name!r} ({node.op_type}) is invalid: {error}"
+                raise InputError(message) from None
+            inferred = [Inferred(op.input().type, [None])]  # onnxruntime takes vectors of one too
         opaque = inferred is None or node.op_type in _UNTRUSTED
         if inferred is None:
             types = runtime_result_types(node)

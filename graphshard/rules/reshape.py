@@ -2,10 +2,14 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
+
+import onnx_ir as ir
 
 from graphshard.graph.op import Op
+from graphshard.rules.local import Local
 from graphshard.rules.rule import Dim, Label, Rule, dims, rule, trailing
-from graphshard.sharding.size import Shape, Size, divide
+from graphshard.sharding.size import Shape, Size, divide, product
 
 
 @rule("Reshape Flatten Squeeze Unsqueeze")
@@ -64,11 +68,18 @@ def _transpose(op: Op) -> Rule:
 @rule("Expand")
 def _expand(op: Op) -> Rule:
     labels = dims(len(op.result_shape()))
-    return Rule(
-        [trailing(labels, op.rank())],
-        [labels],
-        local=lambda local: local.same(local.input(), local.result_shape()),
-    )
+
+    def expand_own_part(local: Local) -> Sequence[ir.Value]:
+        # onnxruntime takes an Expand to a constant length of 0 for one that changes nothing.
+        shape, totals = local.result_shape(), op.result_shape()
+        fixed = [own for own, total in zip(shape, totals, strict=True) if isinstance(total, int)]
+        return local.unless_empty(
+            product(fixed),
+            lambda: local.same(local.input(), shape),
+            lambda b: [b.full(shape, 0, op.dtype())],
+        )
+
+    return Rule([trailing(labels, op.rank())], [labels], local=expand_own_part)
 
 
 @rule("ConstantOfShape")

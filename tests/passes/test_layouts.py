@@ -161,3 +161,9 @@ def test_the_narrowest_types_cross_a_reshard(narrow):
 def test_a_window_that_every_rank_holds_already_is_not_exchanged():
     text = "g (float[1,2,7] a, float[2,2,1] w) => (float[1,2,7] out) { out = Conv (a, w) }"
     assert check(text, "x=2", "a=_,_,x", weights="w").collectives == ["AllGather"]
+
+
+def test_expanding_to_an_empty_shard():
+    text = """g (float[1] a) => (float[?,?] wide) <int64[2] shape = {2, 1}, int64[1] front = {0}> {
+        t = Tanh (a) row = Unsqueeze (t, front) wide = Expand (row, shape) }"""
+    assert check(text, "y=3", "wide=y,_").collectives == ["AllGather"]
