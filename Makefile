@@ -6,7 +6,7 @@ DOCTESTED = $(shell grep -Rl --include='*.py' '>>> ' graphshard)
 # The tests start hundreds of ranks, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full golden
+.PHONY: demo test test-full golden bench
 
 # Fetch MiniLM, shard it over two ranks, run it, and check it against stock onnxruntime.
 demo: export GRAPHSHARD_MODELS := $(DEMO)
@@ -31,7 +31,12 @@ test-full: .venv/installed .venv-ort-training/installed
 golden: .venv/installed
 	GRAPHSHARD_REFRESH=1 $(BIN)/pytest tests/golden
 
+# Time graphshard against its peers. Nothing else should be running.
+bench: .venv-bench/installed
+	.venv-bench/bin/python -m tools.bench
+
 .venv/installed: EXTRA := dev
+.venv-bench/installed: EXTRA := bench
 .venv-demo/installed: EXTRA := demo
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*

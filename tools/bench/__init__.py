@@ -1,0 +1,1 @@
+"""graphshard against its peers, on two cores. docs/performance.md gives the method (Linux only)."""
