@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import onnx
 import onnx_ir as ir
 
 from graphshard.errors import InputError
 from graphshard.format.files import PathLike, atomic, check_output, writing
-from graphshard.format.manifest import Manifest, Weight
+from graphshard.format.manifest import Manifest
 from graphshard.format.save import save_sharded
 from graphshard.format.weights import weight_files
 from graphshard.graph.load import load_model
 from graphshard.graph.program import Program
 from graphshard.graph.stored import shard_reader
 from graphshard.input_sizes import Inputs, input_lengths
+from graphshard.passes.finish import finish
 from graphshard.passes.job import Job, Pass
-from graphshard.passes.pipeline import PASSES, snapshot, stored_weights
+from graphshard.passes.pipeline import PASSES, snapshot
 from graphshard.plan.annotations import annotated_plan
 from graphshard.plan.syntax import Plan, read_cp_attention, read_plan
 from graphshard.rules.custom import load_rules
@@ -138,30 +138,6 @@ def run_passes(job: Job, dump: PathLike | None = None, progress: Progress | None
             progress(make.name, number - 1, len(PASSES))
         make(job)(job.program.model)
         write(number, make.name)
-
-
-def finish(job: Job) -> tuple[onnx.ModelProto, Manifest]:
-    """The SPMD graph and the manifest of a job that has been through all passes."""
-    origins = job.program.symbols.origins.items()
-    manifest = Manifest(
-        job.mesh,
-        job.inputs,
-        job.outputs,
-        [
-            Weight(w.name or "", int(w.dtype or 0), job.spec(w), job.stages(w))
-            for w in stored_weights(job)
-        ],
-        job.fallbacks,
-        {
-            name: (value.name or "", dim)
-            for name, (value, dim) in origins
-            if dim is not None and value.is_graph_input() and value.graph is job.program.graph
-        },
-        job.weight_bytes,
-        job.flops,
-        job.batch,
-    )
-    return snapshot(job), manifest
 
 
 def _save(job: Job, path: Path, progress: Progress) -> Manifest:

@@ -31,6 +31,24 @@ RulesOption = Annotated[
     Path | None, Option("--rules", metavar="FILE", help="A Python file with rules for custom ops.")
 ]
 
+# The planner
+RanksOption = Annotated[
+    int | None, Option("--ranks", metavar="N", help="Let the planner choose a mesh of N ranks.")
+]
+MemoryOption = Annotated[
+    str | None, Option("--memory", metavar="SIZE", help="The most that a rank may hold, as in 4GB.")
+]
+ObjectiveOption = Annotated[
+    Literal["latency", "throughput"] | None,
+    Option("--objective", case_sensitive=False, help="What the planner aims for."),
+]
+ClusterOption = Annotated[
+    Path | None, Option("--cluster", metavar="FILE", help="The machines, as calibrate writes them.")
+]
+SavePlanOption = Annotated[
+    Path | None, Option("--save-plan", metavar="FILE", help="Write the planner's choice as a plan.")
+]
+
 # Sizes
 DimOption = Annotated[
     list[str] | None,

@@ -6,24 +6,19 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import numpy as np
 import onnx
 
 from graphshard.format import ops
-from graphshard.format.external import byte_count
 from graphshard.format.files import PathLike
-from graphshard.format.manifest import Fallback, Manifest, Weight
+from graphshard.format.manifest import Fallback, Manifest
 from graphshard.format.sharded import ShardedModel
-from graphshard.format.stages import AXIS, includes, stage_count, stage_graph, stages_of
+from graphshard.format.stages import stages_of
 from graphshard.format.weights import weight_files
-from graphshard.input_sizes import Inputs
-from graphshard.report.costs import Costs
-from graphshard.report.inputs import DEFAULT_SIZE, given_sizes
-from graphshard.report.ranks import ByRank, RankSizes, same
+from graphshard.input_sizes import DEFAULT_SIZE, Inputs
+from graphshard.planner.costs import Costs, rank_loads
+from graphshard.planner.ranks import RankSizes
+from graphshard.report.inputs import given_sizes
 from graphshard.sharding import Mesh
-from graphshard.sharding.spec import own_coordinates
-
-_NO_WEIGHTS = onnx.TensorProto.INT64, onnx.TensorProto.STRING
 
 
 @dataclass(frozen=True)
@@ -83,7 +78,7 @@ def explain(
     given = given_sizes(sharded, dims, inputs)
     sizes = dict.fromkeys(manifest.symbols, DEFAULT_SIZE) | given
     costs = Costs(graph, manifest, RankSizes(mesh, sizes))
-    columns = _amounts(sharded, costs).tolist()
+    columns = rank_loads(costs, graph, manifest).tolist()
     flops = costs.sizes(manifest.flops)[0]
     # The compiler has replaced some symbols by others that must equal them.
     sizes = {name: size for name, size in sizes.items() if name in costs.sizes.used}
@@ -104,30 +99,6 @@ def explain(
         fallbacks=manifest.fallbacks,
         locations=_locations(costs.values, mesh),
     )
-
-
-def _amounts(sharded: ShardedModel, costs: Costs) -> ByRank:
-    """Three rows: each rank's weights, activations and flops."""
-    manifest, mesh = sharded.manifest, sharded.manifest.mesh
-    found = np.zeros((3, mesh.size), object)
-    for stage in range(stage_count(mesh)):
-        graph = stage_graph(sharded.proto.graph, stage)
-        weights = [weight for weight in manifest.weights if includes(weight.stages, stage)]
-        amounts = _weight_bytes(graph, weights, costs), costs.peak_bytes(graph), costs.flops(graph)
-        here = costs.sizes(own_coordinates(mesh).get(AXIS, 0)) == stage
-        for row, amount in zip(found, amounts, strict=True):
-            np.copyto(row, amount, where=here)
-    return found
-
-
-def _weight_bytes(graph: onnx.GraphProto, weights: list[Weight], costs: Costs) -> ByRank:
-    shards = (
-        costs.tensor_bytes(w.dtype, w.spec.local_shape(own_coordinates(w.spec.mesh)))
-        for w in weights
-    )
-    # Small weights stay in the graph, beside the int64 constants of its size arithmetic.
-    small = (t for t in graph.initializer if t.data_type not in _NO_WEIGHTS)
-    return sum(shards, same(sum(map(byte_count, small))))
 
 
 def _files(manifest: Manifest) -> list[list[str]]:

@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.format.sharded import ShardedModel
-from graphshard.input_sizes import Arrays, Inputs, input_lengths
+from graphshard.input_sizes import DEFAULT_SIZE, Arrays, Inputs, input_lengths
 from graphshard.sharding.size import Shape, Size, evaluate, parse, symbol, symbols
 from graphshard.sharding.spec import COORDINATE_PREFIX
 
-DEFAULT_SIZE = 16
 MAX_MADE_ELEMENTS = 1 << 31
 # For each op that looks ids up: the position of the ids, and of their table.
 _LOOKUPS = {

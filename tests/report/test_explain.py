@@ -10,7 +10,7 @@ from graphshard import InputError, Mesh, ShardingSpec
 from graphshard.format import ops
 from graphshard.format.manifest import Boundary, Fallback, Manifest, Weight
 from graphshard.format.sharded import ShardedModel
-from graphshard.report.ranks import RankSizes
+from graphshard.planner.ranks import RankSizes
 from graphshard.report.text import full_text, summary
 from graphshard.sharding.size import evaluate
 from graphshard.sharding.size import parse as parse_size

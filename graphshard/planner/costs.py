@@ -9,10 +9,15 @@ import numpy as np
 import onnx
 
 from graphshard.format import ops
-from graphshard.format.manifest import Manifest
+from graphshard.format.external import byte_count
+from graphshard.format.manifest import Manifest, Weight
+from graphshard.format.stages import AXIS, includes, stage_count, stage_graph
 from graphshard.format.weights import bits
-from graphshard.report.ranks import ByRank, RankSizes, same
+from graphshard.planner.ranks import ByRank, RankSizes, same
 from graphshard.sharding.size import Shape, Size, parse
+from graphshard.sharding.spec import own_coordinates
+
+_NO_WEIGHTS = onnx.TensorProto.INT64, onnx.TensorProto.STRING
 
 
 class Costs:
@@ -77,6 +82,30 @@ class Costs:
 
     def _total(self, names: Iterable[str]) -> ByRank:
         return sum(map(self.value_bytes, names), same(0))
+
+
+def rank_loads(costs: Costs, whole: onnx.GraphProto, manifest: Manifest) -> ByRank:
+    """Three rows: each rank's weights, activations and flops."""
+    mesh = manifest.mesh
+    found = np.zeros((3, mesh.size), object)
+    for stage in range(stage_count(mesh)):
+        graph = stage_graph(whole, stage)
+        weights = [weight for weight in manifest.weights if includes(weight.stages, stage)]
+        amounts = _weight_bytes(graph, weights, costs), costs.peak_bytes(graph), costs.flops(graph)
+        here = costs.sizes(own_coordinates(mesh).get(AXIS, 0)) == stage
+        for row, amount in zip(found, amounts, strict=True):
+            np.copyto(row, amount, where=here)
+    return found
+
+
+def _weight_bytes(graph: onnx.GraphProto, weights: list[Weight], costs: Costs) -> ByRank:
+    shards = (
+        costs.tensor_bytes(w.dtype, w.spec.local_shape(own_coordinates(w.spec.mesh)))
+        for w in weights
+    )
+    # Small weights stay in the graph, beside the int64 constants of its size arithmetic.
+    small = (t for t in graph.initializer if t.data_type not in _NO_WEIGHTS)
+    return sum(shards, same(sum(map(byte_count, small))))
 
 
 def _made(node: onnx.NodeProto) -> Iterable[str]:
