@@ -6,12 +6,18 @@ They meet before and after each call, so that an error on one is raised on all.
 from __future__ import annotations
 
 import atexit
+import fcntl
 import hashlib
+import os
 import sys
+import termios
+import time
 import traceback
+from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
+from stat import S_ISFIFO
 from typing import Any, NoReturn
 
 from graphshard.errors import GraphshardError, InputError, RunError
@@ -23,6 +29,7 @@ from graphshard.runtime.transport import DEFAULT_TIMEOUT, PeerError, StalledErro
 from graphshard.sharding import Mesh
 
 _EXIT = "exit"
+_DELIVERY_SECONDS = 5
 
 
 class World:
@@ -101,8 +108,7 @@ class World:
         if self.lost or (uncaught and self._must_take_leave):
             if self.lost and not uncaught and self.transport.rank:
                 traceback.print_exception(self.lost, limit=0, chain=False)  # rank 0 cannot know
-            sys.stdout.flush()
-            sys.stderr.flush()
+            _deliver_output()
             self.transport.abort()
         elif self._must_take_leave and not sys.modules["mpi4py.MPI"].Is_finalized():
             self.transport.timeout = MAX_TIMEOUT
@@ -155,6 +161,19 @@ class JoinedRanks:
     def close(self) -> None:
         self.closed = True
         self._object = None
+
+
+def _deliver_output() -> None:
+    """mpiexec drops what is still in a rank's pipes when the job is aborted: the reason, too."""
+    deadline, unread = time.monotonic() + _DELIVERY_SECONDS, array("i", [0])
+    for stream in sys.stdout, sys.stderr:
+        with suppress(OSError, ValueError):
+            stream.flush()
+            while S_ISFIFO(os.fstat(stream.fileno()).st_mode) and time.monotonic() < deadline:
+                fcntl.ioctl(stream, termios.FIONREAD, unread)
+                if not unread[0]:
+                    break
+                time.sleep(0.01)
 
 
 def _out_of_step(reports: Sequence[Sequence[Any]]) -> InputError:
