@@ -14,6 +14,10 @@ def run(
     sharded: options.Sharded,
     inputs: Annotated[Path, Option(metavar="FILE", help="The whole inputs, by name (.npz).")],
     outputs: Annotated[Path, Option(metavar="FILE", help="Where to write the whole outputs.")],
+    profile: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write a Chrome trace of each rank's segments and collectives."),
+    ] = None,
     transport: options.TransportOption = None,
     provider: options.ProviderOption = None,
     threads: options.ThreadsOption = None,
@@ -28,6 +32,7 @@ def run(
             sharded,
             inputs,
             outputs,
+            profile=profile,
             transport=transport,
             provider=provider,
             threads=threads,

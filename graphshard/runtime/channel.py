@@ -13,6 +13,7 @@ from graphshard.runtime import messages
 from graphshard.runtime.providers import HOST_DEVICE
 from graphshard.runtime.rank import Rank
 from graphshard.runtime.scope import Scope
+from graphshard.runtime.timeline import Label
 from graphshard.runtime.transport import Group, StalledError
 from graphshard.runtime.values import Value, capi, is_numeric, memory_of
 
@@ -97,6 +98,8 @@ class Send:
         self.reads, self.writes = list(node.input), list(node.output)
         self._rank = scope.rank
         self._targets = [target for target in _targets(node) if target != scope.rank.stage]
+        name = f"Send of {ops.metadata(node).get(ops.CARRIES, node.input[0])!r}"
+        self.label = Label("collective", name, {"op": node.op_type, "axes": [AXIS]})
 
     def run(self, values: dict[str, Value]) -> None:
         rank = self._rank
@@ -114,7 +117,8 @@ class Recv:
         self._rank, self._kind = scope.rank, scope.infos[node.output[0]].type
         self._source: int = onnx.helper.get_node_attr_value(node, "source")
         carried = ops.metadata(node).get(ops.CARRIES, node.output[0])
-        self._title = f"the Recv of {carried!r} from stage {self._source}"
+        name = f"Recv of {carried!r} from stage {self._source}"
+        self.label = Label("collective", name, {"op": node.op_type, "axes": [AXIS]})
 
     def run(self, values: dict[str, Value]) -> None:
         rank = self._rank
@@ -124,5 +128,5 @@ class Recv:
         try:
             message = Channel(rank.among([self._source, rank.stage]), 0).take()
         except StalledError as error:
-            raise StalledError(f"{self._title} {error}") from None
+            raise StalledError(f"the {self.label.name} {error}") from None
         values[self.writes[0]] = unpack(rank, message, self._kind)

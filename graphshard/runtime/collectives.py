@@ -17,6 +17,7 @@ import onnx
 from graphshard.errors import InputError, RunError
 from graphshard.format import ops
 from graphshard.runtime.scope import Scope
+from graphshard.runtime.timeline import Label
 from graphshard.runtime.transport import Group, StalledError, Tensor
 from graphshard.runtime.values import Value, is_numeric, to_host
 
@@ -120,7 +121,8 @@ class Collective:
         # The inputs that follow the data say how much of it there is.
         self._data, self._sizes = self.reads[: len(self.writes)], self.reads[len(self.writes) :]
         carried = ops.metadata(node).get(ops.CARRIES, self.reads[0])
-        self._title = f"the {node.op_type} of {carried!r} over {'+'.join(self._axes)}"
+        name = f"{node.op_type} of {carried!r} over {'+'.join(self._axes)}"
+        self.label = Label("collective", name, {"op": node.op_type, "axes": self._axes})
         on_device = scope.on_device(self.writes[0])
         self._memory = on_device and scope.rank.transport.device_memory(scope.rank.engine.provider)
         for source, result in zip(self._data, self.writes, strict=True):
@@ -131,14 +133,14 @@ class Collective:
     def run(self, values: dict[str, Value]) -> None:
         data = [values[name] for name in self._data]
         if not is_numeric(data[0]):
-            raise InputError(f"{self._title} cannot run: only whole-byte numbers cross ranks")
+            raise InputError(f"the {self.label.name} cannot run: only whole-byte numbers cross ranks")
         memory = self._memory if self._memory and self._memory.holds(data[0]) else None
         tensors = map(memory.borrow if memory else to_host, data)
         sizes = [to_host(values[name]).tolist() for name in self._sizes]
         try:
             results = self._op(self._rank.group(self._axes), *tensors, *sizes, **self._attributes)
         except StalledError as error:
-            raise StalledError(f"{self._title} {error}") from None
+            raise StalledError(f"the {self.label.name} {error}") from None
         values.update(zip(self.writes, memory.hand_over(results) if memory else results))  # noqa: B905
 
 

@@ -59,6 +59,10 @@ class Engine:
         # A pattern is kept for each shape ever seen, and saves nothing on an arena.
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.use_env_allocators", "1")
+        if not self.accelerated:
+            # On the CPU, that kernel takes several times as long as Add and LayerNormalization.
+            key = "optimization.disable_specified_optimizers"
+            options.add_session_config_entry(key, "SkipLayerNormFusion")
         if self._global_pool:
             options.use_per_session_threads = False
         else:

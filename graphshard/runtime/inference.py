@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -21,6 +22,7 @@ from graphshard.runtime.messages import Part
 from graphshard.runtime.rank import Rank
 from graphshard.runtime.shards import gather_whole, split_axes
 from graphshard.runtime.streaming import Stream
+from graphshard.runtime.timeline import Label
 from graphshard.runtime.values import Value, capi, is_numeric, read_only, shape_of, to_host
 from graphshard.sharding import ShardingSpec
 from graphshard.sharding.size import evaluate, static, substitute, symbols
@@ -119,6 +121,20 @@ class Inference:
             self._keep(keep[name], output(name)) if name in keep else self._give(name, output(name))
             for name in names
         ]
+
+    def run_recorded(self, *request: Any) -> list[Any]:
+        """As `run`, and leaves its steps on the rank's timeline."""
+        timeline, began = self._rank.timeline, time.time_ns()
+        timeline.spans, timeline.recording = [], True
+        try:
+            results = self.run(*request)
+        finally:
+            timeline.recording = False
+        timeline.add(Label("run", "run", {}), began)
+        return results
+
+    def timelines(self) -> list[Any]:
+        return self._rank.share(self._rank.timeline.spans)
 
     def fetch(self, number: int) -> Any:
         self._connect()

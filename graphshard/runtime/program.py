@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
@@ -15,6 +16,7 @@ from graphshard.runtime.channel import Recv, Send
 from graphshard.runtime.collectives import Collective
 from graphshard.runtime.scope import Scope, reads
 from graphshard.runtime.segment import Segment
+from graphshard.runtime.timeline import Label, Timeline
 from graphshard.runtime.values import DTYPES, Array, Value, to_host
 
 Nodes = Sequence[onnx.NodeProto]
@@ -24,6 +26,7 @@ class Step(Protocol):
     reads: list[str]
     writes: list[str]
     required: bool  # runs even if nothing reads its results
+    label: Label
 
     def run(self, values: dict[str, Value]) -> None: ...
 
@@ -34,10 +37,15 @@ class Plan(NamedTuple):
     steps: list[tuple[Step, list[str]]]
     needs: frozenset[str]
     turn: int  # the number of steps before a pipeline's backward pass
+    timeline: Timeline
 
     def run(self, values: dict[str, Value], start: int = 0, stop: int | None = None) -> None:
+        recording = self.timeline.recording
         for step, spent in self.steps[start:stop]:
+            began = time.time_ns() if recording else 0
             step.run(values)
+            if recording:
+                self.timeline.add(step.label, began, [values[name] for name in step.writes])
             for name in spent:
                 del values[name]
 
@@ -45,6 +53,7 @@ class Plan(NamedTuple):
 class Program:
     def __init__(self, scope: Scope, parts: Iterable[Nodes], exposed: Iterable[str]) -> None:
         """No segment spans two `parts`. A run may ask for any of the `exposed` values."""
+        self._timeline = scope.rank.timeline
         pieces = [piece for part in parts for piece in _cut(part)]
         exposed = set(exposed)
         crossing = exposed.union(*map(reads, pieces))
@@ -67,7 +76,7 @@ class Program:
                 live.difference_update(step.writes)
                 live.update(step.reads)
         turn = sum(step not in self._backward for step, _ in steps)
-        return Plan(steps[::-1], frozenset(live - self.constants.keys()), turn)
+        return Plan(steps[::-1], frozenset(live - self.constants.keys()), turn, self._timeline)
 
 
 def _cut(nodes: Nodes) -> Iterator[Nodes]:
@@ -116,6 +125,7 @@ class Body:
 class _ControlFlow:
     def __init__(self, node: onnx.NodeProto, *bodies: Body) -> None:
         self.bodies = bodies
+        self.label = Label("control flow", node.op_type, {"node": node.name})
         self._inputs, self._outputs = list(node.input), list(node.output)
         captures = (name for body in bodies for name in body.captures)
         self.reads = [name for name in (*node.input, *captures) if name]

@@ -14,6 +14,7 @@ from graphshard.runtime.engine import Engine
 from graphshard.runtime.launcher import ONE_HOST_SETTINGS, Launcher
 from graphshard.runtime.options import Options
 from graphshard.runtime.providers import PROVIDERS
+from graphshard.runtime.timeline import Timeline
 from graphshard.runtime.transport import Group, Transport
 from graphshard.sharding import Mesh
 
@@ -29,6 +30,7 @@ class Rank:
         self.number = transport.rank
         self.stage = stage_of(mesh, self.number)
         self.started = started  # by graphshard, whose own process this then is
+        self.timeline = Timeline()
         self._members: dict[tuple[str, ...], tuple[int, ...]] = {}
 
         host, own = os.uname().nodename, cores.available_cores()

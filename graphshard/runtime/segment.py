@@ -1,6 +1,7 @@
 """A run of ordinary nodes as one onnxruntime session."""
 
 import re
+from collections import Counter
 from collections.abc import Container, Sequence
 from functools import cache, partial
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from graphshard.format import ops
 from graphshard.runtime.engine import KEEP_ON_HOST
 from graphshard.runtime.providers import HOST_DEVICE
 from graphshard.runtime.scope import Scope, reads, writes
+from graphshard.runtime.timeline import Label
 from graphshard.runtime.values import Array, Value, borrow, capi, is_numeric, parse_type, to_host
 
 # How the kernels of the Gather and Scatter families refuse an index.
@@ -49,6 +51,9 @@ class Segment:
         self.reads = [name for name in reads(nodes) if not scope.is_built_in(name)]
         self.writes = [name for name in writes(nodes) if name in wanted or name in checks]
         self.writes = self.writes or writes(nodes)[-1:]
+        kinds = Counter(node.op_type for node in nodes).most_common()
+        span = {"first node": nodes[0].name, "last node": nodes[-1].name, "ops": dict(kinds)}
+        self.label = Label("segment", f"segment to {writes(nodes)[-1]}", span)
 
         engine = scope.rank.engine
         model = self._model(scope, nodes)

@@ -24,6 +24,7 @@ from graphshard.runtime.launcher import find_launcher, is_writer
 from graphshard.runtime.options import Options
 from graphshard.runtime.ranks import Ranks, checking, open_ranks
 from graphshard.runtime.signature import Argument, Signature
+from graphshard.runtime.timeline import write_trace
 from graphshard.runtime.values import Array
 
 _SAMPLED_ELEMENTS = 1 << 14
@@ -107,7 +108,7 @@ class Session:
             )
             model = ShardedModel.load(path)
         self.path, self._mesh, self._identity = model.path, model.manifest.mesh, identify(model)
-        self._signature = Signature(model)
+        self._signature, self._files = Signature(model), model.files
         self._joined = find_launcher() is not None
         self._running = threading.Lock()
         self._numbers = itertools.count()
@@ -128,14 +129,20 @@ class Session:
         input_feed: Mapping[str, Any],
         *,
         keep: Iterable[str] = (),
+        profile: PathLike | None = None,
     ) -> list[Any]:
-        """The named outputs, or all. Those that `keep` matches stay on the ranks, as Handles."""
+        """The named outputs, or all. Those that `keep` matches stay on the ranks, as Handles.
+
+        `profile` is a file for a Chrome trace of this run.
+        """
         signature = self._signature
         with self._running:
             with checking(self._options.transport):
                 self._check_open()
                 names, to_keep = signature.select(output_names), signature.match(keep)
                 given, handles, sizes = _check_feed(signature, input_feed, self._check_handle)
+                if profile is not None and is_writer():
+                    check_output(profile, *self._files)
             if self._ranks.closed:  # a rank has died, or the last run was interrupted
                 self._ranks = self._open()
             taken = {name: handle._number for name, handle in handles.items()}
@@ -143,7 +150,12 @@ class Session:
             request = (given, taken, sizes, names, kept, self._take_dropped())
             fingerprint = self._fingerprint(given, [names, taken, kept]) if self._joined else ""
             try:
-                results = self._ranks.call("run", *request, fingerprint=fingerprint)
+                method = "run" if profile is None else "run_recorded"
+                results = self._ranks.call(method, *request, fingerprint=fingerprint)
+                if profile is not None:
+                    timelines = self._ranks.call("timelines")
+                    if is_writer():
+                        write_trace(profile, self._mesh, timelines)
             except InputError:
                 self._dropped.extend(kept.values())  # some ranks may have finished
                 raise
@@ -214,23 +226,28 @@ def run(
     model: PathLike,
     inputs: Mapping[str, Any] | PathLike,
     outputs: PathLike | None = None,
+    *,
+    profile: PathLike | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Run a sharded model once, with the options of Session. Returns its outputs by name.
 
-    `inputs` may be, and `outputs` is, an .npz or .safetensors file. Only rank 0 writes.
+    `inputs` may be, and `outputs` is, an .npz or .safetensors file. `profile` is a file for a
+    Chrome trace. Only rank 0 writes.
     """
     with checking(options.get("transport"), options.get("provider")):
         sharded = ShardedModel.load(model)
         signature = Signature(sharded)
         feed = inputs if isinstance(inputs, Mapping) else read_arrays(inputs)
         _check_feed(signature, feed)  # before the ranks take their time to load
-        if outputs is not None and is_writer():
-            check_output(
-                outputs, *sharded.files, *([] if isinstance(inputs, Mapping) else [inputs])
-            )
+        taken: list[PathLike] = [*sharded.files, *([] if isinstance(inputs, Mapping) else [inputs])]
+        for path in outputs, profile:
+            if path is not None and is_writer():
+                check_output(path, *taken)
+                taken.append(path)
     with Session(model, **options) as session:
-        results = dict(zip(signature.outputs, session.run(list(signature.outputs), feed)))  # noqa: B905
+        arrays = session.run(None, feed, profile=profile)
+    results = dict(zip(signature.outputs, arrays, strict=True))
     if outputs is not None and is_writer():
         write_arrays(Path(outputs), results)
     return results

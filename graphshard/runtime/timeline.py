@@ -1,0 +1,51 @@
+"""When each rank ran each step, as a Chrome trace."""
+
+import json
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphshard.format.files import PathLike, atomic
+from graphshard.sharding import Mesh
+
+MAX_SPANS = 100_000  # on a rank; only a long Loop comes near
+
+
+class Label(NamedTuple):
+    """What a trace calls a step."""
+
+    category: str
+    name: str
+    details: dict[str, Any]
+
+
+class Timeline:
+    """A rank's spans. The clock is the time of day, the only one that hosts share."""
+
+    def __init__(self) -> None:
+        self.recording = False
+        self.spans: list[tuple[Label, int, int, int]] = []
+
+    def add(self, label: Label, start: int, results: Sequence[object] = ()) -> None:
+        """Note a span that began at `start`, in nanoseconds, and ends now."""
+        if len(self.spans) < MAX_SPANS:
+            size = sum(value.nbytes for value in results if isinstance(value, np.ndarray))
+            self.spans.append((label, start, time.time_ns(), size))
+
+
+def write_trace(path: PathLike, mesh: Mesh, spans_by_rank: Sequence[Sequence[Any]]) -> None:
+    origin = min(start for spans in spans_by_rank for _, start, _, _ in spans)
+    events: list[dict[str, Any]] = []
+    for rank, spans in enumerate(spans_by_rank):
+        place = ", ".join(f"{axis} {at}" for axis, at in mesh.coordinates(rank).items())
+        track = {"pid": rank, "tid": 0}
+        title = {"name": f"rank {rank} ({place})"}
+        events.append({"ph": "M", "name": "process_name", "args": title, **track})
+        for (category, name, details), start, end, size in sorted(spans, key=lambda s: s[1]):
+            times = {"ts": (start - origin) / 1000, "dur": (end - start) / 1000}
+            args = details | ({"result bytes": size} if size else {})
+            events.append({"ph": "X", "cat": category, "name": name, "args": args} | times | track)
+    with atomic(path) as scratch:
+        scratch.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
