@@ -1,4 +1,4 @@
-"""Write docs/operators.md from the sweep of ONNX's node cases: `python -m tools.operators`."""
+"""Write the last section of docs/operators.md from the sweep: `python -m tools.operators`."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,8 +13,8 @@ from graphshard.format.files import atomic
 from tests.sweep import PARTIAL, Outcome, case_files, sweep
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
-INTRODUCTION = """# Operators
-
+HEADING = "## ONNX's ops\n"
+INTRODUCTION = """
 Written by `python -m tools.operators`, from the {cases:,} single-node cases of onnx {onnx} that
 have a tensor to split and that stock onnxruntime {runtime} runs. Each dimension of each input is
 split over 2 ranks with symbolic sizes and over 3 ranks with static ones, and each input also
@@ -24,7 +24,7 @@ arrives as a partial sum. The unrolled result is compared with stock onnxruntime
 **{sharding} of {ops} op types shard on some dimension.** The table lists, for each input, the
 dimensions whose split ran without a gather in at least one case, and those that were always
 gathered. The cases are small, so a dimension of size 1, or an input that holds axes or a shape,
-shows as gathered. An op without a rule runs replicated and is reported as a fallback.
+shows as gathered.
 
 | op | split without a gather | always gathered | keeps a partial sum |
 |---|---|---|---|
@@ -60,7 +60,7 @@ def _spell(found: set[tuple[str, int | str]]) -> str:
     return "; ".join(f"`{operand}` {', '.join(numbers)}" for operand, numbers in dims.items())
 
 
-def page(outcomes: list[Outcome]) -> str:
+def section(outcomes: list[Outcome]) -> str:
     by_op = defaultdict(list)
     for outcome in outcomes:
         if outcome.op:
@@ -84,8 +84,9 @@ def page(outcomes: list[Outcome]) -> str:
 
 def main() -> int:
     outcomes = sweep_single_ops()
+    before = PAGE.read_text(encoding="utf-8").partition(HEADING)[0]
     with atomic(PAGE) as file:
-        file.write_text(page(outcomes), encoding="utf-8")
+        file.write_text(before + HEADING + section(outcomes), encoding="utf-8")
     wrong = [outcome for outcome in outcomes if outcome.error]
     print(*wrong, f"{len(outcomes):,} runs, {len(wrong)} wrong", sep="\n")
     return int(bool(wrong))

@@ -33,7 +33,7 @@ def export(
     opset: Annotated[int, Option(metavar="N", help="The ONNX opset.")] = 20,
     seed: Annotated[int, Option(metavar="N", help="The seed of new weights.")] = 0,
 ) -> None:
-    """Write a Hugging Face model as ONNX, with every parameter, name and tie kept."""
+    """Write a Hugging Face model as ONNX. Every parameter, name and tie is kept."""
     with progress("exporting"):
         result = graphshard.export(
             source,

@@ -15,9 +15,7 @@ SETTINGS = {"allow_interspersed_args": False}
 def launch(
     script: Annotated[Path, Argument(metavar="SCRIPT", help="A Python script.")],
     ranks: Annotated[int, Option("-n", "--ranks", metavar="N", help="How many ranks to start.")],
-    args: Annotated[
-        list[str] | None, Argument(metavar="[ARGS]...", help="The script's arguments.")
-    ] = None,
+    args: Annotated[list[str] | None, Argument(metavar="ARGS", help="Its arguments.")] = None,
     transport: options.TransportOption = None,
     hostfile: options.HostfileOption = None,
 ) -> None:

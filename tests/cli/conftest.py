@@ -1,13 +1,11 @@
-import signal
-import sys
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 
-from graphshard.cli import main
 from graphshard.testing import fill_weights
+from tests.cli.calling import call
 from tests.format.handmade import parse
 
 MLP = """g (float[batch, 32] x, float[32, 64] up, float[64, 32] down) => (float[batch, 32] y) {
@@ -30,15 +28,12 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def cli(folder, monkeypatch, capfd):
-    """Runs a command in this process, which is much quicker than starting one."""
-    monkeypatch.setattr(signal, "signal", lambda number, handler: signal.getsignal(number))
+def cli(folder, capfd):
+    """Runs a command, and gives its status and what it printed."""
 
     def run(*args):
-        monkeypatch.setattr(sys, "argv", ["graphshard", *map(str, args)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
+        status = call(*args)
         out, err = capfd.readouterr()
-        return SimpleNamespace(status=exit_.value.code, out=out, err=err)
+        return SimpleNamespace(status=status, out=out, err=err)
 
     return run
