@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from graphshard.errors import InputError
 from graphshard.format.stages import AXIS, stage_count
+from graphshard.graph.facts import all_nodes
 from graphshard.graph.phases import given_phases, set_phases
 from graphshard.passes.job import TYPICAL_SIZE, Job, Pass
 from graphshard.passes.seed_random import draws
@@ -42,7 +43,7 @@ class AssignStages(Pass):
         self._check_plan(count)
         if count == 1:
             return
-        random = set(filter(draws, self.graph.all_nodes()))
+        random = set(filter(draws, all_nodes(self.graph)))
         self.trunk = Trunk(self.graph, job.sites, job.original_names, random)
         stages = self._choose(count)
         for node, stage in stages.items():

@@ -15,7 +15,7 @@ from onnx_ir.passes import common
 from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.graph.builder import Builder
-from graphshard.graph.facts import values
+from graphshard.graph.facts import all_nodes, values
 from graphshard.graph.op import Op, op_name
 from graphshard.graph.program import remove_node
 from graphshard.graph.torch_names import TorchNames
@@ -40,7 +40,7 @@ class Canonicalize(Pass):
     def run(self) -> None:
         model = self.program.model
         try:
-            self.graph.sort()
+            self.program.sort()
             for function in model.functions.values():
                 # A function may name any opset in which its ops are the same as in the model's.
                 function.opset_imports.update(model.opset_imports)
@@ -80,7 +80,7 @@ class Canonicalize(Pass):
                 value.name = self.program.name(value.name or "value")
             seen.add(value.name)
         seen = {None, ""}
-        for node in self.graph.all_nodes():
+        for node in all_nodes(self.graph):
             if node.name in seen:
                 node.name = self.program.name(node.name or node.op_type)
             seen.add(node.name)
@@ -92,7 +92,7 @@ class Canonicalize(Pass):
                 if not value.is_graph_input():
                     self._route_outputs(graph)
                     self.graph.register_initializer(graph.initializers.pop(name))
-        for node in list(self.graph.all_nodes()):
+        for node in list(all_nodes(self.graph)):
             if (tensor := _constant_tensor(node)) is not None:
                 (old,) = node.outputs
                 new = self.program.initializer(old.name or "constant", tensor)
@@ -115,7 +115,7 @@ class Canonicalize(Pass):
         Read back from the shape of an empty tensor, it has a symbol. A known length folds again.
         """
         lengths: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
-        for node in list(self.graph.all_nodes()):
+        for node in list(all_nodes(self.graph)):
             if op_name(node) != "com.microsoft.GroupQueryAttention" or not Op(node).has(TOTAL):
                 continue
             if (key := (Op(node).input(TOTAL), node.graph)) not in lengths:

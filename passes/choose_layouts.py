@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from graphshard.format import stages
 from graphshard.format.manifest import Fallback
-from graphshard.graph.facts import is_arithmetic, is_floating, subgraphs
+from graphshard.graph.facts import all_nodes, is_arithmetic, is_floating, subgraphs
 from graphshard.passes.job import Pass
 from graphshard.rules.site import Kind, Port, Site
 from graphshard.sharding import ShardingSpec, Split, reshard_cost
@@ -49,7 +49,7 @@ class ChooseLayouts(Pass):
         """Light nodes that depend only on weights, sizes and integer inputs."""
         wishes = self.job.wishes
         light = {value for value in self.graph.inputs if not is_floating(value)}
-        light |= {v for n in self.graph.all_nodes() if is_arithmetic(n) for v in n.outputs}
+        light |= {v for n in all_nodes(self.graph) if is_arithmetic(n) for v in n.outputs}
         light = (
             (light | set(self.graph.initializers.values())) - wishes.pinned - set(wishes.at_rest)
         )
@@ -66,7 +66,7 @@ class ChooseLayouts(Pass):
 
     def _cheapest(self, site: Site) -> ShardingSpec:
         wishes = self.job.wishes
-        start = wishes.layouts.get(site) or ShardingSpec(self.job.mesh, tuple(site.sizes))
+        start = wishes.layouts.get(site) or site.unsplit(self.job.mesh)
         given = [port for port in site.operands if port.value in self._arrives]
         given.sort(key=lambda port: -self.job.typical_bytes(port.value))
         suggestions = [
@@ -121,7 +121,7 @@ class ChooseLayouts(Pass):
 
     def _demanded(self, site: Site) -> ShardingSpec:
         wanted = {port: self._common_need(port.value) for port in site.results if port.shape}
-        layout = ShardingSpec(self.job.mesh, tuple(site.sizes))
+        layout = site.unsplit(self.job.mesh)
         for source, need in wanted.items():
             for split in self._free_splits(site, source, need):
                 wider = layout.adding(split)

@@ -10,7 +10,7 @@ Afterwards no node reads the shape of a tensor that may be split, and each equal
 import onnx_ir as ir
 
 from graphshard.graph.builder import Builder
-from graphshard.graph.facts import contents_of, is_arithmetic, mark_arithmetic
+from graphshard.graph.facts import all_nodes, contents_of, is_arithmetic, mark_arithmetic
 from graphshard.graph.program import replace_value
 from graphshard.graph.symbols import Requirement
 from graphshard.passes.job import Pass
@@ -22,14 +22,14 @@ class FoldSizes(Pass):
 
     def run(self) -> None:
         self._check_requirements()
-        nodes = list(self.graph.all_nodes())
+        nodes = list(all_nodes(self.graph))
         folded = dict.fromkeys(node for node in nodes if _holds_sizes(node))
         for node in folded:
             (value,) = node.outputs
             if value.is_graph_output() or any(user not in folded for user in value.consumers()):
                 self._fold(node, value)
         self.program.remove_unused()
-        self.graph.sort()
+        self.program.sort()
 
     def _fold(self, node: ir.Node, old: ir.Value) -> None:
         contents = contents_of(old)

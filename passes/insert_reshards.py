@@ -15,7 +15,7 @@ import onnx_ir as ir
 from graphshard.format import ops
 from graphshard.format.manifest import Boundary
 from graphshard.graph.builder import Builder
-from graphshard.graph.facts import shape_of, subgraphs
+from graphshard.graph.facts import all_nodes, shape_of, subgraphs
 from graphshard.passes.job import Pass
 from graphshard.rules.site import Slot, shardable_shape
 from graphshard.sharding import ShardingSpec, reshard_cost
@@ -28,7 +28,7 @@ class InsertReshards(Pass):
 
     def run(self) -> None:
         job = self.job
-        self._owners = {g: node for node in self.graph.all_nodes() for g in subgraphs(node)}
+        self._owners = {g: node for node in all_nodes(self.graph) for g in subgraphs(node)}
         # The forms in which each value exists so far. Uses see only the form that it is pinned to.
         self._forms: defaultdict[ir.Value, list[ir.Value]] = defaultdict(list)
         self._read: defaultdict[ir.Value, set[ir.Value]] = defaultdict(set)
@@ -37,14 +37,14 @@ class InsertReshards(Pass):
             job.wishes.pinned - set(job.wishes.at_rest), key=lambda v: v.name or ""
         ):
             self._pin(value)
-        order = {node: at for at, node in enumerate(self.graph.all_nodes())}
+        order = {node: at for at, node in enumerate(all_nodes(self.graph))}
         for slot in sorted(job.needs, key=lambda slot: (order[slot.node], slot.position)):
             self._supply(slot, job.needs[slot])
         job.inputs = [self._describe_input(value) for value in self._model_inputs()]
         gathered = {value: self._gather(value) for value in dict.fromkeys(self.graph.outputs)}
         job.outputs = [gathered[value][1] for value in self.graph.outputs]
         self.graph.outputs[:] = [gathered[value][0] for value in self.graph.outputs]
-        self.graph.sort()
+        self.program.sort()
 
     def _model_inputs(self) -> list[ir.Value]:
         return [value for value in self.graph.inputs if value.name in self.job.original_names]

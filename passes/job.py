@@ -12,6 +12,7 @@ import onnx_ir as ir
 from graphshard.format.manifest import Boundary, Fallback
 from graphshard.format.stages import Stages, stage_count
 from graphshard.graph.facts import element_bytes, values
+from graphshard.graph.garbage import paused_collection
 from graphshard.graph.program import Program, replace_value
 from graphshard.plan.dimensions import Dimensions
 from graphshard.plan.syntax import Plan
@@ -92,5 +93,6 @@ class Pass(ir.passes.InPlacePass):
     def run(self) -> None: ...
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        self.run()
+        with paused_collection():
+            self.run()
         return ir.passes.PassResult(model, modified=True)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from graphshard.format import ops
 from graphshard.graph.builder import Builder
-from graphshard.graph.facts import mark_arithmetic, set_contents, set_shape, subgraphs
+from graphshard.graph.facts import all_nodes, mark_arithmetic, set_contents, set_shape, subgraphs
 from graphshard.graph.op import Op
 from graphshard.graph.program import KEPT, remove_node
 from graphshard.passes.job import Pass
@@ -38,7 +38,7 @@ class Localize(Pass):
             if spec.axes:
                 set_shape(value, spec.local_shape(self._me))
                 set_contents(value, None)
-        collectives = [node for node in self.graph.all_nodes() if node.domain == ops.DOMAIN]
+        collectives = [node for node in all_nodes(self.graph) if node.domain == ops.DOMAIN]
         for site in job.sites:
             self._localize_site(site, job.layouts[site])
         for node in collectives:

@@ -10,7 +10,7 @@ knows no other. Sizes stay on the host, with whatever is computed from them and 
 import onnx_ir as ir
 
 from graphshard.format import ops
-from graphshard.graph.facts import is_arithmetic, reads, subgraphs, values
+from graphshard.graph.facts import all_nodes, is_arithmetic, reads, subgraphs, values
 from graphshard.passes.job import Pass
 from graphshard.sharding.spec import COORDINATE_PREFIX
 
@@ -25,7 +25,7 @@ class Place(Pass):
     def run(self) -> None:
         coordinates = {COORDINATE_PREFIX + axis for axis in self.job.mesh}
         host = {value for value in self.graph.inputs if value.name in coordinates}
-        for node in self.graph.all_nodes():
+        for node in all_nodes(self.graph):
             if _runs_on_host(node, host):
                 host.update(node.outputs)
         for value in values(self.graph):

@@ -20,7 +20,7 @@ from graphshard.plan.attention import FoundAttention, factors_of, find_attention
 from graphshard.plan.context_parallel import AXIS
 from graphshard.plan.structure import Structure
 from graphshard.rules.ring import TOKEN, fused_ring, written_ring
-from graphshard.rules.site import Kind, Port, Site, Slot
+from graphshard.rules.site import Kind, Port, Site, slots_of
 from graphshard.sharding import ShardingSpec, Split
 from graphshard.sharding.size import Size, evaluate, product
 from graphshard.sharding.spec import make_splits
@@ -176,8 +176,7 @@ class RouteAttention(Pass):
             rule = fused_ring(Op(node))
         else:
             raise NoRule(f"{op_name(node)} has no ring form")
-        slots = [Slot(node, at) if value else None for at, value in enumerate(node.inputs)]
-        ring = Site.bind(node, rule, slots, node.outputs)
+        ring = Site(node, rule, slots_of(node), node.outputs)
         wishes.layouts[ring] = self._layout(ring).split(ring.numbers[TOKEN], [AXIS])
         self._replaced |= dict.fromkeys(gone) | {last: ring}
 
@@ -198,7 +197,7 @@ class RouteAttention(Pass):
                 waiting += [port.value for port in maker.operands]
 
     def _layout(self, site: Site) -> ShardingSpec:
-        return self.job.wishes.layouts.get(site) or ShardingSpec(self.job.mesh, tuple(site.sizes))
+        return self.job.wishes.layouts.get(site) or site.unsplit(self.job.mesh)
 
 
 def _cuts(layout: ShardingSpec, label: int) -> Iterator[ShardingSpec]:

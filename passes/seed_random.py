@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from graphshard.format import ops
 from graphshard.graph.builder import Builder
-from graphshard.graph.facts import constant_of
+from graphshard.graph.facts import all_nodes, constant_of
 from graphshard.graph.op import Op, op_name
 from graphshard.passes.job import Pass
 from graphshard.sharding.size import Size
@@ -33,7 +33,7 @@ class SeedRandom(Pass):
     def run(self) -> None:
         mesh = self.job.mesh
         me = own_coordinates(mesh)
-        for node in filter(draws, self.graph.all_nodes()):
+        for node in filter(draws, all_nodes(self.graph)):
             splits = self.job.spec(node.outputs[0]).ordered_splits
             stream: Size = 0
             for split in splits:

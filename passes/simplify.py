@@ -12,7 +12,7 @@ from contextlib import suppress
 import onnx_ir as ir
 
 from graphshard.graph.builder import Builder
-from graphshard.graph.facts import shape_of
+from graphshard.graph.facts import all_nodes, shape_of
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import replace_value
 from graphshard.graph.upgrade import SPANS_TRAILING_DIMS
@@ -27,7 +27,7 @@ class Simplify(Pass):
 
     def run(self) -> None:
         measured = {origin.value for origin in self.program.symbols.origins.values()}
-        for node in list(self.graph.all_nodes()):
+        for node in list(all_nodes(self.graph)):
             if SPANS_TRAILING_DIMS in node.meta:
                 _flatten_old_softmax(Builder(self.program, node), node)
             if op_name(node) == "Range":

@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphshard.graph.builder import Builder
+from graphshard.graph.facts import all_nodes
 from graphshard.graph.geometry import Span, slice_spans
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.packed import Cutter
@@ -34,17 +35,17 @@ class Unpack(Pass):
         if all(size == 1 or axis in _LEAVE_WEIGHTS_WHOLE for axis, size in self.job.mesh.items()):
             return
         measured = {origin.value for origin in self.program.symbols.origins.values()}
-        for node in list(self.graph.all_nodes()):
+        for node in list(all_nodes(self.graph)):
             if (take_apart := _FUSED.get(op_name(node))) and measured.isdisjoint(node.outputs):
                 with suppress(NoRule):
                     take_apart(Builder(self.program, node), Op(node))
         cutter = Cutter(self.program)
-        cutting = (node for node in self.graph.all_nodes() if op_name(node) in ("Split", "Slice"))
+        cutting = (node for node in all_nodes(self.graph) if op_name(node) in ("Split", "Slice"))
         for packed in dict.fromkeys(Op(node).input() for node in cutting):
             with suppress(NoRule):
                 self._cut_at_the_weights(cutter, packed)
         self.program.remove_unused()
-        self.graph.sort()
+        self.program.sort()
 
     def _cut_at_the_weights(self, cutter: Cutter, packed: ir.Value) -> None:
         parts = [part for user in packed.consumers() for part in _parts(Op(user))]

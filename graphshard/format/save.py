@@ -2,9 +2,9 @@
 
 import hashlib
 import zlib
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -14,7 +14,7 @@ from graphshard.format import ops
 from graphshard.format.files import atomic_together, writing
 from graphshard.format.manifest import Manifest, Weight
 from graphshard.format.sharded import ShardedModel
-from graphshard.format.weights import DIGEST_LENGTH, weight_files
+from graphshard.format.weights import DIGEST_LENGTH, StoredShard, WeightFile, weight_files
 
 # The bytes of a weight's shard on a rank, in pieces.
 ShardReader = Callable[[Weight, int], Iterable[bytes | memoryview]]
@@ -29,18 +29,17 @@ def save_sharded(
 ) -> Manifest:
     """Write `model` and its weight files. Returns the manifest as stored."""
     manifest = replace(manifest, stem=path.name, digest="0" * DIGEST_LENGTH)
-    earlier = _weight_paths_of(path)
-    targets = [*_weight_paths(path, manifest), path]
+    files, earlier = weight_files(manifest), _weight_paths_of(path)
+    targets = [*(path.with_name(file.name) for file in files), path]
     with atomic_together(targets) as (*scratches, new_model):
-        checksums = _write_shards(manifest, scratches, read, on_written)
+        checksums = _write_shards(dict(zip(scratches, files, strict=True)), read, on_written)
         digest = hashlib.sha256(model.SerializeToString(deterministic=True))
         digest.update(f"{manifest.to_json()}{checksums}".encode())
         manifest.digest = digest.hexdigest()[:DIGEST_LENGTH]
         model.metadata_props.add(key=ops.MANIFEST, value=manifest.to_json())
         new_model.write_bytes(model.SerializeToString(deterministic=True))
         for at, file in enumerate(weight_files(manifest)):
-            with scratches[at].open("r+b") as stream:
-                stream.write(file.header)
+            _write_at(scratches[at], 0, file.header)
             targets[at] = path.with_name(file.name)
     with writing(path):
         for stale in earlier - set(targets):
@@ -49,29 +48,45 @@ def save_sharded(
 
 
 def _write_shards(
-    manifest: Manifest, paths: list[Path], read: ShardReader, on_written: Callable[[int], None]
+    files: Mapping[Path, WeightFile], read: ShardReader, on_written: Callable[[int], None]
 ) -> list[int]:
     """Go weight by weight, so that each is read once. Returns each shard's checksum."""
-    places = defaultdict(list)
-    for file, path in zip(weight_files(manifest), paths, strict=True):
-        path.write_bytes(file.header)
+    writers: defaultdict[str, list[_ShardWriter]] = defaultdict(list)
+    for path, file in files.items():
+        path.touch()
         for shard in file.shards:
-            places[shard.weight.name].append((path, file.rank, shard.offset))
-    checksums = []
-    for weight in manifest.weights:
-        for path, rank, offset in places[weight.name]:
-            checksum = 0
-            with path.open("r+b") as stream:
-                stream.seek(offset)
-                for piece in read(weight, rank):
-                    on_written(stream.write(piece))
-                    checksum = zlib.crc32(piece, checksum)
-            checksums.append(checksum)
-    return checksums
+            writers[shard.weight.name].append(_ShardWriter(path, shard, file.rank))
+    for of_one_weight in writers.values():
+        # The ranks take turns, since their next pieces mostly come from the same rows.
+        turns = deque((w, iter(read(w.shard.weight, w.rank))) for w in of_one_weight)
+        while turns:
+            writer, pieces = turn = turns.popleft()
+            if (piece := next(pieces, None)) is not None:
+                on_written(writer.write(piece))
+                turns.append(turn)
+    return [writer.checksum for each in writers.values() for writer in each]
 
 
-def _weight_paths(path: Path, manifest: Manifest) -> list[Path]:
-    return [path.with_name(file.name) for file in weight_files(manifest)]
+@dataclass
+class _ShardWriter:
+    path: Path
+    shard: StoredShard
+    rank: int
+    written: int = 0
+    checksum: int = 0
+
+    def write(self, piece: bytes | memoryview) -> int:
+        count = _write_at(self.path, self.shard.offset + self.written, piece)
+        self.written += count
+        self.checksum = zlib.crc32(piece, self.checksum)
+        return count
+
+
+def _write_at(path: Path, offset: int, content: bytes | memoryview) -> int:
+    """There may be more files than a process can hold open."""
+    with path.open("r+b") as stream:
+        stream.seek(offset)
+        return stream.write(content)
 
 
 def _weight_paths_of(path: Path) -> set[Path]:
@@ -80,4 +95,5 @@ def _weight_paths_of(path: Path) -> set[Path]:
         manifest = ShardedModel.load(path).manifest
     except InputError:
         return set()
-    return set(_weight_paths(path, manifest)) if manifest.stem == path.name else set()
+    files = weight_files(manifest) if manifest.stem == path.name else []
+    return {path.with_name(file.name) for file in files}

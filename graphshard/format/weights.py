@@ -6,6 +6,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import onnx
@@ -32,6 +33,7 @@ _ALIGNMENT = 64
 _LISTED_STAGES = 8
 
 
+@cache
 def bits(dtype: int) -> int:
     name = _TYPES.DataType.Name(dtype)
     return _PACKED_BITS.get(name) or 8 * onnx.helper.tensor_dtype_to_np_dtype(dtype).itemsize

@@ -12,6 +12,7 @@ from graphshard.graph import real_sizes
 from graphshard.graph.facts import Contents, as_contents, constant_of, contents_of
 from graphshard.graph.geometry import reduced_dims, slice_spans
 from graphshard.graph.op import NoRule, Op
+from graphshard.sharding.sharing import memoized
 from graphshard.sharding.size import Size, at_least, divide, maximum, minimum, product, terms
 
 Static = tuple[int, ...]
@@ -40,6 +41,7 @@ def _overflows(op: Op, contents: Contents) -> bool:
     return not all(size is None or _fits(size, dtype) for size in contents.flat)
 
 
+@memoized
 def _fits(size: Size, dtype: ir.DataType) -> bool:
     if isinstance(size, int):
         return bool(dtype.min <= size <= dtype.max)

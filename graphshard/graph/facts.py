@@ -1,4 +1,7 @@
-"""What is known about a value before the model runs."""
+"""What is known about a value before the model runs.
+
+Every pass calls these for every node, so they go straight to the `data` of onnx_ir's mappings.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,27 +20,28 @@ _SHAPE, _CONTENTS, _ARITHMETIC = "shape", "contents", "arithmetic"
 
 def shape_of(value: ir.Value) -> Shape | None:
     """The symbolic shape; None for an unknown rank or a value that is no tensor."""
-    if _SHAPE not in value.meta and value.const_value is not None:
-        value.meta[_SHAPE] = value.const_value.shape.numpy()
-    shape: Shape | None = value.meta.get(_SHAPE)
-    return shape
+    known = value.meta.data
+    if _SHAPE not in known and value.const_value is not None:
+        known[_SHAPE] = value.const_value.shape.numpy()
+    return known.get(_SHAPE)
 
 
 def set_shape(value: ir.Value, shape: Shape | None) -> None:
-    value.meta[_SHAPE] = shape
+    value.meta.data[_SHAPE] = shape
 
 
 def contents_of(value: ir.Value) -> Contents | None:
-    if _CONTENTS not in value.meta:
+    known = value.meta.data
+    if _CONTENTS not in known:
         tensor = value.const_value
         small = tensor is not None and tensor.size <= MAX_CONTENTS and tensor.dtype in _PLAIN
-        value.meta[_CONTENTS] = as_contents(tensor.numpy()) if tensor and small else None
-    contents: Contents | None = value.meta[_CONTENTS]
+        known[_CONTENTS] = as_contents(tensor.numpy()) if tensor and small else None
+    contents: Contents | None = known[_CONTENTS]
     return contents
 
 
 def set_contents(value: ir.Value, contents: Contents | None) -> None:
-    value.meta[_CONTENTS] = contents
+    value.meta.data[_CONTENTS] = contents
 
 
 def as_contents(array: NDArray[Any]) -> Contents:
@@ -56,7 +60,7 @@ def constant_of(value: ir.Value) -> NDArray[Any] | None:
 
 def is_arithmetic(node: ir.Node) -> bool:
     """Whether the node computes or checks sizes: every rank runs it as it is, on the host."""
-    return _ARITHMETIC in node.meta
+    return _ARITHMETIC in node.meta.data
 
 
 def mark_arithmetic(node: ir.Node) -> None:
@@ -74,11 +78,19 @@ def element_bytes(value: ir.Value) -> float:
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
+    for attribute in node.attributes.data.values():
         if attribute.type == ir.AttributeType.GRAPH:
             yield attribute.as_graph()
         elif attribute.type == ir.AttributeType.GRAPHS:
             yield from attribute.as_graphs()
+
+
+def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    """As `graph.all_nodes()`, in a third of the time."""
+    for node in graph:
+        yield node
+        for inner in subgraphs(node) if node.attributes.data else ():
+            yield from all_nodes(inner)
 
 
 def reads(node: ir.Node) -> Iterator[ir.Value]:
@@ -96,7 +108,9 @@ def values(graph: ir.Graph) -> Iterator[ir.Value]:
     for node in graph:
         for inner in subgraphs(node):
             yield from values(inner)
-        yield from (output for output in node.outputs if output.name)
+        for output in node.outputs:
+            if output.name:
+                yield output
 
 
 _PLAIN = {

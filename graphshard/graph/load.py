@@ -11,6 +11,7 @@ from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.format.files import LFS_POINTER, PathLike, read_model
 from graphshard.graph.facts import subgraphs
+from graphshard.graph.garbage import paused_collection
 from graphshard.graph.maps import hide_maps
 from graphshard.graph.stored import FileTensor
 
@@ -18,6 +19,7 @@ MAX_NESTING = 24  # protobuf itself reads about 30 levels of subgraphs
 SMALL_BYTES = 1024  # a smaller constant is held in memory and in the graph
 
 
+@paused_collection()
 def load_model(path: PathLike) -> tuple[ir.Model, set[Path]]:
     """The model, and the files that its external data lies in."""
     proto = read_model(path)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from graphshard.format import ops
-from graphshard.graph.facts import set_shape, shape_of, subgraphs, values
+from graphshard.graph.facts import all_nodes, set_shape, shape_of, subgraphs, values
 from graphshard.graph.infer import Inference
 
 KEPT = "kept"  # marks a node whose result the runtime reads
@@ -29,7 +29,7 @@ class Program:
 
     def reserve_names(self) -> None:
         self._names |= {value.name for value in values(self.graph)}
-        self._names |= {node.name for node in self.graph.all_nodes()}
+        self._names |= {node.name for node in all_nodes(self.graph)}
 
     def name(self, hint: str) -> str:
         """A name that no value or node has."""
@@ -55,7 +55,13 @@ class Program:
 
     def graphs(self) -> Iterator[ir.Graph]:
         yield self.graph
-        yield from self.graph.subgraphs()
+        for node in all_nodes(self.graph):
+            yield from subgraphs(node)
+
+    def sort(self) -> None:
+        """Put every node after those that it reads from. Raises ValueError for a cycle."""
+        if not _is_sorted(self.graph, {None}):
+            self.graph.sort()
 
     def remove_unused(self) -> None:
         """Remove what no output needs. Checks and collectives stay."""
@@ -83,6 +89,18 @@ def remove_node(node: ir.Node) -> None:
     assert node.graph is not None
     node.resize_inputs(0)
     node.graph.remove(node)
+
+
+def _is_sorted(graph: ir.Graph, earlier: set[ir.Node | None]) -> bool:
+    for node in graph:
+        for value in node.inputs:
+            if value is not None and value.producer() not in earlier:
+                return False
+        for inner in subgraphs(node):
+            if not _is_sorted(inner, earlier):
+                return False
+        earlier.add(node)
+    return True
 
 
 def _remove_unused_nodes(graph: ir.Graph) -> None:

@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from graphshard.graph.facts import shape_of, values
+from graphshard.graph.garbage import paused_collection
 from graphshard.graph.load import SMALL_BYTES
 from graphshard.graph.maps import restore_maps
 from graphshard.graph.program import Program
@@ -21,12 +22,13 @@ def is_large(value: ir.Value) -> bool:
     )
 
 
+@paused_collection()
 def publish(program: Program, weights: Collection[ir.Value]) -> onnx.ModelProto:
     """The model with the shapes that are known of its values, and with `weights` as inputs.
 
     The model's own inputs and outputs keep their declared shapes.
     """
-    program.graph.sort()
+    program.sort()
     program.model.ir_version = max(program.model.ir_version, IR_VERSION)
     with _known_shapes(program.graph), _as_inputs(program.graph, weights):
         proto = ir.serde.serialize_model(program.model)

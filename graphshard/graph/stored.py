@@ -99,15 +99,16 @@ def shard_reader(graph: ir.Graph) -> ShardReader:
     def runs(name: str) -> Run:
         tensor = graph.initializers[name].const_value
         assert tensor is not None
-        return _runs_of(tensor)
+        return lru_cache(1)(_runs_of(tensor))
 
     def read(weight: Weight, rank: int) -> Iterator[bytes | memoryview]:
         view, box = weight.spec.window(rank)
-        boxed = _boxed(runs(weight.name), (1, *view), (slice(0, 1), *box))
-        pieces, dtype = (piece.ravel() for piece in boxed), ir.DataType(weight.dtype)
+        # Every rank's reader is under way at once, so none may hold on to a piece.
+        pieces = map(np.ravel, _boxed(runs(weight.name), (1, *view), (slice(0, 1), *box)))
+        dtype = ir.DataType(weight.dtype)
         if dtype.bitwidth < 8:
             return _packed(pieces, dtype)
-        return (piece.view(np.uint8).data for piece in pieces)
+        return map(_as_bytes, pieces)
 
     return read
 
@@ -128,11 +129,20 @@ def _boxed(
         yield read(base + start * length, base + stop * length).reshape(-1, *view[1:])[:, *box[1:]]
 
 
+def _as_bytes(piece: Array) -> memoryview:
+    return piece.view(np.uint8).data
+
+
 def _packed(pieces: Iterable[Array], dtype: ir.DataType) -> Iterator[bytes]:
     """A piece may end inside a byte, which the next one then fills."""
     rest = np.empty(0, dtype.numpy())
-    for piece in pieces:
+
+    def pack(piece: Array) -> bytes:
+        nonlocal rest
         joined = np.concatenate([rest, piece])
-        ready, rest = np.split(joined, [joined.size - joined.size % (8 // dtype.bitwidth)])
-        yield ir.Tensor(ready, dtype).tobytes()
+        whole = joined.size - joined.size % (8 // dtype.bitwidth)
+        rest = joined[whole:].copy()
+        return ir.Tensor(joined[:whole], dtype).tobytes()
+
+    yield from map(pack, pieces)
     yield ir.Tensor(rest, dtype).tobytes()

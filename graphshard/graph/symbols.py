@@ -63,6 +63,8 @@ class Symbols:
 
     def resolve(self, size: Size) -> Size:
         """`size` without the atoms that have been eliminated."""
+        if isinstance(size, int) or not self._known:
+            return size
         for _ in range(_MAX_ROUNDS):
             if not any(atom.text in self._known for atom in sizes.atoms(size)):
                 break

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from graphshard.graph.facts import all_nodes
 from graphshard.graph.op import Op
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
@@ -94,9 +95,9 @@ def _scopes(node: ir.Node) -> list[str] | None:
 
 
 def _all_scopes(graph: ir.Graph) -> dict[ir.Node, list[str]]:
-    told = {node: own for node in graph.all_nodes() if (own := _scopes(node)) is not None}
+    told = {node: own for node in all_nodes(graph) if (own := _scopes(node)) is not None}
     scopes = {}
-    for node in graph.all_nodes():
+    for node in all_nodes(graph):
         if node in told:
             scopes[node] = list(told[node])
         else:  # an optimizer made it: it lies where all its neighbours do

@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from graphshard.errors import InputError
+from graphshard.graph.facts import all_nodes
 from graphshard.graph.op import Op
 from graphshard.graph.program import Program
 
@@ -37,7 +38,7 @@ def upgrade(program: Program) -> None:
         opsets[""] = opsets.pop("ai.onnx")
     old = opsets.get("", OPSET)
     opsets[""] = max(old, OPSET)
-    for node in list(program.graph.all_nodes()) if old < OPSET else ():
+    for node in list(all_nodes(program.graph)) if old < OPSET else ():
         if not node.domain:
             _refuse_ancient(node, old)
             _move_attributes(program, node, old)

@@ -11,7 +11,7 @@ from graphshard.errors import InputError
 from graphshard.graph.facts import is_arithmetic
 from graphshard.plan.structure import weight_bytes
 from graphshard.plan.trunk import Trunk, operands
-from graphshard.sharding import Mesh, ShardingSpec
+from graphshard.sharding import Mesh
 from graphshard.sharding.size import Size
 
 Floats = NDArray[np.floating[Any]]
@@ -69,7 +69,7 @@ class Cutter:
         for node, place in self._places.items():
             work[place + 1] += 1 + sum(map(self._bytes, node.outputs))
             for site in self._trunk.sites.get(node, ()):
-                whole = ShardingSpec(self._mesh, tuple(site.sizes))
+                whole = site.unsplit(self._mesh)
                 work[place + 1] += self._measure(site.flops(whole, self._mesh.coordinates(0)))
         return np.cumsum(work / work.sum())
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from graphshard.rules.site import Kind, Port, Site
+from graphshard.rules.site import Kind, Site
 from graphshard.sharding.size import Size, divide, product
 
 
@@ -26,15 +26,22 @@ class Dimension:
 
 
 def _leaves(classes: Iterable[Dimension]) -> list[Dimension]:
-    found, stack = [], list(classes)[::-1]
-    while stack:
-        top = stack.pop()
-        while len(top.parts) == 1 and top.parts[0].parts:
-            top.parts = top.parts[0].parts  # keeps chains short
-        if top.parts:
-            stack += top.parts[::-1]
-        else:
+    found: list[Dimension] = []
+    for top in classes:
+        if not top.parts:
             found.append(top)
+            continue
+        leaves, stack = [], top.parts[::-1]
+        while stack:
+            part = stack.pop()
+            while len(part.parts) == 1 and part.parts[0].parts:
+                part.parts = part.parts[0].parts
+            if part.parts:
+                stack += part.parts[::-1]
+            else:
+                leaves.append(part)
+        top.parts = leaves  # keeps chains short
+        found += leaves
     return found
 
 
@@ -69,20 +76,31 @@ class Dimensions:
                 if factors[at : at + len(run)] == list(run):
                     yield value, dims[0], product(factor.size for factor in factors[:at])
 
-    def _classes(self, port: Port) -> list[list[Dimension]]:
-        if port.value not in self._of_value:
-            self._of_value[port.value] = [_new(size) for size in port.shape or ()]
-        return self._of_value[port.value]
-
     def _join_site(self, site: Site) -> None:
-        labels = self._of_label[site] = [_new(size) for size in site.sizes]
+        known: dict[int, list[Dimension]] = {}
+
+        def classes(numbers: Sequence[int]) -> list[Dimension]:
+            for number in numbers:
+                if number not in known:
+                    known[number] = _new(site.sizes[number])
+            return [part for number in numbers for part in known[number]]
+
         for port in site.operands + site.results:
-            for own, numbers in zip(self._classes(port), port.dims, strict=True):
-                if numbers and site.kinds[numbers[0]] is not Kind.RESIZED:
-                    _unify(own, [part for number in numbers for part in labels[number]])
+            table = self._of_value.setdefault(port.value, [])
+            for dim, (size, numbers) in enumerate(zip(port.shape or (), port.dims, strict=True)):
+                tied = numbers and site.kinds[numbers[0]] is not Kind.RESIZED
+                # Mostly a dimension is one label, and one of the two can take the other's classes.
+                same = tied and len(numbers) == 1 and site.sizes[numbers[0]] == size
+                if dim == len(table):
+                    table.append(known[numbers[0]] if same and numbers[0] in known else _new(size))
+                if same and known.setdefault(numbers[0], table[dim]) is table[dim]:
+                    continue
+                if tied:
+                    _unify(table[dim], classes(numbers))
+        self._of_label[site] = [classes([number]) for number in range(len(site.sizes))]
         if site.reason and site.operands and site.results:
             # An op without a rule most likely keeps its batch where it was.
-            first, result = self._classes(site.operands[0]), self._classes(site.results[0])
+            first, result = self.of(site.operands[0].value), self.of(site.results[0].value)
             if first and result and _size(first[0]) == _size(result[0]):
                 _unify(first[0], result[0])
 
@@ -94,25 +112,21 @@ class Dimensions:
                     _unify([first.setdefault(factor.size, factor)], [factor])
 
     def _describe(self, sites: Sequence[Site]) -> None:
-        holders: defaultdict[Dimension, defaultdict[ir.Value, list[int]]]
-        holders = defaultdict(lambda: defaultdict(list))
         for value, table in self._of_value.items():
             for dim, factors in enumerate(table):
                 for factor in factors:
-                    holders[factor][value].append(dim)
-        for factor, found in holders.items():
-            factor.holders = dict(found)
+                    factor.holders.setdefault(value, []).append(dim)
         # What lacks a rule forbids nothing: it falls back, and the user hears of it.
         for site in (site for site in sites if not site.reason):
-            for label, kind in enumerate(site.kinds):
-                for factor in self.of_label(site, label):
+            for factors, kind in zip(self._of_label[site], site.kinds, strict=True):
+                for factor in () if kind is Kind.FREE else factors:
                     factor.whole |= kind is Kind.WHOLE
                     factor.crossed |= kind is Kind.CROSSED
-            for port in site.ports:
+            for port in site.ports if Kind.RESIZED in site.kinds else ():
                 for factors, labels in zip(self.of(port.value), port.dims, strict=True):
-                    for factor in factors if labels else ():
-                        factor.resized |= site.kinds[labels[0]] is Kind.RESIZED
-                        factor.crossed |= factor.resized
+                    if labels and site.kinds[labels[0]] is Kind.RESIZED:
+                        for factor in factors:
+                            factor.resized = factor.crossed = True
 
 
 def _new(size: Size) -> list[Dimension]:
@@ -123,8 +137,10 @@ def _size(classes: Iterable[Dimension]) -> Size:
     return product(part.size for part in classes)
 
 
-def _unify(first: Iterable[Dimension], second: Iterable[Dimension]) -> None:
+def _unify(first: list[Dimension], second: list[Dimension]) -> None:
     """Join two factorings of one size from both ends, as far as they agree."""
+    if first == second:
+        return
     sides = deque(first), deque(second)
     for backwards in False, True:
         while all(sides):

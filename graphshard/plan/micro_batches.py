@@ -61,7 +61,7 @@ def _is_free(site: Site, wishes: Wishes, symbol: str) -> bool:
         return False
     if splits[0].dim in site.reduced | site.numbered(site.rule.queries):
         return False
-    layout = ShardingSpec(_MESH, tuple(site.sizes)).merging(splits)
+    layout = site.unsplit(_MESH).merging(splits)
     return set(site.results) <= set(ports) and all(
         site.lift(port, layout) == wishes.of(port.value)
         for port in site.ports

@@ -117,7 +117,7 @@ class _Tesseract:
 
     def _force(self, site: Site, splits: Sequence[Split]) -> ShardingSpec:
         layouts = self._wishes.layouts
-        start = layouts.get(site) or ShardingSpec(self._mesh, tuple(site.sizes))
+        start = layouts.get(site) or site.unsplit(self._mesh)
         layouts[site] = start.merging(splits)
         return layouts[site]
 

@@ -8,7 +8,7 @@ from graphshard.graph.facts import is_arithmetic, shape_of, subgraphs
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import Program
 from graphshard.rules.rule import RULES, Dim, Rule
-from graphshard.rules.site import Site, Slot
+from graphshard.rules.site import Site, Slot, slots_of
 
 _WHOLE = Rule([], [])
 
@@ -23,7 +23,7 @@ def find_sites(program: Program) -> list[Site]:
         for port in site.results:
             for dim, labels in enumerate(port.dims):
                 if (port.value, dim) in read:
-                    site.keep_whole(set(labels), "that size is known only at run time")
+                    site.keep_whole(labels, "that size is known only at run time")
     return sites
 
 
@@ -41,10 +41,6 @@ def _graph_sites(graph: ir.Graph, measured: set[ir.Value], skipped: set[ir.Node]
             yield _node_site(node, measured)
 
 
-def _slots(node: ir.Node) -> list[Slot | None]:
-    return [Slot(node, at) if value else None for at, value in enumerate(node.inputs)]
-
-
 def _node_site(node: ir.Node, measured: set[ir.Value]) -> Site:
     try:
         if op_name(node) not in RULES:
@@ -53,17 +49,17 @@ def _node_site(node: ir.Node, measured: set[ir.Value]) -> Site:
         if (rule.local or rule.fragile) and measured.intersection(node.outputs):
             raise NoRule("the shape of its result is known only at run time")
     except NoRule as reason:
-        return Site.bind(node, _WHOLE, _slots(node), node.outputs, str(reason))
-    return Site.bind(node, rule, _slots(node), node.outputs)
+        return Site(node, _WHOLE, slots_of(node), node.outputs, str(reason))
+    return Site(node, rule, slots_of(node), node.outputs)
 
 
 def _opaque_site(node: ir.Node) -> Site:
     """A node whose subgraphs specs do not enter: all that it reads from outside is whole."""
     graphs = [graph for body in subgraphs(node) for graph in (body, *body.subgraphs())]
     inner = [n for graph in graphs for n in graph if not is_arithmetic(n)]
-    captured = [s for n in inner for s in _slots(n) if s and s.value.graph not in graphs]
+    captured = [s for n in inner for s in slots_of(n) if s and s.value.graph not in graphs]
     reason = f"{op_name(node)} has no rule"
-    return Site.bind(node, _WHOLE, [*_slots(node), *captured], node.outputs, reason)
+    return Site(node, _WHOLE, [*slots_of(node), *captured], node.outputs, reason)
 
 
 def _ends(graph: ir.Graph) -> list[Slot]:
@@ -83,15 +79,15 @@ def _tie(
     shapes += [(shape := shape_of(value)) and shape[stacked:] for value in results]
     known = [shape for shape in shapes if shape is not None]
     if len(known) < len(shapes) or len(set(map(len, known))) > 1:
-        return Site.bind(node, _WHOLE, slots, results, f"the rank of {results[0].name!r} varies")
+        return Site(node, _WHOLE, slots, results, f"the rank of {results[0].name!r} varies")
     columns = enumerate(zip(*known, strict=True))
     labels: list[Dim] = [dim if len(set(sizes)) == 1 else None for dim, sizes in columns]
     rule = Rule([labels] * len(slots), [[None] * stacked + labels] * len(results))
-    return Site.bind(node, rule, slots, results)
+    return Site(node, rule, slots, results)
 
 
 def _if_sites(node: ir.Node, measured: set[ir.Value]) -> Iterator[Site]:
-    yield Site.bind(node, _WHOLE, _slots(node), [])
+    yield Site(node, _WHOLE, slots_of(node), [])
     for branch in subgraphs(node):
         yield from _body_sites(branch, measured)
     for result, *ends in zip(node.outputs, *map(_ends, subgraphs(node)), strict=True):
@@ -105,6 +101,6 @@ def _loop_sites(node: ir.Node, measured: set[ir.Value]) -> Iterator[Site]:
     for at in range(carried):
         yield _tie(node, [Slot(node, at + 2), ends[at]], [node.outputs[at], body.inputs[at + 2]])
     yield from _body_sites(body, measured)
-    yield Site.bind(node, _WHOLE, [*_slots(node)[:2], going], [])
+    yield Site(node, _WHOLE, [*slots_of(node)[:2], going], [])
     for end, result in zip(ends[carried:], node.outputs[carried:], strict=False):
         yield _tie(node, [end], [result], stacked=1)

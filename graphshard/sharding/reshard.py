@@ -6,9 +6,9 @@ exchanges, then gathers.
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import NamedTuple
 
+from graphshard.sharding.sharing import memoized
 from graphshard.sharding.spec import ShardingSpec, Split
 
 
@@ -38,7 +38,7 @@ class Step(NamedTuple):
         return held * multiple[self.op]
 
 
-@lru_cache(maxsize=1 << 14)
+@memoized
 def reshard_steps(source: ShardingSpec, target: ShardingSpec) -> tuple[Step, ...]:
     """The steps from `source` to `target`, which may be partial only where `source` is."""
     if source.shape != target.shape or not target.partial <= source.partial:
@@ -54,6 +54,7 @@ def reshard_steps(source: ShardingSpec, target: ShardingSpec) -> tuple[Step, ...
     return tuple(steps)
 
 
+@memoized
 def reshard_cost(source: ShardingSpec, target: ShardingSpec) -> float:
     return sum(step.cost for step in reshard_steps(source, target))
 

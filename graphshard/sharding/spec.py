@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +14,9 @@ from numpy.typing import NDArray
 
 from graphshard.errors import InputError
 from graphshard.sharding.mesh import Mesh
+from graphshard.sharding.sharing import Pool, memoized
 from graphshard.sharding.size import (
+    Expr,
     Shape,
     Size,
     ceil_divide,
@@ -66,11 +69,11 @@ class Factor(NamedTuple):
         return start, count
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False, eq=False)
 class ShardingSpec:
     """Which part of a tensor each rank holds, and over which axes that part is still partial.
 
-    Equal layouts compare equal, however they were built. Start from `parse`, or from
+    Equal layouts are the same object, however they were built. Start from `parse`, or from
     `ShardingSpec(mesh, shape)`, which is replicated.
 
     >>> spec = ShardingSpec.parse("x,_", Mesh("x=4"), (10, 6))
@@ -82,9 +85,30 @@ class ShardingSpec:
 
     mesh: Mesh
     shape: Shape
-    splits: frozenset[Split] = frozenset()
-    partial: frozenset[str] = frozenset()
-    reduction: str = "sum"
+    splits: frozenset[Split]
+    partial: frozenset[str]
+    reduction: str
+
+    def __new__(
+        cls,
+        mesh: Mesh,
+        shape: Sequence[Size],
+        splits: frozenset[Split] = frozenset(),
+        partial: frozenset[str] = frozenset(),
+        reduction: str = "sum",
+    ) -> ShardingSpec:
+        key = mesh, tuple(shape), splits, partial, reduction
+        if found := _SPECS.find(key):
+            return found
+        made = super().__new__(cls)
+        sizes = tuple(size if isinstance(size, Expr) else operator.index(size) for size in shape)
+        vars(made).update(
+            mesh=mesh, shape=sizes, splits=splits, partial=partial, reduction=reduction
+        )
+        return _SPECS.add(key, made)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShardingSpec, (self.mesh, self.shape, self.splits, self.partial, self.reduction)
 
     @classmethod
     def parse(cls, text: str, mesh: Mesh, shape: Sequence[Size]) -> ShardingSpec:
@@ -92,7 +116,7 @@ class ShardingSpec:
         dims = parse_axes(text, mesh, len(shape))
         if dims is None:
             raise InputError(f"spec {text!r} does not fit a tensor of {len(shape)} dimensions")
-        spec = cls(mesh, tuple(shape))
+        spec = cls(mesh, shape)
         for dim, axes in enumerate(dims):
             spec = spec.split(dim, axes)
         return spec
@@ -125,7 +149,11 @@ class ShardingSpec:
 
     def local_shape(self, where: int | Coordinates) -> Shape:
         """The shape of the shard on a rank, given by its number or its coordinates."""
-        coordinates = self.mesh.coordinates(where) if isinstance(where, int) else where
+        return self._local_shape(where if isinstance(where, int) else tuple(where.items()))
+
+    @memoized
+    def _local_shape(self, where: int | tuple[tuple[str, Size], ...]) -> Shape:
+        coordinates = self.mesh.coordinates(where) if isinstance(where, int) else dict(where)
         shape = list(self.shape)
         for dim in {split.dim for split in self.splits}:
             shape[dim] = product(f.extent(self.mesh, coordinates)[1] for f in self.factors(dim))
@@ -138,6 +166,7 @@ class ShardingSpec:
         view, index = self.window(rank)
         return np.asarray(array.reshape(view)[index]).reshape(static(self.local_shape(rank)))
 
+    @memoized
     def window(self, rank: int) -> tuple[tuple[int, ...], tuple[slice, ...]]:
         """The tensor's shape with a dimension for each factor, and the box of `rank` in it."""
         factors = [factor for dim in range(len(self.shape)) for factor in self.factors(dim)]
@@ -157,6 +186,7 @@ class ShardingSpec:
             spec = wider
         return spec
 
+    @memoized
     def adding(self, split: Split) -> ShardingSpec | None:
         """This spec with one more split, or None if that clashes with what it has."""
         if (
@@ -214,6 +244,7 @@ class ShardingSpec:
             spec = moved
         return spec
 
+    @memoized
     def __str__(self) -> str:
         text = f"[{', '.join(map(self._spell, range(len(self.shape))))}]"
         partial = "+".join(axis for axis in self.mesh if axis in self.partial)
@@ -229,6 +260,9 @@ class ShardingSpec:
             merged.append(factor)
         texts = [f"{size}:{'+'.join(axes)}" if axes else str(size) for size, axes in merged]
         return "".join(f"({text})" for text in texts) if len(texts) > 1 else "".join(texts) or "1"
+
+
+_SPECS: Pool[ShardingSpec] = Pool()
 
 
 def make_splits(mesh: Mesh, dim: int, axes: Sequence[str], outer: Size, units: Size) -> list[Split]:
