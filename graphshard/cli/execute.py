@@ -16,7 +16,9 @@ def run(
     outputs: Annotated[Path, Option(metavar="FILE", help="Where to write the whole outputs.")],
     profile: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Write a Chrome trace of each rank's segments and collectives."),
+        Option(
+            metavar="FILE", help="Write a Chrome trace of each rank's segments and collectives."
+        ),
     ] = None,
     transport: options.TransportOption = None,
     provider: options.ProviderOption = None,

@@ -133,7 +133,9 @@ class Collective:
     def run(self, values: dict[str, Value]) -> None:
         data = [values[name] for name in self._data]
         if not is_numeric(data[0]):
-            raise InputError(f"the {self.label.name} cannot run: only whole-byte numbers cross ranks")
+            raise InputError(
+                f"the {self.label.name} cannot run: only whole-byte numbers cross ranks"
+            )
         memory = self._memory if self._memory and self._memory.holds(data[0]) else None
         tensors = map(memory.borrow if memory else to_host, data)
         sizes = [to_host(values[name]).tolist() for name in self._sizes]

@@ -93,7 +93,9 @@ def _run_command(block, command, shown):
     told = f"{block}\n$ {command}\n{output}"
     assert status == int(expected[1] if expected else 0), f"exit status {status} at {told}"
     if shown is not None:
-        assert doctest.OutputChecker().check_output(shown, output, _LOOSELY), f"other output at {told}"
+        assert doctest.OutputChecker().check_output(shown, output, _LOOSELY), (
+            f"other output at {told}"
+        )
 
 
 def _execute(command):

@@ -50,7 +50,7 @@ def test_tutorial_starts_from_nothing():
 def test_page(page):
     write_tiny_gpt()
     with ExitStack() as afterwards:
-        if page.stem == "custom-ops":  # its rules would last for the process
+        if page.stem in ("architecture", "custom-ops"):  # their rules would last for the process
             for table in RULES, SIZE_RULES:
                 afterwards.enter_context(mock.patch.dict(table))
         run_page(page, {"graphshard": graphshard, "np": np})

@@ -25,14 +25,16 @@ def flags_in(text):
 
 
 def code_words(text):
-    return set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", text))))
+    return set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))
 
 
 def links(page):
     parts = (part for token in tokens(page) for part in token.children or ())
     targets = filter(None, (part.attrGet("href") or part.attrGet("src") for part in parts))
     relative = (url for url in map(urlsplit, targets) if not url.scheme)
-    return [((page.parent / unquote(url.path or page.name)).resolve(), url.fragment) for url in relative]
+    return [
+        ((page.parent / unquote(url.path or page.name)).resolve(), url.fragment) for url in relative
+    ]
 
 
 def anchors(page):
@@ -55,7 +57,11 @@ def test_the_readme_lists_every_page():
 
 
 def test_pages_that_the_source_names_exist():
-    files = [*ROOT.glob("graphshard/**/*.py"), *ROOT.glob("passes/*.py"), *ROOT.glob("tools/**/*.py")]
+    files = [
+        *ROOT.glob("graphshard/**/*.py"),
+        *ROOT.glob("passes/*.py"),
+        *ROOT.glob("tools/**/*.py"),
+    ]
     text = " ".join(file.read_text(encoding="utf-8") for file in files)
     assert {ROOT / name for name in re.findall(r"\bdocs/[\w-]+\.md", text)} <= set(PAGES)
 
