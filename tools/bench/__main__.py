@@ -5,7 +5,6 @@ import os
 import sys
 from fnmatch import fnmatch
 from importlib import import_module
-from pathlib import Path
 
 from graphshard.runtime.cores import available_cores
 from tools.bench import results, table
@@ -17,10 +16,11 @@ from tools.bench.workspace import Workspace
 FAMILIES = [
     "inference",
 ]
-ROOT = Path(__file__).parents[2]
-CACHE = ROOT / ".cache" / "bench"
-RESULTS = CACHE / "results.json"
 CORES = 2
+
+
+def all_rows() -> list[Row]:
+    return [row for name in FAMILIES for row in import_module(f"tools.bench.{name}").ROWS]
 
 
 def parse(rows: list[Row]) -> argparse.Namespace:
@@ -71,17 +71,16 @@ def run(row: Row, workspace: Workspace, options: argparse.Namespace) -> None:
     for comparison in results.compare(row, result):
         print(f"  {table.sentence(comparison)}", flush=True)
     if not options.against:
-        results.merge(RESULTS, {row.name: result})
+        results.merge(results.SAVED, {row.name: result})
 
 
 def main() -> None:
-    rows = [row for name in FAMILIES for row in import_module(f"tools.bench.{name}").ROWS]
-    options = parse(rows)
+    options = parse(all_rows())
     cores = available_cores()[:CORES]
     if len(cores) < CORES:
         sys.exit(f"the benchmark needs {CORES} cores")
     os.sched_setaffinity(0, [core[0] for core in cores])  # every contender inherits it
-    workspace, failed = Workspace(CACHE, options.reuse), []
+    workspace, failed = Workspace(results.SAVED.parent, options.reuse), []
     for row in options.rows:
         try:
             run(row, workspace, options)

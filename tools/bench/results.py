@@ -14,6 +14,8 @@ from pathlib import Path
 from graphshard.format.files import atomic
 from tools.bench.row import BenchError, Measure, Row, Target
 
+ROOT = Path(__file__).parents[2]
+SAVED = ROOT / ".cache" / "bench" / "results.json"
 VERSION = 1
 PACKAGES = "onnxruntime", "mpich", "torch", "transformers", "jax"
 
