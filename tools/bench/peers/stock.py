@@ -11,7 +11,9 @@ from tools.bench.peers import greedy
 from tools.bench.row import Feed, Run
 
 
-def open_session(model: Path, threads: int = 1, patterns: bool = True) -> onnxruntime.InferenceSession:
+def open_session(
+    model: Path, threads: int = 1, patterns: bool = True
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.enable_mem_pattern = patterns
