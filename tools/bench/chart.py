@@ -17,7 +17,7 @@ STYLE = {
     "font.sans-serif": ["Arial", "Helvetica", "DejaVu Sans"],
     "font.size": 10,
 } | dict.fromkeys(["text.color", "axes.edgecolor", "xtick.color", "ytick.color"], INK)
-LONGEST = 3  # a larger speed-up runs off the scale
+LONGEST = 3
 
 
 def draw(comparisons: Sequence[Comparison], path: Path) -> None:
@@ -30,13 +30,14 @@ def draw(comparisons: Sequence[Comparison], path: Path) -> None:
             length, target = min(each.ratio, LONGEST), each.target.at_least or 0
             axes.barh(line, length, height=0.55, color=MET if each.met else MISSED)
             axes.vlines(target, line - 0.42, line + 0.42, color=INK, linewidth=2)
-            label = f"{each.ratio:.2f}×{'' if each.met else ', short'}"
+            remark = ", off scale" if each.ratio > LONGEST else "" if each.met else ", short"
+            label = f"{each.ratio:.2f}×{remark}"
             axes.text(max(length, target) + 0.04, line, label, va="center")
-        labels = [f"{each.row.title} | {opponent(each.target)}" for each in shown]
+        labels = [f"{each.row.title} vs {opponent(each.target)}" for each in shown]
         axes.set_yticks(range(len(shown)), labels)
         axes.set_xticks(range(LONGEST + 1), [f"{n}×" for n in range(LONGEST + 1)])
-        axes.set(xlim=(0, LONGEST + 0.4), ylim=(len(shown) - 0.4, -0.6))
+        axes.set(xlim=(0, LONGEST + 1.1), ylim=(len(shown) - 0.4, -0.6))
         axes.tick_params(axis="y", length=0)
         axes.spines[["top", "right"]].set_visible(False)
-        figure.suptitle("graphshard's speed over each peer's. The upright mark is the target.")
+        figure.suptitle("How many times as fast graphshard is. Upright marks are targets.")
         figure.savefig(path, format="svg", transparent=True, metadata={"Date": None})

@@ -7,22 +7,29 @@ import onnx
 
 from tools.bench.row import Feed
 
-WIDTH, HEADS, FEED_FORWARD = 768, 12, 3072
+WIDTH, HEADS = 768, 12
 HEAD_SIZE = WIDTH // HEADS
-LINEARS = dict.fromkeys("qkvo", (WIDTH, WIDTH)) | {
-    "up": (WIDTH, FEED_FORWARD),
-    "down": (FEED_FORWARD, WIDTH),
-}
 NORMS = "before", "after"
 
 
-def write(blocks: int, folder: Path) -> None:
+def layers(width: int = WIDTH) -> dict[str, tuple[int, ...]]:
+    """The shape of each weight of a block."""
+    feed_forward = {"up": (width, 4 * width), "down": (4 * width, width)}
+    return {
+        **dict.fromkeys("qkvo", (width, width)),
+        **feed_forward,
+        **dict.fromkeys(NORMS, (width,)),
+    }
+
+
+def write(blocks: int, folder: Path, width: int = WIDTH) -> None:
     """Write model.onnx. Block 0's weights are called `q0_weight`, `q0_bias` and so on."""
+    head_size = width // HEADS
     model = onnx.parser.parse_model(f"""
         <ir_version: 10, opset_import: ["" : 20]>
-        stack (float[batch, seq, {WIDTH}] x0) => (float[batch, seq, {WIDTH}] x{blocks})
-        <int64[4] by_head = {{0, 0, {HEADS}, {HEAD_SIZE}}}, int64[3] joined = {{0, 0, {WIDTH}}},
-         float scale = {{{HEAD_SIZE**-0.5}}}, float[1] hidden = {{-1e9}}, int64 one = {{1}}> {{
+        stack (float[batch, seq, {width}] x0) => (float[batch, seq, {width}] x{blocks})
+        <int64[4] by_head = {{0, 0, {HEADS}, {head_size}}}, int64[3] joined = {{0, 0, {width}}},
+         float scale = {{{head_size**-0.5}}}, float[1] hidden = {{-1e9}}, int64 one = {{1}}> {{
             length = Shape <start = 1, end = 2> (x0)
             square = Concat <axis = 0> (length, length)
             all_hidden = Expand (hidden, square)
@@ -31,7 +38,7 @@ def write(blocks: int, folder: Path) -> None:
         }}""")
     random = np.random.default_rng(0)
     for block in range(blocks):
-        for name, shape in (LINEARS | dict.fromkeys(NORMS, (WIDTH,))).items():
+        for name, shape in layers(width).items():
             weight, bias = (
                 0.02 * random.standard_normal(s, np.float32) for s in (shape, shape[-1:])
             )
@@ -47,10 +54,9 @@ def write(blocks: int, folder: Path) -> None:
 def read(model: Path) -> list[dict[str, tuple[np.ndarray, np.ndarray]]]:
     """For each block, the weight and bias of each layer."""
     arrays = {t.name: onnx.numpy_helper.to_array(t) for t in onnx.load(model).graph.initializer}
-    layers = *LINEARS, *NORMS
     return [
-        {name: (arrays[f"{name}{n}_weight"], arrays[f"{name}{n}_bias"]) for name in layers}
-        for n in range(sum(name.endswith("_weight") for name in arrays) // len(layers))
+        {name: (arrays[f"{name}{n}_weight"], arrays[f"{name}{n}_bias"]) for name in layers()}
+        for n in range(sum(name.endswith("_weight") for name in arrays) // len(layers()))
     ]
 
 
