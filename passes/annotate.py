@@ -8,14 +8,17 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from graphshard.errors import InputError
+from graphshard.format.causes import Why
 from graphshard.passes.job import Pass
 from graphshard.plan.dimensions import Dimension
 from graphshard.plan.layers import Layers
 from graphshard.plan.names import Names
+from graphshard.plan.purposes import Purposes
 from graphshard.plan.requests import resolve
 from graphshard.plan.strategies import seed_strategies
 from graphshard.plan.structure import Structure
 from graphshard.plan.syntax import Annotation
+from graphshard.plan.wishes import caused
 from graphshard.rules.site import Kind, Site, shardable_shape
 from graphshard.sharding import ShardingSpec
 from graphshard.sharding.size import Size, product
@@ -29,15 +32,30 @@ class Annotate(Pass):
         self._note_typical_sizes()
         structure = Structure(self.graph, job.sites, job.dimensions)
         seed_strategies(job.plan, structure, job.wishes)
+        self._note_seeds(structure)
         # The values that the plan itself asks for, and not through a strategy.
         self.asked: dict[ir.Value, ShardingSpec] = {}
         if job.plan.entries or job.plan.annotations:
             names = Names(self.graph, job.original_names)
             self._follow_annotations(names)
             requests = resolve(job.plan, names, Layers(structure), job.warnings.append)
-            self.asked |= {value: self._spec(value, axes) for value, axes in requests.items()}
+            for value, request in requests.items():
+                self._ask(value, self._spec(value, request.axes), Why.ENTRY, str(request.entry))
         for value, spec in self.asked.items():
             job.wishes.pin(value, spec)
+            job.wishes.causes |= {(value, split): job.wishes.asked[value] for split in spec.splits}
+
+    def _ask(self, value: ir.Value, spec: ShardingSpec, why: Why, detail: str = "") -> None:
+        self.asked[value] = spec
+        self.job.wishes.asked[value] = caused(why, value, detail=detail)
+
+    def _note_seeds(self, structure: Structure) -> None:
+        wishes, purposes = self.job.wishes, Purposes(structure)
+        for value, spec in wishes.specs.items():
+            for split in spec.splits:
+                factor = wishes.seeds.get((value, split))
+                what = purposes.of(factor, split.axis) if factor else "features"
+                wishes.causes[value, split] = caused(Why.STRATEGY, value, detail=f"the {what}")
 
     def _note_typical_sizes(self) -> None:
         job, given = self.job, self.job.plan.input_sizes
@@ -68,7 +86,7 @@ class Annotate(Pass):
             for value in filter(shardable_shape, names.values(annotation.name)):
                 spec = self._annotated_spec(value, annotation)
                 if value not in self.asked and (annotation.pinned or spec != wishes.of(value)):
-                    self.asked[value] = spec
+                    self._ask(value, spec, Why.ANNOTATION)
                 elif annotation.user in sites and spec != self.asked.get(value, spec):
                     self._lay_out(sites[annotation.user], value, spec)
 
@@ -104,6 +122,7 @@ class Annotate(Pass):
             s for port in site.operands if port.value is value for s in site.project(port, spec)
         )
         layouts[site] = layout.merging(s for s in splits if site.kinds[s.dim] is not Kind.WHOLE)
+        self.job.wishes.annotated.add(site)
 
 
 def _units(factors: Sequence[Dimension]) -> tuple[Size, Size | None]:

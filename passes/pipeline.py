@@ -25,6 +25,7 @@ from graphshard.passes.schedule import Schedule
 from graphshard.passes.seed_random import SeedRandom
 from graphshard.passes.shard_at_rest import ShardAtRest
 from graphshard.passes.simplify import Simplify
+from graphshard.passes.trace_causes import TraceCauses
 from graphshard.passes.unpack import Unpack
 from graphshard.plan.dimensions import Dimension
 
@@ -41,6 +42,7 @@ PASSES: tuple[type[Pass], ...] = (
     RouteAttention,
     ChooseLayouts,
     ShardAtRest,
+    TraceCauses,
     InsertReshards,
     LowerCollectives,
     SeedRandom,

@@ -13,9 +13,11 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from graphshard.format.causes import Cause, Why
 from graphshard.passes.job import Pass
-from graphshard.rules.site import Kind, Site
-from graphshard.sharding import ShardingSpec
+from graphshard.plan.wishes import caused
+from graphshard.rules.site import Kind, Port, Site
+from graphshard.sharding import ShardingSpec, Split
 
 
 class Propagate(Pass):
@@ -48,15 +50,15 @@ class Propagate(Pass):
         ports = [p for p in site.ports if p.value in wishes.specs and p.value not in held_back]
         if not ports:
             return
+        offers = {port: list(site.project(port, wishes.of(port.value))) for port in ports}
         layout = wishes.layouts.get(site) or ShardingSpec(self.job.mesh, tuple(site.sizes))
-        for port in ports:
-            splits = site.project(port, wishes.of(port.value))
+        for splits in offers.values():
             layout = layout.merging(s for s in splits if site.kinds[s.dim] is Kind.FREE)
         # Only an operand that is split already makes a node cross the mesh.
         forwards = layout.merging(
             split
-            for port in ports
-            for split in (site.project(port, wishes.of(port.value)) if port.slot else ())
+            for port, splits in offers.items()
+            for split in (splits if port.slot else ())
             if site.kinds[split.dim] is not Kind.WHOLE
         )
         for port in site.ports if forwards.splits else ():
@@ -64,5 +66,16 @@ class Propagate(Pass):
                 implied = site.lift(port, layout if port.slot else forwards)
                 old = wishes.of(port.value)
                 if (new := old.merging(implied.ordered_splits)) != old:
+                    for split in new.splits - old.splits:
+                        taken = {each for each in forwards.splits if each.axis == split.axis}
+                        source = next((p for p in ports if taken.intersection(offers[p])), None)
+                        wishes.causes[port.value, split] = self._cause(site, port, source, split)
                     wishes.specs[port.value] = new
                     yield port.value
+
+    def _cause(self, site: Site, port: Port, source: Port | None, split: Split) -> Cause:
+        wishes = self.job.wishes
+        if source is None:
+            return wishes.layout_cause(port.value, site)
+        why = Why.MADE if not port.slot else Why.MEETS if source.slot else Why.FEEDS
+        return caused(why, port.value, site.node, after=wishes.cause(source.value, split.axis))

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit
+from typer import Argument, Exit, Option
 
 import graphshard
 from graphshard.cli import options
@@ -14,14 +14,29 @@ from graphshard.cli.console import progress, show
 def explain(
     sharded: options.Sharded,
     as_json: options.JsonOption = False,
+    html: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write the report as a page that needs no network."),
+    ] = None,
+    why: Annotated[
+        str | None, Option(metavar="VALUE", help="Trace a value's spec back to the plan.")
+    ] = None,
     dim: options.DimOption = None,
     inputs: options.SizesOption = None,
+    cluster: options.ClusterOption = None,
 ) -> None:
     """Show what each rank holds, computes and sends."""
-    from graphshard.report.text import full_text
+    from graphshard.report.text import full_text, why_text
 
-    report = graphshard.explain(sharded, dims=options.parse_dims(dim), inputs=inputs)
-    show(json.dumps(report.to_dict()) if as_json else full_text(report))
+    report = graphshard.explain(
+        sharded, dims=options.parse_dims(dim), inputs=inputs, cluster=cluster, why=why, html=html
+    )
+    if as_json:
+        show(json.dumps((report.why or report).to_dict()))
+    elif report.why:
+        show(why_text(report.why))
+    else:
+        show(f"wrote {html}" if html else full_text(report))
 
 
 def diff(

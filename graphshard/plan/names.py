@@ -1,24 +1,15 @@
 """What a NAME stands for: values, torch parameters or torch modules."""
 
-import difflib
-import fnmatch
-import heapq
-import itertools
-import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphshard.errors import InputError
 from graphshard.graph.facts import is_arithmetic, values
 from graphshard.graph.packed import PART_OF
 from graphshard.graph.torch_names import Parameter, TorchNames, owner
-from graphshard.plan.syntax import MAX_NAME_LENGTH
-
-_SUGGESTIONS = 5
+from graphshard.spelling import Spellings
 
 
 class Target(NamedTuple):
@@ -27,11 +18,6 @@ class Target(NamedTuple):
     name: str
     value: ir.Value
     parameter: Parameter | None = None
-
-
-class Match(NamedTuple):
-    names: list[str]
-    exact: bool
 
 
 class Names:
@@ -51,35 +37,7 @@ class Names:
                 self._members[module].append(path)
         everything = *original_names, *self.torch.parameters, *self.torch.modules
         everything += tuple(self.torch.nodes) if nodes else ()
-        self._spellings: defaultdict[str, list[str]] = defaultdict(list)
-        for name in filter(None, dict.fromkeys(everything)):
-            self._spellings[_plain(name).lower()].append(name)
-
-    def match(self, typed: str) -> Match:
-        """An exact name first, else a glob. Letter case counts where it tells names apart."""
-        plain = _plain(typed)
-        alike = self._spellings.get(plain.lower(), [])
-        same = [typed] if typed in alike else [name for name in alike if _plain(name) == plain]
-        if same or len(alike) == 1:
-            return Match(same or alike, exact=True)
-        if len(typed) > MAX_NAME_LENGTH:
-            raise InputError(f"the name {typed[:40]!r}… is over {MAX_NAME_LENGTH:,} characters")
-        glob = re.compile(fnmatch.translate(plain.lower()))
-        found = [name for key, some in self._spellings.items() if glob.match(key) for name in some]
-        strict = [name for name in found if fnmatch.fnmatchcase(_plain(name), plain)]
-        if found and not alike:
-            return Match(strict or found, exact=False)
-        near = [
-            name
-            for key in _nearest(plain.lower(), self._spellings)
-            for name in self._spellings[key]
-        ]
-        hint = (
-            f"near names are {', '.join(map(repr, near))}"
-            if near
-            else "`graphshard inspect` lists the names"
-        )
-        raise InputError(f"{typed!r} matches no value, parameter or module of the model: {hint}")
+        self.match = Spellings(everything).match
 
     def values(self, name: str) -> list[ir.Value]:
         """The value of that name, or its parts."""
@@ -125,19 +83,3 @@ def _ancestors(path: str) -> Iterator[str]:
 def _is_computed(value: ir.Value) -> bool:
     producer = value.producer()
     return producer is not None and not is_arithmetic(producer)
-
-
-def _plain(name: str) -> str:
-    return unicodedata.normalize("NFC", name).strip()
-
-
-def _nearest(typed: str, names: Iterable[str]) -> list[str]:
-    """Shared pairs of letters pick a few candidates, since difflib is slow on a large model."""
-    stem = typed.replace("*", "")
-    pairs = set(itertools.pairwise(f" {stem} "))
-
-    def likeness(name: str) -> tuple[int, int]:
-        return len(pairs.intersection(itertools.pairwise(f" {name} "))), -len(name)
-
-    candidates = heapq.nlargest(10 * _SUGGESTIONS, names, key=likeness)
-    return difflib.get_close_matches(stem, candidates, _SUGGESTIONS, cutoff=0.25)

@@ -9,18 +9,19 @@ import onnx_ir as ir
 from graphshard.errors import InputError
 from graphshard.graph.torch_names import owner
 from graphshard.plan.layers import STYLES, Layers, style_axis
-from graphshard.plan.names import Match, Names, Target
+from graphshard.plan.names import Names, Target
 from graphshard.plan.syntax import Entry, Plan
 from graphshard.rules.site import shardable_shape
 from graphshard.sharding import Mesh
 from graphshard.sharding.spec import parse_axes
+from graphshard.spelling import Match
 
 Axes = list[tuple[str, ...]]
 # One way to understand an entry: its targets, each with its axes unless the spec does not fit.
 _Reading = list[tuple[Target, Axes | None]]
 
 
-class _Request(NamedTuple):
+class Request(NamedTuple):
     entry: Entry
     exact: bool
     axes: Axes
@@ -28,9 +29,9 @@ class _Request(NamedTuple):
 
 def resolve(
     plan: Plan, names: Names, layers: Layers, warn: Callable[[str], None]
-) -> dict[ir.Value, Axes]:
+) -> dict[ir.Value, Request]:
     """An exact name outranks a glob. Other disagreements are errors."""
-    requests: defaultdict[ir.Value, list[_Request]] = defaultdict(list)
+    requests: defaultdict[ir.Value, list[Request]] = defaultdict(list)
     for entry in plan.entries:
         match = names.match(entry.name)
         try:
@@ -40,18 +41,18 @@ def resolve(
         _report_misfits(entry, reading, warn)
         for target, axes in reading:
             if axes is not None:
-                requests[target.value].append(_Request(entry, match.exact, axes))
+                requests[target.value].append(Request(entry, match.exact, axes))
     return {value: _agreed(value, rivals) for value, rivals in requests.items()}
 
 
-def _agreed(value: ir.Value, requests: list[_Request]) -> Axes:
+def _agreed(value: ir.Value, requests: list[Request]) -> Request:
     first, *others = [request for request in requests if request.exact] or requests
     for other in others:
         if other.axes != first.axes:
             raise InputError(
                 f"{first.entry} and {other.entry} disagree about {value.name!r}: drop one"
             )
-    return first.axes
+    return first
 
 
 def _report_misfits(entry: Entry, reading: _Reading, warn: Callable[[str], None]) -> None:

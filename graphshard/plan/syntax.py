@@ -13,9 +13,9 @@ from graphshard.errors import InputError
 from graphshard.format.files import PathLike
 from graphshard.sharding import Mesh
 from graphshard.sharding.spec import Factor
+from graphshard.spelling import MAX_NAME_LENGTH
 
 MAX_PLAN_BYTES = 16 * 2**20
-MAX_NAME_LENGTH = 1024
 CP_ATTENTION = ("gather", "all-to-all", "ring")
 _TABLES = ("mesh", "shard", "stage")
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from graphshard.format.causes import Cause, Why
 from graphshard.plan.dimensions import Dimension, Dimensions
 from graphshard.rules.site import Site, shardable_shape
-from graphshard.sharding import Mesh, ShardingSpec
+from graphshard.sharding import Mesh, ShardingSpec, Split
 from graphshard.sharding.size import product
 from graphshard.sharding.spec import make_splits
 
@@ -23,6 +24,12 @@ class Wishes:
     at_rest: dict[ir.Value, ShardingSpec] = field(default_factory=dict)
     # Splits of a site's labels that its layout must have.
     layouts: dict[Site, ShardingSpec] = field(default_factory=dict)
+    # For `explain`: why each split is wished, and what asks for a whole spec or for a layout.
+    causes: dict[tuple[ir.Value, Split], Cause] = field(default_factory=dict)
+    asked: dict[ir.Value, Cause] = field(default_factory=dict)
+    annotated: set[Site] = field(default_factory=set)
+    # The outermost factor that each seed was meant for.
+    seeds: dict[tuple[ir.Value, Split], Dimension] = field(default_factory=dict)
 
     def of(self, value: ir.Value) -> ShardingSpec:
         return self.specs.get(value) or ShardingSpec(self.mesh, shardable_shape(value) or ())
@@ -38,3 +45,26 @@ class Wishes:
         for value, dim, outer in dimensions.places(run) if run else ():
             splits = make_splits(self.mesh, dim, axes, outer, units)
             self.specs[value] = self.of(value).merging(splits)
+            for split in splits:
+                self.seeds.setdefault((value, split), run[0])
+
+    def cause(self, value: ir.Value, axis: str) -> Cause:
+        """Why a wish has `axis`. What nothing else has claimed is the doing of its strategy."""
+        split = next(split for split in self.specs[value].splits if split.axis == axis)
+        return self.causes.get((value, split)) or caused(Why.STRATEGY, value)
+
+    def layout_cause(self, value: ir.Value, site: Site) -> Cause:
+        """For a value that follows a layout in `layouts`."""
+        why = Why.ANNOTATION if site in self.annotated else Why.STRATEGY
+        return caused(why, value, site.node)
+
+
+def caused(
+    why: Why,
+    value: ir.Value,
+    node: ir.Node | None = None,
+    detail: str = "",
+    after: Cause | None = None,
+) -> Cause:
+    place = (node.name or "", node.op_type) if node else ("", "")
+    return Cause(why, value.name or "", *place, detail, after)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -9,15 +10,18 @@ from typing import Any
 import onnx
 
 from graphshard.format import ops
-from graphshard.format.files import PathLike
+from graphshard.format.files import PathLike, check_output
 from graphshard.format.manifest import Fallback, Manifest
 from graphshard.format.sharded import ShardedModel
 from graphshard.format.stages import stages_of
 from graphshard.format.weights import weight_files
 from graphshard.input_sizes import DEFAULT_SIZE, Inputs
+from graphshard.planner.cluster import Cluster, read_cluster
 from graphshard.planner.costs import Costs, rank_loads
 from graphshard.planner.ranks import RankSizes
 from graphshard.report.inputs import given_sizes
+from graphshard.report.why import Answer, Teller
+from graphshard.report.words import grouped
 from graphshard.sharding import Mesh
 
 
@@ -29,6 +33,10 @@ class RankShare:
     flops: int
     files: list[str]
 
+    @property
+    def memory_bytes(self) -> int:
+        return self.weight_bytes + self.activation_bytes
+
 
 @dataclass(frozen=True)
 class Collective:
@@ -38,6 +46,7 @@ class Collective:
     axes: list[str]
     value: str
     bytes: int  # of its operands on the first rank that runs it
+    seconds: float  # as predicted for the cluster
     source: str
     target: str
     stages: list[int]  # the pipeline stages that run it
@@ -57,6 +66,20 @@ class Explanation:
     collectives: list[Collective]
     fallbacks: list[Fallback]
     locations: dict[str, dict[str, Any]]
+    why: Answer | None = None
+
+    def alike_ranks(self) -> list[list[RankShare]]:
+        return grouped(self.ranks, lambda r: (r.weight_bytes, r.flops, r.activation_bytes))
+
+    def alike_collectives(self) -> list[list[Collective]]:
+        """The dearest in all come first. A Recv counts as part of its Send."""
+        sent = (each for each in self.collectives if each.op != ops.RECV)
+        groups = grouped(sent, lambda c: (c.op, *c.axes, c.bytes, c.source, c.target))
+        return sorted(groups, key=lambda group: -len(group) * group[0].seconds)
+
+    def alike_fallbacks(self) -> list[list[Fallback]]:
+        # Each reason may name its node's own operand.
+        return grouped(self.fallbacks, lambda f: (f.op, re.sub(r"'[^']*'", "", f.reason)))
 
     def to_dict(self) -> dict[str, Any]:
         """What `explain --json` prints."""
@@ -65,17 +88,42 @@ class Explanation:
             "ranks": list(map(asdict, self.ranks)),
             "collectives": list(map(asdict, self.collectives)),
             "fallbacks": list(map(asdict, self.fallbacks)),
+            "why": self.why and self.why.to_dict(),
         }
 
 
 def explain(
-    model: PathLike, *, dims: Mapping[str, int] | None = None, inputs: Inputs | None = None
+    model: PathLike,
+    *,
+    dims: Mapping[str, int] | None = None,
+    inputs: Inputs | None = None,
+    cluster: PathLike | None = None,
+    why: str | None = None,
+    html: PathLike | None = None,
 ) -> Explanation:
-    """Describe a sharded model at the sizes that `dims` or `inputs` give. Reads no weight file."""
+    """Describe a sharded model at the sizes that `dims` or `inputs` give. Reads no weight file.
+
+    The file `cluster` describes the links that collectives are timed for. `why` names a value or a
+    torch parameter, whose spec is then traced back to the plan. `html` is a page to write.
+    """
     sharded = ShardedModel.load(model)
+    if html is not None:
+        given = cluster, None if isinstance(inputs, Mapping) else inputs
+        check_output(html, *sharded.files, *filter(None, given))
+    answer = None if why is None else Teller(sharded).answer(why)
+    report = replace(_describe(sharded, given_sizes(sharded, dims, inputs), cluster), why=answer)
+    if html is not None:
+        from graphshard.report.page import write_page  # slow to import
+
+        write_page(html, report, sharded, cluster)
+    return report
+
+
+def _describe(
+    sharded: ShardedModel, given: dict[str, int], cluster: PathLike | None
+) -> Explanation:
     graph, manifest = sharded.proto.graph, sharded.manifest
-    mesh = manifest.mesh
-    given = given_sizes(sharded, dims, inputs)
+    mesh, links = manifest.mesh, read_cluster(cluster)
     sizes = dict.fromkeys(manifest.symbols, DEFAULT_SIZE) | given
     costs = Costs(graph, manifest, RankSizes(mesh, sizes))
     columns = rank_loads(costs, graph, manifest).tolist()
@@ -91,7 +139,7 @@ def explain(
         ranks=list(map(RankShare, range(mesh.size), *columns, _files(manifest))),
         weights={weight.name: str(weight.spec) for weight in manifest.weights},
         collectives=[
-            _collective(node, stages_of(outer), costs)
+            _collective(node, stages_of(outer), costs, mesh, links)
             for outer in graph.node
             for node in ops.walk([outer])
             if node.domain == ops.DOMAIN and node.op_type != ops.SCATTER
@@ -109,15 +157,20 @@ def _files(manifest: Manifest) -> list[list[str]]:
     return [[file.name for file in weight_files(sampled, rank)] for rank in ranks]
 
 
-def _collective(node: onnx.NodeProto, stages: Iterable[int], costs: Costs) -> Collective:
+def _collective(
+    node: onnx.NodeProto, stages: Iterable[int], costs: Costs, mesh: Mesh, links: Cluster
+) -> Collective:
     def spec(name: str) -> str:
         return ops.metadata(costs.values.get(name, onnx.ValueInfoProto())).get(ops.SPEC, "whole")
 
+    axes = [axis.decode() for axis in onnx.helper.get_node_attr_value(node, "axes")]
+    size = sum(costs.value_bytes(name)[0] for name in node.input[: len(node.output)])
     return Collective(
         op=node.op_type,
-        axes=[axis.decode() for axis in onnx.helper.get_node_attr_value(node, "axes")],
+        axes=axes,
         value=ops.metadata(node).get(ops.CARRIES, node.input[0]),
-        bytes=sum(costs.value_bytes(name)[0] for name in node.input[: len(node.output)]),
+        bytes=size,
+        seconds=links.seconds(node.op_type, mesh, axes, size),
         source=spec(node.input[0]),
         target=spec(node.output[0]),
         stages=list(stages) or [0],

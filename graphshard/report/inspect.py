@@ -17,10 +17,10 @@ from graphshard.graph.torch_names import Parameter, TorchNames, owner
 from graphshard.passes.annotate import Annotate
 from graphshard.passes.infer_sizes import InferSizes
 from graphshard.plan.dimensions import Dimension
+from graphshard.plan.purposes import Purposes
 from graphshard.plan.strategies import seed_strategies
 from graphshard.plan.structure import Structure, weight_bytes
 from graphshard.plan.syntax import Plan
-from graphshard.plan.tensor_parallel import heads
 from graphshard.plan.wishes import Wishes
 from graphshard.rewriting import load_job, run_passes_before
 from graphshard.sharding import Mesh
@@ -156,11 +156,12 @@ def _dimensions(structure: Structure, weights: Mapping[str, WeightInfo]) -> list
         for factor in itertools.chain(*dimensions.of(value))
         if value.is_graph_input() or not factor.whole
     )
-    of_heads = set(heads(structure, 2))
+    purposes = Purposes(structure)
     groups: defaultdict[tuple[str, Size, str | None], list[Dimension]] = defaultdict(list)
     for factor in dict.fromkeys([*axes, *held]):
-        kind = _kind(structure, factor, axes.get(factor), factor in of_heads)
-        groups[kind, factor.size, axes.get(factor)].append(factor)
+        axis = axes.get(factor)
+        kind = purposes.of(factor, axis) if axis else "whole" if factor.whole else "other"
+        groups[kind, factor.size, axis].append(factor)
 
     def example(factor: Dimension) -> str:
         value = min(factor.holders, key=lambda v: (not v.is_graph_input(), -weight_bytes(v)))
@@ -191,11 +192,3 @@ def _split_by(structure: Structure, axis: str) -> Iterator[Dimension]:
                 inside = divide(product(each.size for each in factors[:at]), split.outer)
                 if inside is not None and divide(split.units, inside) not in (None, 1):
                     yield factor
-
-
-def _kind(structure: Structure, factor: Dimension, axis: str | None, is_heads: bool) -> str:
-    if axis == "tp":
-        usage = structure.usage[factor]
-        is_width = usage.contracted_at and not usage.tables
-        return "heads" if is_heads else "width" if is_width else "vocabulary"
-    return {"dp": "batch", "cp": "tokens"}.get(axis or "", "whole" if factor.whole else "other")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.filesize import decimal
 
 from graphshard.report.inspect import DimensionInfo, Inspection, TensorInfo, WeightInfo
-from graphshard.report.text import as_table, grouped
+from graphshard.report.words import as_table, grouped
 
 
 def inspection_text(report: Inspection) -> str:

@@ -14,7 +14,7 @@ import onnx
 from onnx import AttributeProto, GraphProto, TypeProto, ValueInfoProto
 
 from graphshard.errors import InputError
-from graphshard.format import ops
+from graphshard.format import causes, ops
 from graphshard.format.files import read_model
 from graphshard.format.manifest import Manifest
 from graphshard.format.sharded import ShardedModel
@@ -78,7 +78,7 @@ def read_statements(path: Path) -> list[Statement]:
     for opset in model.opset_import:
         reader.fact(f"opset {opset.domain or 'ai.onnx'}", str(opset.version))
     for key, text in ops.metadata(model).items():
-        if key.startswith(_OURS):
+        if key.startswith(_OURS) and key != causes.KEY:  # which holds names
             reader.fact(key.removeprefix(_OURS), text)
     if ops.MANIFEST in ops.metadata(model):
         reader.sharded(ShardedModel.load(path))

@@ -1,16 +1,17 @@
 """An explanation as plain text."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from textwrap import indent
 
 from rich.filesize import decimal
 
+from graphshard.report.balance import imbalances
 from graphshard.report.explain import Explanation, RankShare
+from graphshard.report.why import Account, Answer, Step
+from graphshard.report.words import as_table, count, duration, grouped, percent, plural, runs, some
 
 MAX_RANK_ROWS = 16
-_Item = TypeVar("_Item")
+MAX_STEPS = 24
 
 
 def summary(report: Explanation) -> str:
@@ -24,7 +25,7 @@ def summary(report: Explanation) -> str:
     rows = [
         *_heading(report),
         ["weights", f"{_share(decimal, weights, report.weight_bytes)} on the largest rank"],
-        ["flops", f"{_share(_count, flops, report.flops)} on the busiest rank"],
+        ["flops", f"{_share(count, flops, report.flops)} on the busiest rank"],
         ["activations", f"{decimal(activations)} at the peak"],
         ["collectives", sent or "none"],
         ["fallbacks", gathered and f"{gathered}; `graphshard explain` says why"],
@@ -37,8 +38,33 @@ def full_text(report: Explanation) -> str:
     return "\n\n".join([*sections, _fallbacks(report)])
 
 
+def why_text(answer: Answer) -> str:
+    folded = (
+        f"{name} is no tensor of the sharded model: it is unused, has been merged into other "
+        "values, or is a size or constant that every rank has whole"
+        for name in answer.folded
+    )
+    return "\n\n".join([*map(_account, answer.values), *folded])
+
+
+def _account(account: Account) -> str:
+    sections = [f"{account.value}: {account.spec}\n{account.about}"]
+    for axis, steps in account.steps.items():
+        sections.append(f"{steps[0].state} along {axis}\n{indent(_steps(steps), '  ')}")
+    if account.moves:
+        sections.append("\n  ".join(["communicated", *account.moves]))
+    return "\n\n".join(sections)
+
+
+def _steps(steps: Sequence[Step]) -> str:
+    rows = [[step.value, step.state, step.text] for step in steps]
+    if (extra := len(rows) - MAX_STEPS) > 1:
+        rows[MAX_STEPS // 2 : -MAX_STEPS // 2] = [["...", "", f"{extra} more steps: see --json"]]
+    return as_table(rows)
+
+
 def _heading(report: Explanation) -> list[list[str]]:
-    rows = [["mesh", f"{report.mesh} ({report.mesh.size:,} rank{'s' * (report.mesh.size > 1)})"]]
+    rows = [["mesh", f"{report.mesh} ({plural(report.mesh.size, 'rank')})"]]
     if sizes := ", ".join(f"{name}={size}" for name, size in report.sizes.items()):
         assumed = (
             "all" if len(report.assumed) == len(report.sizes) > 1 else ", ".join(report.assumed)
@@ -52,84 +78,49 @@ def _heading(report: Explanation) -> list[list[str]]:
 def _ranks(report: Explanation) -> str:
     def row(group: Sequence[RankShare]) -> list[str]:
         return [
-            _runs([share.rank for share in group]),
+            runs([share.rank for share in group]),
             _share(decimal, group[0].weight_bytes, report.weight_bytes),
-            _share(_count, group[0].flops, report.flops),
+            _share(count, group[0].flops, report.flops),
             decimal(group[0].activation_bytes),
         ]
 
-    groups = grouped(report.ranks, lambda r: (r.weight_bytes, r.flops, r.activation_bytes))
+    groups = report.alike_ranks()
     rows = [["ranks", "weights", "flops", "peak activations"], *map(row, groups[:MAX_RANK_ROWS])]
     if rest := sum(map(len, groups[MAX_RANK_ROWS:])):
         rows.append([f"{rest:,} more", "see --json", "", ""])
-    return as_table([*rows, ["unsharded", decimal(report.weight_bytes), _count(report.flops), ""]])
+    rows.append(["unsharded", decimal(report.weight_bytes), count(report.flops), ""])
+    return "\n".join([as_table(rows), *imbalances(report.ranks)])
 
 
 def _weights(report: Explanation) -> str:
     groups = grouped(report.weights, report.weights.__getitem__)
-    rows = [[str(len(names)), report.weights[names[0]], _some(names)] for names in groups]
+    rows = [[str(len(names)), report.weights[names[0]], some(names)] for names in groups]
     return as_table([["weights", "spec", "names"], *rows]) if rows else "no weights"
 
 
 def _collectives(report: Explanation) -> str:
-    groups = grouped(report.collectives, lambda c: (c.op, *c.axes, c.bytes, c.source, c.target))
     rows = [
         [
             f"{len(group)} {first.op} over {'+'.join(first.axes)}",
             decimal(first.bytes),
+            duration(len(group) * first.seconds),
             f"{first.source} -> {first.target}",
-            _some([each.value for each in group]),
+            some([each.value for each in group]),
         ]
-        for group in sorted(groups, key=lambda group: -len(group) * group[0].bytes)
+        for group in report.alike_collectives()
         for first in group[:1]
     ]
-    heading = ["collectives", "each on a rank", "spec", "values"]
+    heading = ["collectives", "each on a rank", "predicted", "spec", "values"]
     return as_table([heading, *rows]) if rows else "no collectives"
 
 
 def _fallbacks(report: Explanation) -> str:
     rows = [
-        [f"{len(group)} {group[0].op}", _some([each.node for each in group]), group[0].reason]
-        for group in grouped(report.fallbacks, lambda each: (each.op, each.reason))
+        [f"{len(group)} {group[0].op}", some([each.node for each in group]), group[0].reason]
+        for group in report.alike_fallbacks()
     ]
     return as_table([["fallbacks", "nodes", "reason"], *rows]) if rows else "no fallbacks"
 
 
-def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
-
-
-def as_table(rows: Iterable[Sequence[str]]) -> str:
-    rows = list(rows)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _some(names: Sequence[str], limit: int = 2) -> str:
-    return ", ".join(names[:limit]) + (", ..." if len(names) > limit else "")
-
-
-def _runs(ranks: Sequence[int]) -> str:
-    """
-    >>> _runs([0, 1, 2, 5, 7, 8])
-    '0-2, 5, 7-8'
-    """
-    steps = itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])
-    runs = [[rank for _, rank in run] for _, run in steps]
-    return _some([f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs], limit=4)
-
-
 def _share(spell: Callable[[int], str], part: int, whole: int) -> str:
-    return f"{spell(part)} ({part / whole:.1%})" if whole else spell(part)
-
-
-def _count(number: int) -> str:
-    """
-    >>> _count(999), _count(1_240_000)
-    ('999', '1.2 M')
-    """
-    thousands = min((len(str(number)) - 1) // 3, 6)
-    return f"{number / 1000**thousands:.1f} {' kMGTPE'[thousands]}" if thousands else str(number)
+    return f"{spell(part)} ({percent(part, whole)})" if whole else spell(part)

@@ -19,4 +19,5 @@ def test_golden(graph):
 
 
 def test_every_pass_has_a_graph():
-    assert {graph.parent.name for graph in GRAPHS} == {each.name for each in PASSES}
+    changing = {each.name for each in PASSES} - {"trace_causes"}  # see tests/report/test_why.py
+    assert {graph.parent.name for graph in GRAPHS} == changing

@@ -1,0 +1,163 @@
+"""`explain --html`: an explanation as one page that needs no network."""
+
+import base64
+import hashlib
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from rich.filesize import decimal
+
+from graphshard.format import ops
+from graphshard.format.causes import Cause, Tensor
+from graphshard.format.external import byte_count
+from graphshard.format.files import PathLike, atomic
+from graphshard.format.sharded import ShardedModel
+from graphshard.format.weights import bits
+from graphshard.report import words
+from graphshard.report.balance import imbalances
+from graphshard.report.explain import Collective, Explanation
+from graphshard.report.layers import Layer, layer_tree
+from graphshard.report.why import Teller
+from graphshard.sharding import Mesh
+from graphshard.sharding.size import static
+
+_COLOURS = 6  # of mesh axes, in the style sheet
+_SHADES = 8
+
+
+def write_page(
+    path: PathLike, report: Explanation, model: ShardedModel, cluster: PathLike | None
+) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    spellings = words.count, words.duration, words.percent, words.plural, words.runs
+    environment.filters |= {f"as_{spell.__name__}": spell for spell in spellings}
+    environment.filters["as_bytes"] = decimal
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    style, script = (
+        (files(__package__) / "templates" / name).read_text(encoding="utf-8")
+        for name in ("page.css", "page.js")
+    )
+    text = environment.get_template("page.html").render(
+        page=_Page(report, model),
+        report=report,
+        title=model.path.name,
+        cluster=cluster and Path(cluster).name,
+        style=style,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="replace", newline="\n")
+
+
+class _Page:
+    """What the template asks for, beyond the explanation itself."""
+
+    def __init__(self, report: Explanation, model: ShardedModel) -> None:
+        self._mesh, self._teller = report.mesh, Teller(model)
+        self.imbalances = list(imbalances(report.ranks))
+        self.columns = _columns(report.mesh)
+        self.layers = layer_tree(list(self._teller.tensors.values()))
+        self.numbers = {name: at for at, name in enumerate(self._teller.tensors)}
+        self.results = {t.node: t.name for t in reversed(self._teller.tensors.values())}
+        self.fallen = {fallback.node for fallback in report.fallbacks}
+        self.weights = dict(_weight_bytes(model))
+        self._sent: defaultdict[str, list[Collective]] = defaultdict(list)
+        for each in report.collectives:
+            if each.op != ops.RECV:
+                self._sent[each.value].append(each)
+
+    def colour(self, axis: str) -> int:
+        return list(self._mesh).index(axis) % _COLOURS
+
+    def pieces(self, spec: str) -> Iterator[tuple[str, bool]]:
+        """A spec's text, and whether each piece of it is a mesh axis."""
+        for at, text in enumerate(re.split(r"(?::|(?<= over ))([\w+]+)", spec)):
+            names = text.split("+") if at % 2 else [text]
+            yield from ((name, bool(at % 2) and name in self._mesh) for name in names)
+
+    def shade(self, amount: int, least: int, most: int) -> int:
+        return (amount - least) * (_SHADES - 1) // (most - least) if most > least else _SHADES // 2
+
+    def sent(self, tensors: Iterable[Tensor]) -> Counter[str]:
+        return Counter(each.op for t in tensors for each in self._sent.get(t.name, ()))
+
+    def held(self, tensors: Iterable[Tensor]) -> tuple[int, int]:
+        """The bytes of their weights on the rank that has most, and in all."""
+        sizes = [self.weights[t.name] for t in tensors if t.name in self.weights]
+        return sum(own for own, _ in sizes), sum(whole for _, whole in sizes)
+
+    def axes(self, tensors: list[Tensor]) -> list[str]:
+        return [a for a in self._mesh if any(a in t.split or a in t.partial for t in tensors)]
+
+    def label(self, tensor: Tensor, layer: Layer) -> tuple[str, str]:
+        """The part of its module's path that `layer` does not show, and its own name."""
+        path = f"{layer.path}."
+        if tensor.role == "weight":
+            own = (name for name in (tensor.name, *tensor.aliases) if name.startswith(path))
+            return "", next(own, [*tensor.aliases, tensor.name][0]).removeprefix(path)
+        inner = tensor.module.startswith(path) or not layer.path
+        return tensor.module.removeprefix(path) if inner else "", tensor.name
+
+    def is_layer(self, member: Layer | Tensor) -> bool:
+        return isinstance(member, Layer)
+
+    def answers(self) -> dict[str, Any]:
+        """For the script. A step is its value, state, text, and the number of the next step."""
+        teller = self._teller
+        steps: list[tuple[int, str, str, int | None]] = []
+        numbers: dict[tuple[Cause | None, str], int] = {}
+
+        def first_step(tensor: Tensor, axis: str) -> int:
+            if (last := tensor.causes.get(axis)) is None:
+                step = teller.without_cause(tensor, axis)
+                steps.append((self.numbers[step.value], step.state, step.text, None))
+                return len(steps) - 1
+            for cause in reversed(last.chain(until=lambda cause: (cause, axis) in numbers)):
+                step, after = teller.step(cause, axis), numbers.get((cause.after, axis))
+                numbers[cause, axis] = len(steps)
+                steps.append((self.numbers.get(step.value, -1), step.state, step.text, after))
+            return numbers[last, axis]
+
+        tensors = [
+            (t.name, teller.about(t), [first_step(t, a) for a in teller.axes], teller.moves(t))
+            for t in teller.tensors.values()
+        ]
+        axes = [(axis, self.colour(axis)) for axis in teller.axes]
+        return {"axes": axes, "tensors": tensors, "steps": steps}
+
+
+def _columns(mesh: Mesh) -> int:
+    """For a picture of the ranks that is nearly square, with rows that end where an axis does.
+
+    >>> [_columns(Mesh(text)) for text in ("tp=2", "dp=2,tp=4", "dp=128,tp=8", "tp=1000")]
+    [2, 4, 32, 40]
+    """
+    sizes = [size for size in mesh.values() if size > 1]
+    if sizes and sizes[-1] <= mesh.size <= 8 * sizes[-1] <= 128:
+        return sizes[-1]
+    side = math.isqrt(mesh.size - 1) + 1
+    return next((count for count in range(side, 2 * side) if mesh.size % count == 0), side)
+
+
+def _weight_bytes(model: ShardedModel) -> Iterator[tuple[str, tuple[int, int]]]:
+    for tensor in model.proto.graph.initializer:
+        yield tensor.name, (byte_count(tensor), byte_count(tensor))
+    for weight in model.manifest.weights:
+        own, whole = (
+            math.prod(static(shape)) * bits(weight.dtype) // 8
+            for shape in (weight.spec.local_shape(0), weight.spec.shape)
+        )
+        yield weight.name, (own, whole)
