@@ -4,6 +4,8 @@ import pty
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib.metadata import version
 
 import numpy as np
@@ -101,10 +103,21 @@ def test_a_closed_pipe_is_quiet(python):
     assert result.stderr == ""
 
 
+def read_to_the_end(screen):
+    shown = b""
+    with os.fdopen(screen, "rb", 0) as file, suppress(OSError):  # how a terminal says EOF
+        while piece := file.read(1 << 16):
+            shown += piece
+    return shown
+
+
 def test_progress_goes_to_a_terminal_and_not_into_the_result(python):
     screen, terminal = pty.openpty()
-    result = python("-m", "graphshard", "diff", "in.onnx", "in.onnx", stderr=terminal)
-    os.close(terminal)
-    assert b"comparing" in os.read(screen, 1 << 16)
-    os.close(screen)
+    with ThreadPoolExecutor() as reader:  # an unread terminal fills up, and stops the command
+        shown = reader.submit(read_to_the_end, screen)
+        try:
+            result = python("-m", "graphshard", "diff", "in.onnx", "in.onnx", stderr=terminal)
+        finally:
+            os.close(terminal)
+    assert b"comparing" in shown.result()
     assert result.stdout == "the graphs are the same\n"

@@ -1,12 +1,9 @@
 """Resuming: exactly, on another mesh, after a kill, and never from the wrong files."""
 
 import json
-import os
 import shutil
-import signal
 import subprocess
-import time
-from pathlib import Path
+import sys
 
 import numpy as np
 import pytest
@@ -15,7 +12,7 @@ import safetensors.numpy
 import graphshard
 from graphshard import InputError, RunError
 from graphshard.training.checkpoint import read_manifest
-from tests.runtime.samples import GRAPHSHARD, ROOT, all_end
+from tests.runtime.samples import ROOT, all_end
 from tests.training.reference import curve, weights_of
 from tests.training.toys import Decoder, Mlp
 
@@ -171,53 +168,25 @@ def test_a_loss_that_is_not_finite_ends_the_run_and_keeps_the_checkpoint(tmp_pat
     assert all(np.isfinite(array).all() for array in last.values())
 
 
-def descendants(pid):
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [int(child) for path in lists for child in path.read_text().split()]
-    return [*children, *(each for child in children for each in descendants(child))]
-
-
-def wait_for(condition, job):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert job.poll() is None and time.monotonic() < deadline
-        time.sleep(0.001)
-
-
 @pytest.mark.full
 @pytest.mark.parametrize("moment", ["step", "checkpoint"])
 def test_a_killed_rank_ends_the_job_and_resume_catches_up(moment, tmp_path):
     source = Decoder(dropout=0.1).export(tmp_path / "in.onnx")
     np.savez(tmp_path / "data.npz", **Decoder.data(30))
-    options = {"data": tmp_path / "data.npz", "mesh": "fsdp=2", "loss": "causal-lm", "steps": 150}
+    options = {"data": tmp_path / "data.npz", "mesh": "fsdp=2", "loss": "causal-lm", "steps": 12}
     expected = graphshard.train(source, tmp_path / "whole.onnx", **options)
-    saved, scratch = tmp_path / "saved", tmp_path / "saved/.partial"
-    options |= {"checkpoint": saved, "checkpoint_every": 2 if moment == "checkpoint" else 20}
+    options |= {"checkpoint": tmp_path / "saved", "checkpoint_every": 5}
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
-    command = [*GRAPHSHARD, "train", source, tmp_path / "out.onnx", *flags]
-    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as job:
-        try:
-            wait_for(lambda: any(saved.glob("step-*")), job)
-            processes = descendants(job.pid)
-            victim = [pid for pid in processes if not descendants(pid)][-1]
-            while moment == "checkpoint":
-                wait_for(scratch.exists, job)
-                os.kill(victim, signal.SIGSTOP)
-                time.sleep(0.5)
-                if scratch.exists():  # the checkpoint waits for the stopped rank
-                    break
-                os.kill(victim, signal.SIGCONT)
-            os.kill(victim, signal.SIGKILL)
-            _, errors = job.communicate(timeout=10)
-        finally:
-            job.kill()
+    killing = [sys.executable, "-m", "tests.training.killing", moment, tmp_path / "pids"]
+    command = [*killing, "train", source, tmp_path / "out.onnx", *flags]
+    job = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert job.returncode == 1
-    assert "killed by SIGKILL" in errors and "Traceback" not in errors
-    assert all_end(processes)
+    assert "killed by SIGKILL" in job.stderr and "Traceback" not in job.stderr
+    assert all_end(list(map(int, (tmp_path / "pids").read_text().split())))
     assert not (tmp_path / "out.onnx").exists()
-    assert moment == "step" or scratch.exists()
+    assert (tmp_path / "saved/.partial").exists() == (moment == "checkpoint")
     done = graphshard.train(source, tmp_path / "out.onnx", resume=True, **options)
-    assert 0 < len(done.history) < 150
+    assert [line["step"] for line in done.history] == list(range(6, 13))
     assert_same_weights(done.path, expected.path)
 
 
