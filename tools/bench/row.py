@@ -63,7 +63,7 @@ class Row:
     title: str
     prepare: Callable[[Workspace], Mapping[str, Contender]]
     targets: Sequence[Target]
-    rounds: int = 9
+    rounds: int = 7
     warm_up: int = 2
     tolerance: float | None = 1e-4
 
