@@ -20,8 +20,11 @@ SMALL_BYTES = 1024  # a smaller constant is held in memory and in the graph
 
 
 @paused_collection()
-def load_model(path: PathLike) -> tuple[ir.Model, set[Path]]:
-    """The model, and the files that its external data lies in."""
+def load_model(path: PathLike, *, weights: bool = True) -> tuple[ir.Model, set[Path]]:
+    """The model, and the files that its external data lies in.
+
+    Without `weights`, a file that holds only large tensors need not be there.
+    """
     proto = read_model(path)
     if ops.MANIFEST in ops.metadata(proto):
         raise InputError(f"{path} is already sharded: give the model that it was made from")
@@ -36,7 +39,7 @@ def load_model(path: PathLike) -> tuple[ir.Model, set[Path]]:
             cause = cause.__cause__
         raise InputError(f"{path} is not a valid ONNX model: {cause}") from None
     _check_structure(path, model.graph, depth=0)
-    return model, _attach_external_data(Path(path), model)
+    return model, _attach_external_data(Path(path), model, weights)
 
 
 def _densify(graph: onnx.GraphProto) -> None:
@@ -60,11 +63,13 @@ def _check_structure(path: PathLike, graph: ir.Graph, depth: int) -> None:
             _check_structure(path, inner, depth + 1)
 
 
-def _attach_external_data(path: Path, model: ir.Model) -> set[Path]:
+def _attach_external_data(path: Path, model: ir.Model, weights: bool) -> set[Path]:
     files: dict[str, Path] = {}
 
     def attach(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
         location = os.fspath(tensor.location)
+        if not (weights or tensor.nbytes < SMALL_BYTES or (path.parent / location).exists()):
+            return FileTensor(path.parent / location, 0, tensor)
         if location not in files:
             files[location] = _data_file(path, location)
         file, offset = files[location], tensor.offset or 0

@@ -1,7 +1,6 @@
 """A plan as users write it: `--mesh`, `--shard` and plan files."""
 
 import re
-import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,13 +10,13 @@ import onnx_ir as ir
 
 from graphshard.errors import InputError
 from graphshard.format.files import PathLike
+from graphshard.format.toml import read_toml
 from graphshard.sharding import Mesh
 from graphshard.sharding.spec import Factor
 from graphshard.spelling import MAX_NAME_LENGTH
 
-MAX_PLAN_BYTES = 16 * 2**20
 CP_ATTENTION = ("gather", "all-to-all", "ring")
-_TABLES = ("mesh", "shard", "stage")
+_TABLES = ("mesh", "shard", "stage", "cp", "shape")
 
 
 @dataclass(frozen=True)
@@ -89,28 +88,54 @@ def read_plan(
     mesh: str | Mapping[str, int] | None,
     shard: Mapping[str, str] | Iterable[str] | None,
     file: PathLike | None,
-    cp_attention: str = "gather",
+    default_mesh: Mesh | None = None,
 ) -> Plan | None:
     """The plan of the flags and the file, if there is any. A flag replaces the file's own."""
-    cp_attention = read_cp_attention(cp_attention)
     tables = _read_file(Path(file)) if file is not None else {}
     flags = list(_flag_entries(shard or ()))
     replaced = {entry.name for entry in flags}
     entries = [e for e in _table_entries(file, tables.get("shard", {})) if e.name not in replaced]
     entries += flags
     stages = tuple(_stage_entries(file, tables.get("stage", {})))
+    lengths = dict(_input_sizes(file, tables.get("shape", {})))
+    method = _cp_attention(file, tables.get("cp", {}))
     if mesh is not None:
-        return Plan(Mesh(mesh), tuple(entries), cp_attention, stages=stages)
-    if "mesh" in tables:
+        grid = Mesh(mesh)
+    elif "mesh" in tables:
         try:
-            return Plan(Mesh(tables["mesh"]), tuple(entries), cp_attention, stages=stages)
+            grid = Mesh(tables["mesh"])
         except InputError as error:
             raise InputError(f"{file}: {error}") from None
-    if file is not None:
-        raise InputError(f"the plan {file} has no mesh: add a [mesh] table, or give --mesh")
-    if entries:
-        raise InputError("the plan has no mesh: give --mesh, as in --mesh tp=2")
-    return None
+    elif default_mesh is not None:
+        grid = default_mesh
+    elif file is not None:
+        raise InputError(
+            f"the plan {file} has no mesh: add a [mesh] table, or give --mesh or --ranks"
+        )
+    elif entries:
+        raise InputError("the plan has no mesh: give --mesh, as in --mesh tp=2, or --ranks")
+    else:
+        return None
+    return Plan(grid, tuple(entries), method, stages=stages, input_sizes=lengths)
+
+
+def _cp_attention(file: PathLike | None, table: Mapping[str, Any]) -> str:
+    given = {key.lower(): str(item).strip().lower() for key, item in table.items()}
+    method = given.pop("attention", "gather")
+    if given or method not in CP_ATTENTION:
+        raise InputError(f"{file}: [cp] takes only attention, one of {', '.join(CP_ATTENTION)}")
+    return method
+
+
+def _input_sizes(
+    file: PathLike | None, table: Mapping[str, Any]
+) -> Iterator[tuple[tuple[str, int], int]]:
+    for name, shape in _flatten(file, table):
+        if not isinstance(shape, list) or not all(
+            length == "_" or (type(length) is int and 0 <= length < 2**63) for length in shape
+        ):
+            raise InputError(f'{file}: the shape of {name!r} must be a list such as [8, "_"]')
+        yield from (((name, dim), length) for dim, length in enumerate(shape) if length != "_")
 
 
 def _flag_entries(shard: Mapping[str, str] | Iterable[str]) -> Iterator[Entry]:
@@ -152,19 +177,7 @@ def _flatten(
 
 
 def _read_file(path: Path) -> dict[str, dict[str, Any]]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_PLAN_BYTES + 1)
-        if len(text) > MAX_PLAN_BYTES:
-            raise InputError(f"the plan {path} is over the limit of {MAX_PLAN_BYTES >> 20} MB")
-        document = tomllib.loads(text)
-    except OSError as error:
-        raise InputError(f"cannot read the plan {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"the plan {path} is not UTF-8 text: save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        hint = "; it has no-break spaces, so type them again" * ("\N{NO-BREAK SPACE}" in text)
-        raise InputError(f"the plan {path} is not valid TOML: {error}{hint}") from None
+    document = read_toml(path, "the plan")
     tables = {}
     for key, table in document.items():
         if key.lower() not in _TABLES or not isinstance(table, dict) or key.lower() in tables:

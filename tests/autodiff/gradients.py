@@ -21,7 +21,7 @@ from tests.harness import assert_same, make_model, run_stock
 
 def prepare(model, mesh="tp=2"):
     """The job of a model, at the point where it is differentiated."""
-    job = Job(Program(ir.from_proto(model)), read_plan(mesh, None, None, "gather"))
+    job = Job(Program(ir.from_proto(model)), read_plan(mesh, None, None))
     for make in Canonicalize, InferSizes, Simplify:
         make(job).run()
     return job

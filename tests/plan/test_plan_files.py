@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from graphshard import InputError
+from graphshard.format.toml import MAX_TOML_BYTES
 from graphshard.passes.choose_layouts import ChooseLayouts
-from graphshard.plan.syntax import MAX_PLAN_BYTES, read_plan
+from graphshard.plan.syntax import read_plan
 from graphshard.rewriting import load_job, run_passes_before
 from tests.harness import make_model
 from tests.plan.exports import planned
@@ -44,7 +45,7 @@ def test_flags_replace_the_files_own(tmp_path):
         (b"[mesh]\nx = 2\n[shards]", r"has 'shards', but takes one each of \[mesh\], \[shard\]"),
         (b"[mesh]\nx = 2\n[shard]\na = 2", "spec of 'a' must be a string"),
         (b"[mesh]\nx = 2\n[shard]\n" + b"a." * 2000 + b"a = 'x'", "over the limit"),
-        (b"#" * (MAX_PLAN_BYTES + 1), "over the limit of 16 MB"),
+        (b"#" * (MAX_TOML_BYTES + 1), "over the limit of 16 MB"),
     ],
     ids=lambda case: case if isinstance(case, str) else "",
 )
