@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from graphshard.format.manifest import Boundary, Fallback
 from graphshard.format.stages import Stages, stage_count
+from graphshard.garbage import paused_collection
 from graphshard.graph.facts import element_bytes, values
-from graphshard.graph.garbage import paused_collection
 from graphshard.graph.program import Program, replace_value
 from graphshard.plan.dimensions import Dimensions
 from graphshard.plan.syntax import Plan

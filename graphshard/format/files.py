@@ -2,8 +2,10 @@
 
 import os
 import secrets
+import socket
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import onnx
@@ -18,7 +20,7 @@ LFS_POINTER = b"version https://git-lfs"
 
 def read_model(path: PathLike) -> onnx.ModelProto:
     """The model at `path`, without its external data."""
-    path = Path(path)
+    path = _as_path(path)
     try:
         if path.stat().st_size > MAX_MODEL_BYTES:
             raise InputError(f"{path} is over ONNX's 2 GB limit: save it with external data")
@@ -40,18 +42,48 @@ def read_model(path: PathLike) -> onnx.ModelProto:
 
 def check_output(path: PathLike, *sources: PathLike) -> None:
     """Refuse, before any work, an output that cannot be written or that would replace a source."""
-    path = Path(path)
+    path = _as_path(path)
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a folder")
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
-    for source in sources:
-        if path.exists() and Path(source).exists() and path.samefile(source):
+    for source in map(_as_path, sources):
+        if path.exists() and source.exists() and path.samefile(source):
             raise InputError(f"the output {path} is the same file as {source}: choose another name")
 
 
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        hint = ": save it with onnx.save first" if isinstance(path, onnx.ModelProto) else ""
+        raise InputError(
+            f"give a file's path, not a value of type {type(path).__name__}{hint}"
+        )
+    return Path(path)
+
+
 def scratch_beside(path: Path) -> Path:
-    return path.with_name(f".graphshard-{secrets.token_hex(6)}.partial")
+    return path.with_name(f"{_scratch_prefix(path)}{os.getpid()}-{secrets.token_hex(6)}.partial")
+
+
+def _scratch_prefix(path: Path) -> str:
+    return f".graphshard-{zlib.crc32(os.fsencode(socket.gethostname() + path.name)):08x}-"
+
+
+def _remove_abandoned(path: Path) -> None:
+    """Remove the scratch files of a process of this host that was killed while it wrote `path`."""
+    prefix = _scratch_prefix(path)
+    for scratch in path.parent.glob(f"{prefix}*.partial"):
+        with suppress(OSError, ValueError, OverflowError):
+            if _has_ended(int(scratch.name.removeprefix(prefix).partition("-")[0])):
+                scratch.unlink()
+
+
+def _has_ended(process: int) -> bool:
+    try:
+        os.kill(process, 0)  # sends nothing
+    except ProcessLookupError:
+        return True
+    return False
 
 
 @contextmanager
@@ -76,9 +108,10 @@ def atomic_together(paths: list[Path]) -> Iterator[list[Path]]:
 
     Unless the model is put in place, no new file stays. The block may still change `paths`.
     """
-    scratches = list(map(scratch_beside, paths))
+    scratches = [scratch_beside(paths[-1]) for _ in paths]
     new: list[Path] = []
     with writing(paths[-1]):
+        _remove_abandoned(paths[-1])
         try:
             yield scratches
             new = [path for path in paths if not path.exists()]

@@ -1,10 +1,12 @@
 """Writing a sharded model, so that an earlier one stays whole until the new one is."""
 
 import hashlib
+import itertools
 import zlib
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -14,12 +16,16 @@ from graphshard.format import ops
 from graphshard.format.files import atomic_together, writing
 from graphshard.format.manifest import Manifest, Weight
 from graphshard.format.sharded import ShardedModel
-from graphshard.format.weights import DIGEST_LENGTH, StoredShard, WeightFile, weight_files
+from graphshard.format.weights import DIGEST_LENGTH, UNSIGNED, WeightFile, weight_files
+from graphshard.garbage import paused_collection
 
 # The bytes of a weight's shard on a rank, in pieces.
 ShardReader = Callable[[Weight, int], Iterable[bytes | memoryview]]
+_Target = tuple[Path, WeightFile]
+_OPEN_FILES = 128
 
 
+@paused_collection()
 def save_sharded(
     path: Path,
     model: onnx.ModelProto,
@@ -28,65 +34,56 @@ def save_sharded(
     on_written: Callable[[int], None] = lambda count: None,
 ) -> Manifest:
     """Write `model` and its weight files. Returns the manifest as stored."""
-    manifest = replace(manifest, stem=path.name, digest="0" * DIGEST_LENGTH)
+    manifest = replace(manifest, stem=path.name, digest=UNSIGNED)
     files, earlier = weight_files(manifest), _weight_paths_of(path)
     targets = [*(path.with_name(file.name) for file in files), path]
     with atomic_together(targets) as (*scratches, new_model):
-        checksums = _write_shards(dict(zip(scratches, files, strict=True)), read, on_written)
+        checksums = [
+            _write_files(dict(batch), read, on_written)
+            for batch in _batches(zip(scratches, files, strict=True))
+        ]
         digest = hashlib.sha256(model.SerializeToString(deterministic=True))
         digest.update(f"{manifest.to_json()}{checksums}".encode())
         manifest.digest = digest.hexdigest()[:DIGEST_LENGTH]
         model.metadata_props.add(key=ops.MANIFEST, value=manifest.to_json())
         new_model.write_bytes(model.SerializeToString(deterministic=True))
-        for at, file in enumerate(weight_files(manifest)):
-            _write_at(scratches[at], 0, file.header)
-            targets[at] = path.with_name(file.name)
+        for at, file in enumerate(files):
+            name, header = file.signed(manifest.digest)
+            with scratches[at].open("r+b") as stream:
+                stream.write(header)
+            targets[at] = path.with_name(name)
     with writing(path):
         for stale in earlier - set(targets):
             stale.unlink(missing_ok=True)
     return manifest
 
 
-def _write_shards(
+def _batches(files: Iterable[_Target]) -> Iterator[list[_Target]]:
+    """Files that hold shards of the same weights, as many as may be open at once."""
+    for _, group in itertools.groupby(files, lambda target: target[1].shards[0].weight.name):
+        while batch := list(itertools.islice(group, _OPEN_FILES)):
+            yield batch
+
+
+def _write_files(
     files: Mapping[Path, WeightFile], read: ShardReader, on_written: Callable[[int], None]
 ) -> list[int]:
-    """Go weight by weight, so that each is read once. Returns each shard's checksum."""
-    writers: defaultdict[str, list[_ShardWriter]] = defaultdict(list)
-    for path, file in files.items():
-        path.touch()
-        for shard in file.shards:
-            writers[shard.weight.name].append(_ShardWriter(path, shard, file.rank))
-    for of_one_weight in writers.values():
-        # The ranks take turns, since their next pieces mostly come from the same rows.
-        turns = deque((w, iter(read(w.shard.weight, w.rank))) for w in of_one_weight)
-        while turns:
-            writer, pieces = turn = turns.popleft()
-            if (piece := next(pieces, None)) is not None:
-                on_written(writer.write(piece))
-                turns.append(turn)
-    return [writer.checksum for each in writers.values() for writer in each]
-
-
-@dataclass
-class _ShardWriter:
-    path: Path
-    shard: StoredShard
-    rank: int
-    written: int = 0
-    checksum: int = 0
-
-    def write(self, piece: bytes | memoryview) -> int:
-        count = _write_at(self.path, self.shard.offset + self.written, piece)
-        self.written += count
-        self.checksum = zlib.crc32(piece, self.checksum)
-        return count
-
-
-def _write_at(path: Path, offset: int, content: bytes | memoryview) -> int:
-    """There may be more files than a process can hold open."""
-    with path.open("r+b") as stream:
-        stream.seek(offset)
-        return stream.write(content)
+    """Go weight by weight, so that each is read once. Returns each file's checksum."""
+    checksums = [0] * len(files)
+    with ExitStack() as stack:
+        streams = [stack.enter_context(path.open("wb")) for path in files]
+        for stream, file in zip(streams, files.values(), strict=True):
+            stream.write(file.header)
+        for shard in next(iter(files.values())).shards:
+            # The ranks take turns, since their next pieces mostly come from the same rows.
+            turns = deque(enumerate(iter(read(shard.weight, f.rank)) for f in files.values()))
+            while turns:
+                at, pieces = turn = turns.popleft()
+                if (piece := next(pieces, None)) is not None:
+                    on_written(streams[at].write(piece))
+                    checksums[at] = zlib.crc32(piece, checksums[at])
+                    turns.append(turn)
+    return checksums
 
 
 def _weight_paths_of(path: Path) -> set[Path]:

@@ -3,17 +3,19 @@
 import json
 import math
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 
 from graphshard.errors import InputError
 from graphshard.format.manifest import Manifest, Weight
 from graphshard.format.stages import AXIS, Stages, includes, on_stage, stage_of
+from graphshard.sharding import ShardingSpec
+from graphshard.sharding.sharing import memoized
 from graphshard.sharding.size import static
 
 _TYPES = onnx.TensorProto
@@ -28,19 +30,19 @@ SAFETENSORS_TYPES: dict[int, str] = {
 }
 _PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
 DIGEST_LENGTH = 12
+UNSIGNED = "?" * DIGEST_LENGTH  # stands for the digest until the weights are written
 _LENGTH_BYTES = 8
 _ALIGNMENT = 64
 _LISTED_STAGES = 8
 
 
-@cache
+@memoized
 def bits(dtype: int) -> int:
     name = _TYPES.DataType.Name(dtype)
     return _PACKED_BITS.get(name) or 8 * onnx.helper.tensor_dtype_to_np_dtype(dtype).itemsize
 
 
-@dataclass(frozen=True)
-class StoredShard:
+class StoredShard(NamedTuple):
     """One rank's part of a weight: `length` bytes at `offset` in `file`."""
 
     weight: Weight
@@ -69,6 +71,11 @@ class WeightFile:
     rank: int  # one of the ranks that read it
     header: bytes
     shards: list[StoredShard]
+
+    def signed(self, digest: str) -> tuple[str, bytes]:
+        """The name and the header of a file that was laid out before its digest was known."""
+        before, _, after = self.name.rpartition(UNSIGNED)
+        return before + digest + after, self.header.replace(UNSIGNED.encode(), digest.encode(), 1)
 
     def check(self, folder: Path) -> None:
         """Refuse a file that is missing, cut short or from another rewrite."""
@@ -108,6 +115,16 @@ def weight_files(manifest: Manifest, rank: int | None = None) -> list[WeightFile
     return files
 
 
+def stored_bytes(manifest: Manifest) -> int:
+    """The length of all shards in all files."""
+    mesh, kinds = manifest.mesh, Counter((w.spec, w.dtype) for w in manifest.weights)
+    return sum(
+        count * _shard_size(spec, dtype, rank)[1]
+        for (spec, dtype), count in kinds.items()
+        for rank in mesh.group(0, sorted(spec.axes))
+    )
+
+
 def _stage_part(stages: Stages) -> list[str]:
     text = "+".join(map(str, stages))
     if len(stages) > _LISTED_STAGES:  # the list would outgrow a file's name
@@ -122,8 +139,7 @@ def _lay_out(manifest: Manifest, share: str, rank: int, weights: Sequence[Weight
     end = 0
     # Wide types first: safetensors allows no padding, and this keeps every element aligned.
     for weight in sorted(weights, key=lambda weight: -bits(weight.dtype)):
-        shape = static(weight.spec.local_shape(rank))
-        length = -(-math.prod(shape) * bits(weight.dtype) // 8)
+        shape, length = _shard_size(weight.spec, weight.dtype, rank)
         known = weight.dtype in SAFETENSORS_TYPES
         table[weight.name] = {
             "dtype": SAFETENSORS_TYPES[weight.dtype] if known else "U8",
@@ -137,3 +153,9 @@ def _lay_out(manifest: Manifest, share: str, rank: int, weights: Sequence[Weight
     header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
     shards = [StoredShard(w, shape, name, len(header) + at, n) for w, shape, at, n in places]
     return WeightFile(name, rank, header, shards)
+
+
+@memoized
+def _shard_size(spec: ShardingSpec, dtype: int, rank: int) -> tuple[tuple[int, ...], int]:
+    shape = static(spec.local_shape(rank))
+    return shape, -(-math.prod(shape) * bits(dtype) // 8)

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.format.files import LFS_POINTER, PathLike, read_model
+from graphshard.garbage import paused_collection
 from graphshard.graph.facts import subgraphs
-from graphshard.graph.garbage import paused_collection
 from graphshard.graph.maps import hide_maps
 from graphshard.graph.stored import FileTensor
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import onnx
 import onnx_ir as ir
 
+from graphshard.garbage import paused_collection
 from graphshard.graph.facts import shape_of, values
-from graphshard.graph.garbage import paused_collection
 from graphshard.graph.load import SMALL_BYTES
 from graphshard.graph.maps import restore_maps
 from graphshard.graph.program import Program

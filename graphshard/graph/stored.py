@@ -48,11 +48,12 @@ class FileTensor(ir.LazyTensor):
         if start == stop:
             return np.empty(0, np.uint8)
         try:
-            return np.memmap(self._file, np.uint8, "r", self._offset + start, stop - start)
+            mapped = np.memmap(self._file, np.uint8, "r", self._offset + start, stop - start)
         except OSError as error:
             raise InputError(f"cannot read {self._file}: {error.strerror}") from None
         except ValueError:
             raise InputError(f"the data file {self._file} was cut short while in use") from None
+        return np.asarray(mapped)
 
 
 class SlicedTensor(ir.LazyTensor):
@@ -103,6 +104,8 @@ def shard_reader(graph: ir.Graph) -> ShardReader:
 
     def read(weight: Weight, rank: int) -> Iterator[bytes | memoryview]:
         view, box = weight.spec.window(rank)
+        if any(run.start == run.stop for run in box):
+            return iter(())
         # Every rank's reader is under way at once, so none may hold on to a piece.
         pieces = map(np.ravel, _boxed(runs(weight.name), (1, *view), (slice(0, 1), *box)))
         dtype = ir.DataType(weight.dtype)
@@ -117,8 +120,6 @@ def _boxed(
     read: Run, view: tuple[int, ...], box: tuple[slice, ...], base: int = 0
 ) -> Iterator[Array]:
     """The elements in `box`, in order, of a tensor of shape `view` that starts at `base`."""
-    if any(run.start == run.stop for run in box):
-        return
     rows, length = range(box[0].start, box[0].stop), math.prod(view[1:])
     if length > PIECE_ELEMENTS:
         for row in rows:

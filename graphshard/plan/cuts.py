@@ -97,9 +97,10 @@ class Cutter:
         untyped = np.zeros_like(changes)
         for value, end in last.items():
             if (source := value.producer()) in self._places:
-                span = [self._places[source] + 1, end + 1]
-                np.add.at(changes, span, np.array([1, -1]) * (_MESSAGE_BYTES + self._bytes(value)))
-                np.add.at(untyped, span, np.array([1, -1]) * (value.type is None))
+                width = _MESSAGE_BYTES + self._bytes(value)
+                for place, sign in (self._places[source] + 1, 1), (end + 1, -1):
+                    changes[place] += sign * width
+                    untyped[place] += sign * (value.type is None)
         # A value of unknown type cannot cross.
         return np.cumsum(changes + untyped * _IMPASSABLE * (1 + changes.max()))
 

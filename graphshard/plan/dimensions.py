@@ -22,6 +22,7 @@ class Dimension:
     whole: bool = False
     crossed: bool = False
     resized: bool = False
+    repeated: bool = False  # some value has it twice
     holders: dict[ir.Value, list[int]] = field(default_factory=dict)
 
 
@@ -115,6 +116,7 @@ class Dimensions:
         for value, table in self._of_value.items():
             for dim, factors in enumerate(table):
                 for factor in factors:
+                    factor.repeated |= value in factor.holders
                     factor.holders.setdefault(value, []).append(dim)
         # What lacks a rule forbids nothing: it falls back, and the user hears of it.
         for site in (site for site in sites if not site.reason):

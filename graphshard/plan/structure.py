@@ -33,12 +33,15 @@ class Structure:
         # For each value that depends on weights alone, the largest of them.
         self.weight_behind = {value: value for value in graph.initializers.values()}
         self.usage: defaultdict[Dimension, Usage] = defaultdict(Usage)
+        self._bytes_along: dict[Dimension, int] = {}
         for place, site in enumerate(sites):
             self._note(place, site)
 
     def bytes_along(self, factor: Dimension) -> int:
         """The size of the weights that have this factor."""
-        return sum(map(weight_bytes, factor.holders))
+        if factor not in self._bytes_along:
+            self._bytes_along[factor] = sum(map(weight_bytes, factor.holders))
+        return self._bytes_along[factor]
 
     def attention_sites(self) -> Iterator[tuple[Site, set[int], set[int]]]:
         """Fused attention and products of two activations, with their head and query labels."""
@@ -62,7 +65,7 @@ class Structure:
         from_activations = {label for port in varying for label in port.labels}
         for label in site.numbers.values():
             having = [weight for port, weight in constant.items() if label in port.labels]
-            weight = max(having, key=weight_bytes, default=None)
+            weight = max(having, key=weight_bytes) if len(having) > 1 else next(iter(having), None)
             for factor in self.dimensions.of_label(site, label):
                 usage = self.usage[factor]
                 if label not in site.reduced:

@@ -70,5 +70,4 @@ def _vocabularies(structure: Structure) -> list[Dimension]:
 
 
 def _may_split(factor: Dimension) -> bool:
-    once = all(len(dims) == 1 for dims in factor.holders.values())
-    return isinstance(factor.size, int) and once and not (factor.whole or factor.resized)
+    return isinstance(factor.size, int) and not (factor.whole or factor.resized or factor.repeated)

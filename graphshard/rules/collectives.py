@@ -1,6 +1,7 @@
 """Emitting the collectives of docs/format.md, with their counts."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
@@ -23,8 +24,11 @@ class Group:
         self.axes = list(axes)
         self.size = mesh.group_size(axes)
         self.me = own_coordinates(mesh)
-        self.members: list[Coordinates] = [self.me | place for place in mesh.positions(axes)]
         self._b, self._mesh, self._carries = b, mesh, carries
+
+    @cached_property
+    def members(self) -> list[Coordinates]:
+        return [self.me | place for place in self._mesh.positions(self.axes)]
 
     def index(self, coordinates: Coordinates | None = None) -> Size:
         """A member's number in the group; by default, the running rank's."""

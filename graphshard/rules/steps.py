@@ -8,6 +8,7 @@ from graphshard.graph.builder import Builder
 from graphshard.rules.collectives import Group
 from graphshard.sharding import ShardingSpec, Step
 from graphshard.sharding.reshard import axis_renaming
+from graphshard.sharding.sharing import memoized
 from graphshard.sharding.size import Size, product, static
 from graphshard.sharding.spec import Coordinates, Factor
 
@@ -39,7 +40,11 @@ class _Cut:
         return [] if size == 1 else [size]
 
     def count(self, at: Coordinates) -> Size:
-        return product(factor.extent(self.spec.mesh, at)[1] for factor in self._parts()[1])
+        return self._count(tuple(at.items()))
+
+    @memoized  # each layer asks for every member's
+    def _count(self, at: tuple[tuple[str, Size], ...]) -> Size:
+        return product(factor.extent(self.spec.mesh, dict(at))[1] for factor in self._parts()[1])
 
     def total(self, at: Coordinates) -> Size:
         return product(self._uncut(f).extent(self.spec.mesh, at)[1] for f in self._parts()[1])

@@ -30,6 +30,8 @@ class Mesh(Mapping[str, int]):
     """
 
     def __init__(self, axes: str | Mapping[str, int]) -> None:
+        if not isinstance(axes, str | Mapping):
+            raise InputError(f"bad mesh {axes!r}: name each axis, as in 'tp=2' or {{'tp': 2}}")
         self._sizes: dict[str, int] = {}
         for written, size in _parse(axes) if isinstance(axes, str) else axes.items():
             name = axis_name(str(written))
