@@ -55,9 +55,7 @@ def check_output(path: PathLike, *sources: PathLike) -> None:
 def _as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         hint = ": save it with onnx.save first" if isinstance(path, onnx.ModelProto) else ""
-        raise InputError(
-            f"give a file's path, not a value of type {type(path).__name__}{hint}"
-        )
+        raise InputError(f"give a file's path, not a value of type {type(path).__name__}{hint}")
     return Path(path)
 
 

@@ -15,6 +15,7 @@ from tools.bench.workspace import Workspace
 # Each of these modules has a list of ROWS.
 FAMILIES = [
     "inference",
+    "rewriting",
 ]
 CORES = 2
 
