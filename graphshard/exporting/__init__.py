@@ -77,11 +77,13 @@ def export(
 
     model = trace(call, opset, training)
     _save(model, Path(output))
-    ends = (
-        [value.name or "" for value in end] for end in (model.graph.inputs, model.graph.outputs)
+    return Export(
+        Path(output),
+        inputs=[value.name or "" for value in model.graph.inputs],
+        outputs=[value.name or "" for value in model.graph.outputs],
+        parameters=sum(parameter.numel() for parameter in call.module.parameters()),
+        new_parameters=new,
     )
-    count = sum(parameter.numel() for parameter in call.module.parameters())
-    return Export(Path(output), next(ends), next(ends), count, new)
 
 
 def _require(*packages: str) -> None:

@@ -58,8 +58,8 @@ def test_page(page):
 
 @pytest.mark.full
 def test_readme_on_minilm(corpus):
-    Path("model.onnx").symlink_to(corpus("minilm") / "model.onnx")
-    Path("in.npz").symlink_to(corpus("minilm") / "inputs.npz")
+    for file in "model.onnx", "inputs.npz":
+        Path(file).symlink_to(corpus("minilm") / file)
     run_page(README, {})
 
 
