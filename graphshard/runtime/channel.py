@@ -1,6 +1,5 @@
 """Values on their way from one pipeline stage to another, through host memory."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import onnx
 from graphshard.format import ops
 from graphshard.format.stages import AXIS, stages_of
 from graphshard.runtime import messages
+from graphshard.runtime.link import Source, frame
 from graphshard.runtime.providers import HOST_DEVICE
 from graphshard.runtime.rank import Rank
 from graphshard.runtime.scope import Scope
@@ -17,10 +17,8 @@ from graphshard.runtime.timeline import Label
 from graphshard.runtime.transport import Group, StalledError
 from graphshard.runtime.values import Value, capi, is_numeric, memory_of
 
-_LENGTH_BYTES = 8
 
-
-class Channel:
+class Channel(Source):
     """Messages from one member of a group to the others, which get them in order."""
 
     def __init__(self, group: Group, sender: int) -> None:
@@ -29,21 +27,13 @@ class Channel:
     def send(self, message: object) -> None:
         """Returns at once. Arrays must stay as they are until the group is flushed."""
         document, buffers = messages.encode(message)
-        text = json.dumps(document).encode()
-        for buffer in (memoryview(len(text).to_bytes(_LENGTH_BYTES)), memoryview(text), *buffers):
+        length, text = frame(document)
+        for buffer in (memoryview(length), memoryview(text), *buffers):
             if len(buffer):
                 self._group.post(np.frombuffer(buffer, np.uint8))
 
     def take(self) -> Any:
         return messages.receive(self)
-
-    def receive(self) -> Any:
-        return json.loads(self.read(int.from_bytes(self.read(_LENGTH_BYTES))))
-
-    def read(self, length: int) -> bytearray:
-        content = bytearray(length)
-        self.read_into(memoryview(content))
-        return content
 
     def read_into(self, buffer: memoryview) -> None:
         if len(buffer):

@@ -7,7 +7,7 @@ The code keeps to what both have.
 import itertools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import cache, reduce
 from typing import Any
 
@@ -33,10 +33,11 @@ def all_reduce(group: Group, *tensors: Tensor, reduction: str = "sum") -> list[T
     flat = _pack(tensors)
     xp, (name, narrow) = _module(flat), _kind(flat.dtype)
     if reduction == "sum" and (narrow or name in _SUMMED_BY_TRANSPORTS):
-        wide = _cast(flat, xp.float32) if narrow else flat
-        total = xp.empty_like(wide)
+        is_copy = sum(0 not in tensor.shape for tensor in tensors) > 1
+        wide = xp.float32 if narrow else flat.dtype
+        total = flat if is_copy and not narrow else xp.asarray(flat, dtype=wide, copy=True)
         if len(total):
-            group.sum(wide, total)
+            group.sum(total)
         total = _cast(total, flat.dtype) if narrow else total
     else:
         (parts,) = all_gather(group, flat[None], [1] * group.size, dim=0)
@@ -108,7 +109,8 @@ class Collective:
 
     required = False
 
-    def __init__(self, scope: Scope, node: onnx.NodeProto) -> None:
+    def __init__(self, scope: Scope, node: onnx.NodeProto, spent: Container[str]) -> None:
+        """The step may write over operands that are `spent`."""
         if node.op_type not in _OPS:
             raise InputError(f"this graphshard has no op {node.op_type}: upgrade it")
         self.reads, self.writes = list(node.input), list(node.output)
@@ -129,8 +131,31 @@ class Collective:
             if source in scope.infos and result not in scope.infos:
                 code = scope.infos[source].type.tensor_type.elem_type
                 scope.infos[result] = onnx.helper.make_tensor_value_info(result, code, None)
+        self._in_place = (
+            self._op is all_reduce
+            and self._attributes.get("reduction", "sum") == "sum"
+            and len(self._data) == 1
+            and self._data[0] in spent
+            and not scope.rank.engine.accelerated
+            and scope.infos[self._data[0]].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+        )
 
     def run(self, values: dict[str, Value]) -> None:
+        try:
+            if self._in_place:
+                self._sum_in_place(values)
+            else:
+                self._run(values)
+        except StalledError as error:
+            raise StalledError(f"the {self.label.name} {error}") from None
+
+    def _sum_in_place(self, values: dict[str, Value]) -> None:
+        """Tensor parallelism's usual collective, in half the time."""
+        total = values[self.writes[0]] = values[self.reads[0]]
+        if total.size:
+            self._rank.group(self._axes).sum(total.reshape(-1))
+
+    def _run(self, values: dict[str, Value]) -> None:
         data = [values[name] for name in self._data]
         if not is_numeric(data[0]):
             raise InputError(
@@ -139,10 +164,7 @@ class Collective:
         memory = self._memory if self._memory and self._memory.holds(data[0]) else None
         tensors = map(memory.borrow if memory else to_host, data)
         sizes = [to_host(values[name]).tolist() for name in self._sizes]
-        try:
-            results = self._op(self._rank.group(self._axes), *tensors, *sizes, **self._attributes)
-        except StalledError as error:
-            raise StalledError(f"the {self.label.name} {error}") from None
+        results = self._op(self._rank.group(self._axes), *tensors, *sizes, **self._attributes)
         values.update(zip(self.writes, memory.hand_over(results) if memory else results))  # noqa: B905
 
 

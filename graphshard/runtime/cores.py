@@ -5,6 +5,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 Core = list[int]  # the logical CPUs of one physical core
@@ -38,6 +39,9 @@ def pin(on_host: Sequence[Sequence[Core]], local_rank: int, threads: int) -> Non
     if fills and sys.platform == "linux":
         own = cores[local_rank * threads : (local_rank + 1) * threads]
         os.sched_setaffinity(0, [cpu for core in own for cpu in core])
+        # The caller has no core left. Woken, this rank must let it wake the others too.
+        with suppress(PermissionError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _quota() -> float:

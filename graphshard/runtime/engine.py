@@ -9,6 +9,7 @@ import onnxruntime as ort
 from onnx import helper
 
 from graphshard.errors import InputError
+from graphshard.runtime.cpu_kernels import DISABLED_OPTIMIZERS
 from graphshard.runtime.providers import Provider
 from graphshard.runtime.values import Value, borrow, capi, is_numeric, parse_type, to_host
 
@@ -60,9 +61,8 @@ class Engine:
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.use_env_allocators", "1")
         if not self.accelerated:
-            # On the CPU, that kernel takes several times as long as Add and LayerNormalization.
             key = "optimization.disable_specified_optimizers"
-            options.add_session_config_entry(key, "SkipLayerNormFusion")
+            options.add_session_config_entry(key, DISABLED_OPTIMIZERS)
         if self._global_pool:
             options.use_per_session_threads = False
         else:

@@ -10,6 +10,7 @@ import secrets
 import socket
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -23,7 +24,29 @@ _GREETING_SECONDS = 10
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5}
 
 
-class Link:
+class Source(ABC):
+    """Where messages come from: a `Link`, or a channel between stages."""
+
+    @abstractmethod
+    def read_into(self, buffer: memoryview) -> None: ...
+
+    def read(self, length: int) -> bytearray:
+        content = bytearray(length)
+        self.read_into(memoryview(content))
+        return content
+
+    def receive(self) -> Any:
+        """The next document."""
+        return json.loads(self.read(int.from_bytes(self.read(_LENGTH_BYTES))).decode())
+
+
+def frame(document: object) -> tuple[bytes, bytes]:
+    """What `Source.receive` reads, in its two reads."""
+    text = json.dumps(document).encode()
+    return len(text).to_bytes(_LENGTH_BYTES), text
+
+
+class Link(Source):
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self._sending = threading.RLock()  # signal handlers send too
@@ -50,8 +73,7 @@ class Link:
         return link
 
     def send(self, document: object, buffers: Sequence[memoryview] = ()) -> None:
-        text = json.dumps(document).encode()
-        parts: list[Any] = [len(text).to_bytes(_LENGTH_BYTES) + text, *buffers]
+        parts: list[Any] = [b"".join(frame(document)), *buffers]
         if sum(map(len, parts)) <= _JOINED_BYTES:
             parts = [b"".join(parts)]
         with self._sending:
@@ -60,16 +82,8 @@ class Link:
                 while rest:  # not sendall, whose timeout covers the whole of a large array
                     rest = rest[self.socket.send(rest) :]
 
-    def receive(self) -> Any:
-        """Raises ConnectionError if the other end has gone."""
-        return json.loads(self.read(int.from_bytes(self.read(_LENGTH_BYTES))))
-
-    def read(self, length: int) -> bytearray:
-        content = bytearray(length)
-        self.read_into(memoryview(content))
-        return content
-
     def read_into(self, buffer: memoryview) -> None:
+        """Raises ConnectionError if the other end has gone."""
         while buffer:
             if not (count := self.socket.recv_into(buffer)):
                 raise ConnectionError("the link is closed")

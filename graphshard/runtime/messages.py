@@ -2,24 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import ml_dtypes  # noqa: F401 (gives numpy the names of its types)
 import numpy as np
 
-from graphshard.runtime.values import Array
+from graphshard.runtime.link import Source
+from graphshard.runtime.values import Array, dtype_name
 
 _STAGED_BYTES = 1 << 18  # small enough to stay in the processor's cache
-
-
-class Source(Protocol):
-    """A `Link`, or a channel between stages."""
-
-    def receive(self) -> Any: ...
-
-    def read(self, length: int) -> bytearray: ...
-
-    def read_into(self, buffer: memoryview) -> None: ...
+_ROW_BYTES = 1 << 15  # from here on, a system call for each row is cheaper than a second copy
+_PLAIN = {str, int, float, bool, type(None)}
 
 
 @dataclass(frozen=True)
@@ -42,15 +35,17 @@ def encode(message: object) -> tuple[Any, list[memoryview]]:
 
     def attach(array: Array) -> dict[str, Any]:
         buffers.append(_memory(np.asarray(array, array.dtype.newbyteorder("="), "C")))
-        return {"shape": array.shape, "dtype": array.dtype.name}
+        return {"shape": array.shape, "dtype": dtype_name(array.dtype)}
 
     def visit(item: object) -> Any:
+        if type(item) in _PLAIN:
+            return item
         if isinstance(item, np.ndarray):
             if item.dtype.kind in "OU":
                 return {"shape": item.shape, "strings": item.ravel().tolist()}
             # An attention mask without padding would otherwise grow with the cache.
-            if item.dtype.kind in "iub" and item.size and item.min() == item.max():
-                return {"shape": item.shape, "dtype": item.dtype.name, "fill": item.item(0)}
+            if item.dtype.kind in "iub" and _is_uniform(item):
+                return {"shape": item.shape, "dtype": dtype_name(item.dtype), "fill": item.item(0)}
             return attach(item)
         if isinstance(item, Part):
             content = item.array.reshape([run.stop - run.start for run in item.box])
@@ -65,16 +60,26 @@ def encode(message: object) -> tuple[Any, list[memoryview]]:
     return visit(message), buffers
 
 
-def receive(link: Source, wholes: dict[str, Array] | None = None) -> Any:
-    """The next message. Each Part is written into its array in `wholes`, which stands for it."""
+def receive(link: Source) -> Any:
+    return decode(link.receive(), link)
+
+
+def decode(document: Any, link: Source, wholes: dict[str, Array] | None = None) -> Any:
+    """The message of `document`, whose arrays follow on `link`.
+
+    Each Part is written into its array in `wholes`, which stands for it. Threads may share that.
+    """
 
     def visit(item: Any) -> Any:
+        if type(item) in _PLAIN:
+            return item
         match item:
+            case list():
+                return [visit(element) for element in item]
             case {"part": [name, shape, view, bounds], "dtype": dtype} if wholes is not None:
-                if name not in wholes:
-                    wholes[name] = np.empty(shape, dtype)
-                _fill(link, wholes[name].reshape(view)[tuple(slice(*run) for run in bounds)])
-                return wholes[name]
+                whole = wholes.setdefault(name, np.empty(shape, dtype))
+                _fill(link, whole.reshape(view)[tuple(slice(*run) for run in bounds)])
+                return whole
             case {"strings": strings, "shape": shape}:
                 return np.array(strings, object).reshape(shape)
             case {"fill": fill, "dtype": dtype, "shape": shape}:
@@ -85,20 +90,27 @@ def receive(link: Source, wholes: dict[str, Array] | None = None) -> Any:
                 return array
             case {"items": items}:
                 return {key: visit(value) for key, value in items}
-            case list():
-                return [visit(element) for element in item]
         return item
 
-    return visit(link.receive())
+    return visit(document)
+
+
+def _is_uniform(array: Array) -> bool:
+    if not array.size or array.item(0) != array.item(-1):
+        return False
+    return array.size <= 2 or bool(array.min() == array.max())
 
 
 def _fill(link: Source, place: Array) -> None:
     if place.flags.c_contiguous:
         link.read_into(_memory(place))
+    elif place[0].nbytes >= _ROW_BYTES:
+        for row in place:
+            _fill(link, row)
     elif place.nbytes <= _STAGED_BYTES:
         place[...] = np.frombuffer(link.read(place.nbytes), place.dtype).reshape(place.shape)
     else:
-        for piece in np.array_split(place, 2) if len(place) > 1 else place:
+        for piece in np.array_split(place, 2):
             _fill(link, piece)
 
 

@@ -134,8 +134,8 @@ class MpiGroup(Group):
         self._control = control
         self._posted = _Outbox()
 
-    def sum(self, source: Tensor, target: Tensor) -> None:
-        self._finish(self.comm.Iallreduce(source, target), source, target)
+    def sum(self, total: Tensor) -> None:
+        self._finish(self.comm.Iallreduce(MPI.IN_PLACE, total), total)
 
     def all_gather(self, source: Tensor, target: Tensor, lengths: Sequence[int]) -> None:
         self._finish(self.comm.Iallgatherv(source, [target, lengths]), source, target)

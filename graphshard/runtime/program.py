@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,7 +15,7 @@ from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.runtime.channel import Recv, Send
 from graphshard.runtime.collectives import Collective
-from graphshard.runtime.scope import Scope, reads
+from graphshard.runtime.scope import Scope, reads, writes
 from graphshard.runtime.segment import Segment
 from graphshard.runtime.timeline import Label, Timeline
 from graphshard.runtime.values import DTYPES, Array, Value, to_host
@@ -56,8 +57,11 @@ class Program:
         self._timeline = scope.rank.timeline
         pieces = [piece for part in parts for piece in _cut(part)]
         exposed = set(exposed)
-        crossing = exposed.union(*map(reads, pieces))
-        self.steps = [_step(scope, piece, crossing) for piece in pieces]
+        readers = Counter(itertools.chain(exposed, *map(reads, pieces)))
+        # A segment's result has memory of its own, so its only reader may write over it.
+        fresh = writes(node for piece in pieces if not ops.communicates(piece[0]) for node in piece)
+        spent = {name for name in fresh if readers[name] == 1}
+        self.steps = [_step(scope, piece, readers, spent) for piece in pieces]
         self._backward = {s for s, p in zip(self.steps, pieces, strict=True) if _is_backward(p[0])}
         outside_segments = exposed.union(*(step.reads for step in self.steps))
         self.constants = {
@@ -92,12 +96,13 @@ def _is_backward(node: onnx.NodeProto) -> bool:
     return ops.BACKWARD in ops.metadata(node)
 
 
-def _step(scope: Scope, nodes: Nodes, wanted: set[str]) -> Step:
+def _step(scope: Scope, nodes: Nodes, wanted: Container[str], spent: Container[str]) -> Step:
     node = nodes[0]
     if not ops.communicates(node):
         return Segment(scope, nodes, wanted)
     if node.domain == ops.DOMAIN:
-        return _MESSAGES.get(node.op_type, Collective)(scope, node)
+        message = _MESSAGES.get(node.op_type)
+        return message(scope, node) if message else Collective(scope, node, spent)
     if node.op_type not in _CONTROL_FLOW:
         raise InputError(f"collectives may stand in If and Loop, but not in {node.op_type}")
     return _CONTROL_FLOW[node.op_type](scope, node)

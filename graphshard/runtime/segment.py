@@ -11,17 +11,32 @@ import onnx
 
 from graphshard.errors import GraphshardError, InputError, RunError
 from graphshard.format import ops
+from graphshard.runtime.cpu_kernels import quicken_softmax_guards
 from graphshard.runtime.engine import KEEP_ON_HOST
 from graphshard.runtime.providers import HOST_DEVICE
 from graphshard.runtime.scope import Scope, reads, writes
 from graphshard.runtime.timeline import Label
-from graphshard.runtime.values import Array, Value, borrow, capi, is_numeric, parse_type, to_host
+from graphshard.runtime.values import (
+    NUMPY_OWN,
+    Array,
+    Value,
+    borrow,
+    capi,
+    is_numeric,
+    parse_type,
+    to_host,
+)
 
 # How the kernels of the Gather and Scatter families refuse an index.
 _BAD_INDEX = re.compile(
     r"running (?P<op>\w*(?:Gather|Scatter|Embed)\w*) node\. Name:'(?P<node>[^\n]*?)' "
     r"Status Message: (?P<why>[^\n]*(?:out of (?:data bounds|range)|invalid ind)[^\n]*)",
     re.IGNORECASE,
+)
+_PREAMBLE = re.compile(r"^(Error in execution: |\[ONNXRuntimeError\] : \d+ : \w+ : )")
+_ERRORS: tuple[type[Exception], ...] = (
+    RuntimeError,
+    *(kind for kind in vars(capi).values() if type(kind) is type and issubclass(kind, Exception)),
 )
 
 
@@ -51,8 +66,8 @@ class Segment:
         self.reads = [name for name in reads(nodes) if not scope.is_built_in(name)]
         self.writes = [name for name in writes(nodes) if name in wanted or name in checks]
         self.writes = self.writes or writes(nodes)[-1:]
-        kinds = Counter(node.op_type for node in nodes).most_common()
-        span = {"first node": nodes[0].name, "last node": nodes[-1].name, "ops": dict(kinds)}
+        counts = Counter(node.op_type for node in nodes).most_common()
+        span = {"first node": nodes[0].name, "last node": nodes[-1].name, "ops": dict(counts)}
         self.label = Label("segment", f"segment to {writes(nodes)[-1]}", span)
 
         engine = scope.rank.engine
@@ -62,6 +77,8 @@ class Segment:
             self._provider = engine.provider
             self._host_twin = cache(partial(Segment, scope, nodes, wanted, on_host=True))
             _keep_host_nodes_on_host(scope, model.graph)
+        else:
+            quicken_softmax_guards(model.graph)
         self.session = engine.open(model, scope.folder, on_host=on_host)
         for output in self.session.get_outputs():
             if output.name not in scope.infos:
@@ -73,11 +90,16 @@ class Segment:
         ]
         self._run_options = engine.run_options
         self._binding = capi.SessionIOBinding(self.session._sess)
+        kinds = (scope.infos[name].type.tensor_type for name in (*self.reads, *self.writes))
+        self._takes_arrays = not engine.accelerated and all(k.elem_type in NUMPY_OWN for k in kinds)
 
     def run(self, values: dict[str, Value]) -> None:
         try:
-            self._run(values)
-        except RuntimeError as error:
+            if self._takes_arrays and values.keys().isdisjoint(self.writes):
+                self._run_on_arrays(values)
+            else:
+                self._run_bound(values)
+        except _ERRORS as error:
             if not (self._accelerated and self._provider.empty_launch in str(error)):
                 raise self._explain(str(error)) from None
             # Some kernels refuse an empty shard, and the CPU has little to do for one.
@@ -87,7 +109,13 @@ class Segment:
             self._host_twin().run(own)
             values.update((name, own[name]) for name in self.writes)
 
-    def _run(self, values: dict[str, Value]) -> None:
+    def _run_on_arrays(self, values: dict[str, Value]) -> None:
+        """As `_run_bound` and with no more copies, but one call into onnxruntime, not dozens."""
+        feeds = {name: values[name] for name in self.reads}
+        results = self.session._sess.run(self.writes, feeds, self._run_options)
+        values.update(zip(self.writes, results, strict=True))
+
+    def _run_bound(self, values: dict[str, Value]) -> None:
         binding = self._binding
         try:
             for name in self.reads:
@@ -132,14 +160,16 @@ class Segment:
     def _explain(self, message: str) -> GraphshardError:
         for name, sentence in self._requirements.items():
             if f"Name:'{name}' Status" in message:
-                return InputError(
-                    f"the inputs do not fit the model, which requires that {sentence}"
-                )
+                return unmet(sentence)
         if found := _BAD_INDEX.search(message):
             return InputError(
                 f"an index is out of range at {found['op']} node {found['node']!r}: {found['why']}"
             )
-        return RunError(message.removeprefix("Error in execution: ").strip())
+        return RunError(_PREAMBLE.sub("", message).strip())
+
+
+def unmet(requirement: str) -> InputError:
+    return InputError(f"the inputs do not fit the model, which requires that {requirement}")
 
 
 def _keep_host_nodes_on_host(scope: Scope, graph: onnx.GraphProto) -> None:

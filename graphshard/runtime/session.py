@@ -33,13 +33,17 @@ _SAMPLED_ELEMENTS = 1 << 14
 class Handle:
     """An output that stayed on the ranks. Give it to a later `run`; dropping it frees it."""
 
-    def __init__(self, run: _Run, number: int, output: Argument, shape: Sequence[int] | None):
+    def __init__(
+        self, holding: _Holding, number: int, output: Argument, shape: Sequence[int] | None
+    ):
         self.name = output.name
         self.type = output.type
         self.shape = None if shape is None else tuple(shape)
-        self._run = run
+        self._holding = holding
         self._number = number
-        weakref.finalize(self, run.session._dropped.append, number)
+
+    def __del__(self) -> None:
+        self._holding.session._dropped.append(self._number)
 
     def numpy(self) -> Any:
         """The whole value, fetched from the ranks."""
@@ -56,11 +60,11 @@ class Handle:
         return self._fetch("take", index, axis % len(shape))
 
     def _fetch(self, method: str, *arguments: int) -> Any:
-        session = self._run.session
+        session = self._holding.session
         with session._running:
             with checking(session._options.transport):
                 session._check_handle(self)
-            return self._run.ranks.call(method, self._number, *arguments)
+            return self._holding.ranks.call(method, self._number, *arguments)
 
     def __copy__(self) -> Self:
         return self
@@ -72,8 +76,8 @@ class Handle:
         return f"Handle({self.name!r}, {self.type}, shape={self.shape})"
 
 
-class _Run:
-    """Shared by the handles of one run, so that one message frees them all."""
+class _Holding:
+    """Shared by all live handles on the same ranks. Once they are gone, a message frees them."""
 
     def __init__(self, session: Session, ranks: Ranks) -> None:
         self.session = session
@@ -113,6 +117,7 @@ class Session:
         self._running = threading.Lock()
         self._numbers = itertools.count()
         self._dropped = deque[int]()
+        self._holdings = weakref.WeakValueDictionary[int, _Holding]()
         self._closed = False
         self._process = os.getpid()
         self._ranks = self._open()
@@ -159,9 +164,12 @@ class Session:
             except InputError:
                 self._dropped.extend(kept.values())  # some ranks may have finished
                 raise
-        if kept:
-            run, shapes = _Run(self, self._ranks), dict(zip(names, results, strict=True))
-            made = {n: Handle(run, at, signature.outputs[n], shapes[n]) for n, at in kept.items()}
+            holding = self._hold() if kept else None
+        if holding:
+            shapes = dict(zip(names, results, strict=True))
+            made = {
+                n: Handle(holding, at, signature.outputs[n], shapes[n]) for n, at in kept.items()
+            }
             results = [made.get(name, shapes[name]) for name in names]
         return list(results)
 
@@ -186,6 +194,11 @@ class Session:
             fingerprint=self._identity,
         )
 
+    def _hold(self) -> _Holding:
+        holding = self._holdings.get(id(self._ranks)) or _Holding(self, self._ranks)
+        self._holdings[id(self._ranks)] = holding
+        return holding
+
     def _check_open(self) -> None:
         if self._closed:
             raise InputError("this Session is closed: open another")
@@ -194,9 +207,9 @@ class Session:
 
     def _check_handle(self, handle: Handle) -> None:
         self._check_open()
-        if handle._run.session is not self:
+        if handle._holding.session is not self:
             raise InputError(f"{handle} is another Session's: give its .numpy() instead")
-        if handle._run.ranks.closed:
+        if handle._holding.ranks.closed:
             raise InputError(f"{handle} was lost when its ranks ended: compute it again")
 
     def _take_dropped(self) -> list[int]:

@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import onnx
 
 from graphshard.errors import InputError
 from graphshard.format.sharded import ShardedModel
-from graphshard.runtime.values import DTYPES, Array, type_name
+from graphshard.runtime.values import DTYPES, Array, dtype_name, type_name
 from graphshard.sharding.size import Size, evaluate, symbols
 
 Shape = tuple[int, ...]
@@ -36,11 +37,16 @@ class Signature:
         self._arguments = {name: _argument(name, kind) for name, kind in self._kinds.items()}
         self._defaults = {name: defaults[name] for name in self._kinds if name in defaults}
         self._symbols = manifest.symbols
-        self._tied = [
-            (b.name, dim, size, symbols(size))
-            for b in manifest.inputs
-            for dim, size in enumerate(b.spec.shape if b.spec else ())
-        ]
+        places = defaultdict(list)
+        for end in manifest.inputs:
+            for dim, size in enumerate(end.spec.shape if end.spec else ()):
+                places[size].append((end.name, dim))
+        self._tied = [(size, symbols(size), where) for size, where in places.items()]
+        self._declared = {
+            name: [(dim, size) for dim, size in enumerate(a.shape) if isinstance(size, int)]
+            for name, a in self._arguments.items()
+            if self._kinds[name].tensor_type.HasField("shape")
+        }
         self.inputs = [a for name, a in self._arguments.items() if name not in self._defaults]
         self.outputs = {info.name: _argument(info.name, info.type) for info in graph.output}
 
@@ -71,13 +77,14 @@ class Signature:
             for symbol, (name, dim) in self._symbols.items()
             if dim < len(shapes.get(name, ()))
         }
-        for name, dim, size, used in self._tied:
-            known = dim < len(shapes.get(name, ())) and used <= sizes.keys()
-            if known and shapes[name][dim] != (expected := evaluate(size, sizes, 0)):
-                raise InputError(
-                    f"input {name!r} has shape {list(shapes[name])}, but its dimension {dim} "
-                    f"must be {expected}{self._reason(size, shapes)}"
-                )
+        for size, used, places in self._tied:
+            expected = evaluate(size, sizes, 0) if used <= sizes.keys() else None
+            for name, dim in places if expected is not None else ():
+                if dim < len(shape := shapes.get(name, ())) and shape[dim] != expected:
+                    raise InputError(
+                        f"input {name!r} has shape {list(shape)}, but its dimension {dim} "
+                        f"must be {expected}{self._reason(size, shapes)}"
+                    )
         return sizes
 
     def select(self, names: Sequence[str] | None) -> list[str]:
@@ -102,10 +109,9 @@ class Signature:
         return found
 
     def _check_declared(self, name: str, shape: Shape) -> None:
-        declared = self._arguments[name].shape
-        if self._kinds[name].tensor_type.HasField("shape") and (
-            len(shape) != len(declared)
-            or any(isinstance(d, int) and d != n for d, n in zip(declared, shape, strict=True))
+        declared, fixed = self._arguments[name].shape, self._declared.get(name)
+        if fixed is not None and (
+            len(shape) != len(declared) or [dim for dim, size in fixed if shape[dim] != size]
         ):
             spelled = ", ".join("?" if size is None else str(size) for size in declared)
             raise InputError(f"input {name!r} must have shape [{spelled}], not {list(shape)}")
@@ -154,11 +160,11 @@ def _to_array(name: str, item: Any, code: int) -> Array:
         array = array.view(dtype)  # .npz files store bfloat16 as raw bytes
     elif isinstance(item, list | tuple | int | float) and _fits(array, dtype):
         array = array.astype(dtype)  # Python's numbers have no width
-    if array.dtype.name != dtype.name:
+    if dtype_name(array.dtype) != dtype_name(dtype):
         raise InputError(
             f"input {name!r} must be {dtype}, not {array.dtype}: convert it with .astype('{dtype}')"
         )
-    return np.require(array, dtype, ["C", "A"])
+    return np.array(array, dtype, order="C", copy=None if array.flags.aligned else True)
 
 
 def _fits(array: Array, dtype: np.dtype[Any]) -> bool:

@@ -7,6 +7,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +21,7 @@ from graphshard.runtime.values import Array
 from graphshard.sharding import Mesh
 
 _LAST_LINES = 20
+_LARGE_REPLY = 1 << 22  # bytes, from which each rank's are read on a thread of their own
 _OBITUARY_SECONDS = 5  # how long to wait for word of why a link broke
 
 
@@ -37,6 +39,7 @@ class StartedRanks:
         self._close = weakref.finalize(self, self._job.close)
         self._calling = threading.Lock()
         self._timeout = options.timeout
+        self._readers = ThreadPoolExecutor(thread_name_prefix="graphshard reader")
         self._resets = 0
         self.closed = False
         worker = [sys.executable, "-P", "-m", "graphshard.runtime.worker"]
@@ -68,6 +71,7 @@ class StartedRanks:
     def close(self) -> None:
         self.closed = True
         self._close()
+        self._readers.shutdown(wait=False)
 
     def _ask(self, title: str, request: object, timeout: float) -> Any:
         message = messages.encode(request)
@@ -89,29 +93,36 @@ class StartedRanks:
         self, title: str, message: tuple[Any, list[memoryview]], timeout: float
     ) -> tuple[Any, list[Failure]]:
         """Send `message` to all ranks. Returns rank 0's result, and the failures."""
-        result, rank = None, 0
-        failures: list[Failure] = []
+        rank = 0
+        replies: dict[int, Any] = {}
+        large: dict[int, Future[Any]] = {}
         wholes: dict[str, Array] = {}
         deadline = None  # the work may take any time, but ranks finish it together
         try:
-            with selectors.DefaultSelector() as waiting:
-                for rank, link in enumerate(self._links):
+            for rank, link in enumerate(self._links):  # noqa: B007 (an error names the rank)
+                if link.socket.gettimeout() != timeout:
                     link.socket.settimeout(timeout)
-                    link.send(*message)
+                link.send(*message)
+            with selectors.PollSelector() as waiting:
+                for rank, link in enumerate(self._links):
                     waiting.register(link, selectors.EVENT_READ, rank)
                 while late := waiting.get_map():
                     if not (ready := waiting.select(deadline and deadline - time.monotonic())):
                         rank = min(key.data for key in late.values())
                         raise TimeoutError
                     rank = ready[0][0].data
-                    answer, failure = messages.receive(self._links[rank], wholes)
-                    waiting.unregister(self._links[rank])
+                    link = self._links[rank]
+                    waiting.unregister(link)
                     deadline = deadline or time.monotonic() + timeout
-                    result = result if rank else answer
-                    if failure:
-                        failures.append(Failure(*failure))
-                        if failures[-1].kind in (Kind.RUN, Kind.STALLED):
-                            break
+                    document, length = link.receive()
+                    if length >= _LARGE_REPLY:
+                        large[rank] = self._readers.submit(messages.decode, document, link, wholes)
+                        continue
+                    _, failure = replies[rank] = messages.decode(document, link, wholes)
+                    if failure and Failure(*failure).kind in (Kind.RUN, Kind.STALLED):
+                        break
+            for rank, reading in large.items():
+                replies[rank] = reading.result()
         except OSError as error:
             if isinstance(error, TimeoutError) and error.errno is None:
                 raise RunError(
@@ -119,7 +130,8 @@ class StartedRanks:
                 ) from None
             self._job.ended.wait(_OBITUARY_SECONDS)
             raise self._with_output(self._job.failure or f"lost contact with rank {rank}") from None
-        return result, failures
+        failures = [Failure(*failure) for _, failure in replies.values() if failure]
+        return None if failures else replies[0][0], failures
 
     def _with_output(self, message: str) -> RunError:
         return RunError("\n".join([message, *self._output]))

@@ -98,10 +98,9 @@ class TorchGroup(Group):
         self._backends = {"cpu": dist.ProcessGroupGloo(store, self.index, self.size, options)}
         self._backends["cpu"].set_timeout(_NEVER)
 
-    def sum(self, source: Tensor, target: Tensor) -> None:
-        target[...] = source
-        total = _tensor(target)
-        self._finish(total, lambda backend: [backend.allreduce([total])])
+    def sum(self, total: Tensor) -> None:
+        tensor = _tensor(total)
+        self._finish(tensor, lambda backend: [backend.allreduce([tensor])])
 
     def all_gather(self, source: Tensor, target: Tensor, lengths: Sequence[int]) -> None:
         whole = _tensor(target)

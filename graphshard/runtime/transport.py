@@ -33,8 +33,8 @@ class Group(ABC):
     size: int
 
     @abstractmethod
-    def sum(self, source: Tensor, target: Tensor) -> None:
-        """Add up the members' float32, float64, int32 or int64 vectors."""
+    def sum(self, total: Tensor) -> None:
+        """Add up the members' float32, float64, int32 or int64 vectors, in place."""
 
     @abstractmethod
     def all_gather(self, source: Tensor, target: Tensor, lengths: Sequence[int]) -> None:

@@ -1,5 +1,6 @@
 """What passes between the steps of a program, and how it enters and leaves onnxruntime."""
 
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,14 +18,14 @@ Array: TypeAlias = NDArray[Any]
 Value: TypeAlias = Any
 
 _TYPES = onnx.TensorProto
-_NUMPY_OWN = {
+NUMPY_OWN = {
     *(_TYPES.BOOL, _TYPES.FLOAT16, _TYPES.FLOAT, _TYPES.DOUBLE),
     *(getattr(_TYPES, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)),
 }
 _ML_DTYPES = {_TYPES.BFLOAT16, *(code for name, code in _TYPES.DataType.items() if "T8E" in name)}
 # The element types that have the same bytes in numpy and in onnxruntime.
 DTYPES: dict[int, np.dtype[Any]] = {
-    code: onnx.helper.tensor_dtype_to_np_dtype(code) for code in _NUMPY_OWN | _ML_DTYPES
+    code: onnx.helper.tensor_dtype_to_np_dtype(code) for code in NUMPY_OWN | _ML_DTYPES
 }
 ELEMENT_TYPES = {dtype: code for code, dtype in DTYPES.items()}
 
@@ -34,6 +35,12 @@ def is_numeric(value: Value) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype in ELEMENT_TYPES
     return isinstance(value, capi.OrtValue) and value.is_tensor() and value.element_type() in DTYPES
+
+
+@cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """numpy works a name out anew each time."""
+    return dtype.name
 
 
 def shape_of(value: Value) -> tuple[int, ...]:
@@ -49,7 +56,7 @@ def to_host(value: Value) -> Array:
     """A numeric tensor as an array. Copies only from an accelerator."""
     if isinstance(value, np.ndarray):
         return value
-    if (code := value.element_type()) in _NUMPY_OWN:
+    if (code := value.element_type()) in NUMPY_OWN:
         own: Array = value.numpy()
         return own
     if value.device_name().lower() == "cpu" and value.data_ptr():

@@ -61,7 +61,8 @@ class Worker:
             if self._transport:
                 with suppress(RuntimeError):  # the ranks are cut off from each other
                     self._transport.sound_alarm()
-        self._link.send(*reply)
+        document, buffers = reply
+        self._link.send([document, sum(map(len, buffers))], buffers)
 
 
 def main() -> None:

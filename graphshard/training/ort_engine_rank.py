@@ -130,8 +130,8 @@ class OrtLearner:
             filled += array.size
             if filled < _BUCKET_ELEMENTS and at < len(arrays) - 1:
                 continue
-            total = np.empty(filled, array.dtype)
-            self._everyone.sum(np.concatenate(bucket, axis=None), total)
+            total = np.concatenate(bucket, axis=None)
+            self._everyone.sum(total)
             ends = np.cumsum([member.size for member in bucket])
             for member, part in zip(bucket, np.split(total, ends[:-1]), strict=True):
                 member[...] = part.reshape(member.shape)
