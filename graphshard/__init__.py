@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from graphshard.exporting import export as export
     from graphshard.format.unroll import unroll as unroll
     from graphshard.generation import generate as generate
+    from graphshard.planning import choose_plan as choose_plan
     from graphshard.report.diff import diff as diff
     from graphshard.report.explain import explain as explain
     from graphshard.report.inspect import inspect as inspect
@@ -38,6 +39,7 @@ _HOMES = {
     "Session": "runtime.session",
     "ShardingSpec": "sharding",
     "annotate": "annotating",
+    "choose_plan": "planning",
     "diff": "report.diff",
     "explain": "report.explain",
     "register_rule": "rules.custom",

@@ -16,10 +16,13 @@ from graphshard.format.files import (
     check_output,
     read_model,
 )
+from graphshard.input_sizes import Inputs
 from graphshard.passes.annotate import Annotate
 from graphshard.passes.assign_stages import AssignStages, named_stages
 from graphshard.plan.annotations import write_plan
-from graphshard.rewriting import load_job, run_passes_before
+from graphshard.planner.candidate import Choice
+from graphshard.planning import Request
+from graphshard.rewriting import run_passes_before
 from graphshard.sharding import Mesh
 
 _PAGE_BYTES = 4096
@@ -33,6 +36,7 @@ class Annotated:
     mesh: Mesh
     specs: dict[str, str]
     warnings: list[str]
+    choice: Choice | None = None  # the planner's, if it was called for
 
 
 def annotate(
@@ -42,8 +46,15 @@ def annotate(
     mesh: str | Mapping[str, int] | None = None,
     shard: Mapping[str, str] | Iterable[str] | None = None,
     plan: PathLike | None = None,
+    ranks: int | None = None,
+    memory: int | str | None = None,
+    objective: str | None = None,
+    cluster: PathLike | None = None,
+    save_plan: PathLike | None = None,
     cp_attention: str | None = None,
     rules: PathLike | None = None,
+    dims: Mapping[str, int] | None = None,
+    inputs: Inputs | None = None,
 ) -> Annotated:
     """Copy the model at `source` to `output`, with the plan as ONNX's multi-device annotations.
 
@@ -51,10 +62,23 @@ def annotate(
     """
     output = Path(output)
     check_output(output, source)
-    job, sources = load_job(
-        source, mesh=mesh, shard=shard, plan=plan, cp_attention=cp_attention, rules=rules
+    request = Request(
+        source,
+        output,
+        mesh=mesh,
+        shard=shard,
+        plan=plan,
+        ranks=ranks,
+        memory=memory,
+        objective=objective,
+        cluster=cluster,
+        save_plan=save_plan,
+        cp_attention=cp_attention,
+        rules=rules,
+        dims=dims,
+        inputs=inputs,
     )
-    check_output(output, *sources)
+    job = request.job()
     run_passes_before(job, Annotate)
     (step := Annotate(job)).run()
     AssignStages(job).run()
@@ -67,8 +91,10 @@ def annotate(
     write_plan(
         model, job.plan, specs, [value.name or "" for value in step.asked], named_stages(job)
     )
-    _save(model, Path(source).parent, output, sources)
-    return Annotated(output, job.mesh, {name: str(s) for name, s in specs.items()}, job.warnings)
+    _save(model, Path(source).parent, output, request.files)
+    request.save_plan()
+    spelled = {name: str(spec) for name, spec in specs.items()}
+    return Annotated(output, job.mesh, spelled, job.warnings, request.choice)
 
 
 def _save(model: onnx.ModelProto, folder: Path, output: Path, sources: Iterable[PathLike]) -> None:

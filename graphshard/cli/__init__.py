@@ -28,6 +28,7 @@ app.command()(describe.diff)
 app.command()(transform.unroll)
 app.command()(plans.inspect)
 app.command()(plans.annotate)
+app.command()(plans.plan)
 app.command()(export.export)
 app.command(context_settings=launch.SETTINGS)(launch.launch)
 

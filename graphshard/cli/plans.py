@@ -2,13 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
 import graphshard
 from graphshard.cli import options
 from graphshard.cli.console import complain, progress, show
+
+if TYPE_CHECKING:
+    from graphshard.planner.candidate import Choice
 
 
 def inspect(
@@ -28,8 +31,15 @@ def annotate(
     mesh: options.MeshOption = None,
     shard: options.ShardOption = None,
     plan: options.PlanOption = None,
+    ranks: options.RanksOption = None,
+    memory: options.MemoryOption = None,
+    objective: options.ObjectiveOption = None,
+    cluster: options.ClusterOption = None,
+    save_plan: options.SavePlanOption = None,
     cp_attention: options.AttentionOption = None,
     rules: options.RulesOption = None,
+    dim: options.DimOption = None,
+    inputs: options.SizesOption = None,
 ) -> None:
     """Store a plan in a model, and change nothing else."""
     with progress("annotating"):
@@ -39,9 +49,62 @@ def annotate(
             mesh=",".join(mesh) if mesh else None,
             shard=shard,
             plan=plan,
+            ranks=ranks,
+            memory=memory,
+            objective=objective,
+            cluster=cluster,
+            save_plan=save_plan,
             cp_attention=cp_attention,
             rules=rules,
+            dims=options.parse_dims(dim),
+            inputs=inputs,
         )
-    for warning in result.warnings:
-        complain(f"warning: {warning}")
+    show_planning(result.choice, cluster, result.warnings)
     show(f"wrote {output}: mesh {result.mesh}, {len(result.specs):,} values annotated")
+
+
+def plan(
+    source: options.Source,
+    ranks: options.RanksOption = None,
+    memory: options.MemoryOption = None,
+    objective: options.ObjectiveOption = None,
+    cluster: options.ClusterOption = None,
+    save_plan: options.SavePlanOption = None,
+    mesh: options.MeshOption = None,
+    shard: options.ShardOption = None,
+    plan: options.PlanOption = None,
+    strict: options.StrictOption = False,
+    cp_attention: options.AttentionOption = None,
+    rules: options.RulesOption = None,
+    dim: options.DimOption = None,
+    inputs: options.SizesOption = None,
+) -> None:
+    """Show the planner's candidates and its choice, and write no model."""
+    with progress("loading") as update:
+        choice = graphshard.choose_plan(
+            source,
+            ranks=ranks,
+            memory=memory,
+            objective=objective,
+            cluster=cluster,
+            save_plan=save_plan,
+            mesh=",".join(mesh) if mesh else None,
+            shard=shard,
+            plan=plan,
+            strict=strict,
+            cp_attention=cp_attention,
+            rules=rules,
+            dims=options.parse_dims(dim),
+            inputs=inputs,
+            progress=update,
+        )
+    show_planning(choice, cluster, choice.warnings)
+
+
+def show_planning(choice: "Choice | None", cluster: Path | None, warnings: list[str]) -> None:
+    from graphshard.report.choice import choice_text
+
+    for warning in warnings:
+        complain(f"warning: {warning}")
+    if choice:
+        show(choice_text(choice, cluster) + "\n")

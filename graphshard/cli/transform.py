@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 import graphshard
 from graphshard.cli import options
-from graphshard.cli.console import complain, progress, show
+from graphshard.cli.console import progress, show
+from graphshard.cli.plans import show_planning
 
 
 def rewrite(
@@ -16,6 +17,11 @@ def rewrite(
     mesh: options.MeshOption = None,
     shard: options.ShardOption = None,
     plan: options.PlanOption = None,
+    ranks: options.RanksOption = None,
+    memory: options.MemoryOption = None,
+    objective: options.ObjectiveOption = None,
+    cluster: options.ClusterOption = None,
+    save_plan: options.SavePlanOption = None,
     strict: options.StrictOption = False,
     cp_attention: options.AttentionOption = None,
     rules: options.RulesOption = None,
@@ -36,6 +42,11 @@ def rewrite(
             mesh=",".join(mesh) if mesh else None,
             shard=shard,
             plan=plan,
+            ranks=ranks,
+            memory=memory,
+            objective=objective,
+            cluster=cluster,
+            save_plan=save_plan,
             strict=strict,
             cp_attention=cp_attention,
             rules=rules,
@@ -44,9 +55,8 @@ def rewrite(
             dump=dump,
             progress=update,
         )
-        report = graphshard.explain(result.path, dims=dims, inputs=inputs)
-    for warning in result.warnings:
-        complain(f"warning: {warning}")
+        report = graphshard.explain(result.path, dims=result.sizes)
+    show_planning(result.choice, cluster, result.warnings)
     show(f"wrote {output}\n{summary(report)}")
 
 

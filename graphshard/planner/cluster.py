@@ -24,8 +24,7 @@ class Processor:
     memory_bandwidth: float = 1.2e10
     node_latency: float = 2e-6
 
-    def seconds(self, flops: Any, traffic: Any, nodes: Any) -> Any:
-        """Takes numbers, or arrays of them."""
+    def seconds(self, flops: int, traffic: int, nodes: int) -> float:
         return flops / self.flops + traffic / self.memory_bandwidth + nodes * self.node_latency
 
 

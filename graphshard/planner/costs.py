@@ -1,7 +1,7 @@
 """What each rank holds and computes, from the shapes and metadata of the SPMD graph."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import reduce
 
@@ -14,10 +14,14 @@ from graphshard.format.manifest import Manifest, Weight
 from graphshard.format.stages import AXIS, includes, stage_count, stage_graph
 from graphshard.format.weights import bits
 from graphshard.planner.ranks import ByRank, RankSizes, same
+from graphshard.sharding import ShardingSpec
 from graphshard.sharding.size import Shape, Size, parse
 from graphshard.sharding.spec import own_coordinates
 
 _NO_WEIGHTS = onnx.TensorProto.INT64, onnx.TensorProto.STRING
+_COLLECTED_BYTES = 1 << 20
+Tensor = tuple[int, Shape]
+_NOTHING: Tensor = onnx.TensorProto.UINT8, (0,)
 
 
 class Costs:
@@ -32,9 +36,28 @@ class Costs:
         }
         self.weights = {weight.name for weight in manifest.weights}
         # The model's own inputs and outputs keep their declared shapes, which may be free text.
-        ends = *manifest.inputs, *manifest.outputs
-        self.shapes = {end.name: end.spec.shape for end in ends if end.spec}
-        self._bytes: dict[tuple[int, Shape], ByRank] = {}
+        self._shapes = {
+            end.name: end.spec.shape if end.shard else _local_shape(end.spec)
+            for end in (*manifest.inputs, *manifest.outputs)
+            if end.spec
+        }
+        self._tensors: dict[str, Tensor] = {}
+        self._bytes: dict[Tensor, ByRank] = {}
+        #: The outputs that a Session takes from its ranks in shards, each with its shard.
+        self.collected = {
+            end.name: end.shard
+            for end in manifest.outputs
+            if end.shard and max(self.value_bytes(end.name)) >= _COLLECTED_BYTES
+        }
+
+    def tensor(self, name: str) -> Tensor:
+        """A value's element type and its shape on a rank. What is no known tensor is empty."""
+        if name not in self._tensors:
+            tensor = self.values.get(name, onnx.ValueInfoProto()).type.tensor_type
+            shape = self._shapes.get(name) or tuple(map(_size, tensor.shape.dim))
+            known = tensor.elem_type and tensor.HasField("shape")
+            self._tensors[name] = (tensor.elem_type, shape) if known else _NOTHING
+        return self._tensors[name]
 
     def tensor_bytes(self, dtype: int, shape: Shape) -> ByRank:
         if (dtype, shape) not in self._bytes:
@@ -43,11 +66,10 @@ class Costs:
         return self._bytes[dtype, shape]
 
     def value_bytes(self, name: str) -> ByRank:
-        tensor = self.values.get(name, onnx.ValueInfoProto()).type.tensor_type
-        if not (tensor.elem_type and tensor.HasField("shape")):
-            return same(0)
-        shape = self.shapes.get(name) or tuple(map(_size, tensor.shape.dim))
-        return self.tensor_bytes(tensor.elem_type, shape)
+        return self.tensor_bytes(*self.tensor(name))
+
+    def shard_bytes(self, dtype: int, spec: ShardingSpec) -> ByRank:
+        return self.tensor_bytes(dtype, _local_shape(spec))
 
     def flops(self, graph: onnx.GraphProto) -> ByRank:
         """The work of a graph, taking the dearer branch of each If."""
@@ -72,40 +94,64 @@ class Costs:
         for name, step in last_step.items():
             freed[step].append(name)
 
-        live = peak = self._total(inputs)
+        live = peak = self.total(inputs)
         for step, node in enumerate(graph.node):
             inner = [live + self.peak_bytes(body) for body in ops.subgraphs(node)]
-            live = live + self._total(_made(node))
+            live = live + self.total(_made(node))
             peak = _largest([peak, live, *inner])
-            live = live - self._total(freed[step])
+            live = live - self.total(freed[step])
         return peak
 
-    def _total(self, names: Iterable[str]) -> ByRank:
+    def total(self, names: Iterable[str]) -> ByRank:
         return sum(map(self.value_bytes, names), same(0))
+
+    def as_run(self, graph: onnx.GraphProto) -> onnx.GraphProto:
+        """The graph without the gathers of the outputs that are `collected`."""
+        if not self.collected:
+            return graph
+        run = onnx.GraphProto()
+        run.CopyFrom(graph)
+        places = {name: at for at, node in enumerate(graph.node) for name in node.output}
+        readers = Counter(name for node in ops.walk(graph.node) for name in node.input)
+        skipped = set()
+        for output in run.output:
+            shard, name = self.collected.get(output.name, output.name), output.name
+            while name != shard and name in places and not readers[name]:
+                skipped.add(places[name])
+                name = graph.node[places[name]].input[0]
+                readers[name] -= 1
+            output.name = name
+        for at in sorted(skipped, reverse=True):
+            del run.node[at]
+        return run
 
 
 def rank_loads(costs: Costs, whole: onnx.GraphProto, manifest: Manifest) -> ByRank:
     """Three rows: each rank's weights, activations and flops."""
-    mesh = manifest.mesh
+    mesh, whole = manifest.mesh, costs.as_run(whole)
     found = np.zeros((3, mesh.size), object)
     for stage in range(stage_count(mesh)):
-        graph = stage_graph(whole, stage)
         weights = [weight for weight in manifest.weights if includes(weight.stages, stage)]
-        amounts = _weight_bytes(graph, weights, costs), costs.peak_bytes(graph), costs.flops(graph)
+        amounts = stage_load(costs, stage_graph(whole, stage), weights)
         here = costs.sizes(own_coordinates(mesh).get(AXIS, 0)) == stage
         for row, amount in zip(found, amounts, strict=True):
             np.copyto(row, amount, where=here)
     return found
 
 
-def _weight_bytes(graph: onnx.GraphProto, weights: list[Weight], costs: Costs) -> ByRank:
-    shards = (
-        costs.tensor_bytes(w.dtype, w.spec.local_shape(own_coordinates(w.spec.mesh)))
-        for w in weights
-    )
+def stage_load(
+    costs: Costs, graph: onnx.GraphProto, weights: Iterable[Weight]
+) -> tuple[ByRank, ByRank, ByRank]:
+    """The weights, activations and flops of the ranks that run `graph`."""
     # Small weights stay in the graph, beside the int64 constants of its size arithmetic.
     small = (t for t in graph.initializer if t.data_type not in _NO_WEIGHTS)
-    return sum(shards, same(sum(map(byte_count, small))))
+    shards = (costs.shard_bytes(weight.dtype, weight.spec) for weight in weights)
+    held = sum(shards, same(sum(map(byte_count, small))))
+    return held, costs.peak_bytes(graph), costs.flops(graph)
+
+
+def _local_shape(spec: ShardingSpec) -> Shape:
+    return spec.local_shape(own_coordinates(spec.mesh))
 
 
 def _made(node: onnx.NodeProto) -> Iterable[str]:

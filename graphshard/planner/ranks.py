@@ -1,7 +1,7 @@
 """Sizes evaluated for all ranks at once, so that thousands of ranks cost little more than two."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,13 +29,15 @@ def same(number: int) -> ByRank:
 class RankSizes:
     """Evaluates sizes on every rank. A symbol that `symbols` lacks counts as 0.
 
+    Under a mesh of one rank, symbols may have several values: the planner's, one for each mesh.
+
     >>> from graphshard.sharding.size import parse
     >>> RankSizes(Mesh("x=3"), {"n": 5})(parse("min(2, n - 2*coordinate_x)")).tolist()
     [2, 2, 1]
     """
 
-    def __init__(self, mesh: Mesh, symbols: Mapping[str, int]) -> None:
-        self._atoms = {name: same(size) for name, size in symbols.items()}
+    def __init__(self, mesh: Mesh, symbols: Mapping[str, int | Sequence[int]]) -> None:
+        self._atoms = {name: np.array(size, object, ndmin=1) for name, size in symbols.items()}
         stride = mesh.size
         for axis, size in mesh.items():
             stride //= size

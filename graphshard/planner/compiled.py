@@ -1,0 +1,93 @@
+"""The price of one mesh, counted on the sharded model that it gives."""
+
+from dataclasses import dataclass
+
+from graphshard.errors import InputError
+from graphshard.format.stages import stage_count, stage_graph, stage_of
+from graphshard.passes.assign_stages import AssignStages
+from graphshard.passes.job import Job
+from graphshard.plan.structure import Structure
+from graphshard.plan.syntax import Plan
+from graphshard.planner.candidate import Candidate, Spent, pipelined
+from graphshard.planner.costs import rank_loads
+from graphshard.planner.goal import Goal, refuse_fallbacks
+from graphshard.planner.program import Batching, Priceable, batch_symbol, training_bytes
+from graphshard.planner.subject import Subject
+from graphshard.planner.work import Work
+from graphshard.sharding.size import evaluate, symbols
+
+
+@dataclass(frozen=True)
+class Priced:
+    candidate: Candidate
+    sizes: dict[str, int]  # of the symbols that it depends on
+    assumed: list[str]
+    ungathered: int  # the bytes of the outputs that only ranks under a launcher hold whole
+
+
+def price(subject: Subject, plan: Plan, goal: Goal) -> Priced:
+    """Raises InputError if the plan does not serve."""
+    job, batch = subject.start(plan), None
+    for make in subject.passes:
+        if make is AssignStages:
+            batch = batch_symbol(Structure(job.program.graph, job.sites, job.dimensions))
+        make(job).run()
+    program = Priceable.of(job, batch, subject.step)
+    _check_serves(job, program.given, goal)
+    batching = program.batching(job.mesh, goal.objective)
+    rows = batching.part_rows if subject.step else batching.rows
+    costs = program.costs([rows], mesh=job.mesh)
+    weights, peaks, _ = rank_loads(costs, program.graph, program.manifest).tolist()
+    if subject.step:
+        weights, peaks = _with_training(program, batching, weights, peaks)
+    held = max(zip(weights, peaks, strict=True), key=sum)
+    times = _times(program, batching, goal)
+    sizes = {name: size for name, size in program.sizes.items() if name in costs.sizes.used}
+    return Priced(
+        Candidate(job.mesh, *times, *held, batching.rows, compiled=True),
+        sizes,
+        [name for name in sizes if name not in program.given],
+        max(costs.total(costs.collected)),
+    )
+
+
+def _check_serves(job: Job, given: dict[str, int], goal: Goal) -> None:
+    if goal.strict:
+        refuse_fallbacks(job.fallbacks)
+    # Some strategies take sizes that broadcast for equal, and would refuse these very inputs.
+    for left, right, node in job.program.symbols.requirements:
+        always = node is None or node.graph is job.program.graph
+        if always and symbols(left - right) <= given.keys() and evaluate(left - right, given, 0):
+            raise InputError(f"it needs {left} to equal {right}, and the given sizes do not agree")
+
+
+def _with_training(
+    program: Priceable, batching: Batching, weights: list[int], peaks: list[int]
+) -> tuple[list[int], list[int]]:
+    mesh, costs = program.manifest.mesh, program.costs([batching.part_rows])
+    count = stage_count(mesh)
+    closings = [program.closing(costs, stage) for stage in range(count)]
+    stages = [stage_of(mesh, rank) for rank in range(mesh.size)]
+    return (
+        [own + closings[stage].state[0] for own, stage in zip(weights, stages, strict=True)],
+        [
+            training_bytes(peak, closings[stage].gradients[0], batching.parts, count - stage)
+            for peak, stage in zip(peaks, stages, strict=True)
+        ],
+    )
+
+
+def _times(program: Priceable, batching: Batching, goal: Goal) -> tuple[float, float, float]:
+    """Those of the first rank of each stage, which has the largest shards."""
+    mesh, costs = program.manifest.mesh, program.costs([batching.part_rows])
+
+    def spent(work: Work) -> Spent:
+        return Spent(work.computing(goal.cluster), work.communicating(goal.cluster, mesh))
+
+    graph, stages = costs.as_run(program.graph), range(stage_count(mesh))
+    each = [spent(Work.of(stage_graph(graph, stage), costs)) for stage in stages]
+    closing = max((spent(program.closing(costs, stage).work) for stage in stages), key=sum)
+    full = program.stays_full(goal.objective)
+    return pipelined(
+        max(each, key=sum), sum(map(sum, each)), batching.parts, closing, stays_full=full
+    )

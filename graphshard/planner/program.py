@@ -1,0 +1,125 @@
+"""A graph that has been through the passes, and the parts of its price."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import onnx
+
+from graphshard.format.manifest import Manifest
+from graphshard.format.stages import includes
+from graphshard.input_sizes import DEFAULT_SIZE
+from graphshard.passes.finish import finish
+from graphshard.passes.job import Job
+from graphshard.plan.data_parallel import find_batch
+from graphshard.plan.structure import Structure
+from graphshard.planner.costs import Costs
+from graphshard.planner.ranks import ByRank, RankSizes, same
+from graphshard.planner.subject import Step, Update
+from graphshard.planner.work import Work
+from graphshard.runtime.streaming import Stream
+from graphshard.sharding import Mesh, ShardingSpec, reshard_steps
+from graphshard.sharding.size import product, symbols
+
+_FIRST_RANK = Mesh("x=1")  # under it every coordinate counts as 0
+
+
+class Batching(NamedTuple):
+    """How many rows a run takes, and in how many micro-batches."""
+
+    rows: int
+    parts: int
+
+    @property
+    def part_rows(self) -> int:
+        return -(-self.rows // self.parts)
+
+
+class Closing(NamedTuple):
+    """What training adds, once a step and for each stage."""
+
+    work: Work
+    gradients: ByRank
+    state: ByRank
+
+
+@dataclass
+class Priceable:
+    graph: onnx.GraphProto
+    manifest: Manifest
+    given: dict[str, int]  # the symbols whose size the user gave
+    batch: str | None
+    step: Step | None
+    updates: list[Update]
+
+    @classmethod
+    def of(cls, job: Job, batch: str | None, step: Step | None) -> "Priceable":
+        proto, manifest = finish(job)
+        lengths = job.plan.input_sizes
+        given = {name: lengths[at] for name, at in manifest.symbols.items() if at in lengths}
+        updates = list(step.updates(job)) if step else []
+        return cls(proto.graph, manifest, given, batch, step, updates)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict.fromkeys(self.manifest.symbols, DEFAULT_SIZE) | self.given
+
+    def batching(self, mesh: Mesh, objective: str) -> Batching:
+        """For throughput, the batch is rounded up so that no replica idles."""
+        rows = self.sizes.get(self.batch or "", 1)
+        if self.step:
+            return Batching(rows, max(1, min(self.step.micro_batches, rows)) if self.batch else 1)
+        if objective == "throughput" and self.batch:
+            rows += -rows % mesh.group_size(mesh.keys() & {"dp", "depth"})
+        if not self.manifest.batch or mesh.get("pp", 1) == 1:
+            return Batching(rows, 1)
+        ends = [
+            replace(e, spec=e.spec and replace(e.spec, mesh=mesh)) for e in self.manifest.inputs
+        ]
+        stream = Stream(replace(self.manifest, mesh=mesh, inputs=ends))
+        return Batching(rows, stream.count(self.sizes | {self.manifest.batch: rows}))
+
+    def costs(
+        self,
+        rows: Sequence[int],
+        more: Mapping[str, Sequence[int]] | None = None,
+        mesh: Mesh = _FIRST_RANK,
+    ) -> Costs:
+        """With a batch of `rows`, and `more` symbols. Each has a column for every mesh."""
+        varying = dict(more or {}) | ({self.batch: rows} if self.batch else {})
+        return Costs(self.graph, self.manifest, RankSizes(mesh, self.sizes | varying))
+
+    def closing(self, costs: Costs, stage: int = 0) -> Closing:
+        work, gradients, updated = Work(), same(0), same(0)
+        for dtype, resting, gradient, updating, stages in self.updates:
+            if not includes(stages, stage):
+                continue
+            gradients = gradients + costs.shard_bytes(dtype, self.on_mesh(gradient))
+            updated = updated + costs.shard_bytes(dtype, self.on_mesh(updating))
+            for step in (*reshard_steps(gradient, updating), *reshard_steps(updating, resting)):
+                kind = step.op, step.axes
+                work.messages[kind] = 1  # weights travel in buckets
+                size = costs.shard_bytes(dtype, self.on_mesh(step.source))
+                work.sent[kind] = work.sent[kind] + size
+        copies = self.step.state_copies if self.step else 0
+        # The optimizer reads the gradient, and reads and writes the weight and its state.
+        work.traffic = updated * (3 + 2 * copies)
+        return Closing(work, gradients, updated * copies)
+
+    def stays_full(self, objective: str) -> bool:
+        """Whether a pipeline is priced as if more rows kept coming."""
+        return objective == "throughput" and bool(self.manifest.batch) and not self.step
+
+    def on_mesh(self, spec: ShardingSpec) -> ShardingSpec:
+        return replace(spec, mesh=self.manifest.mesh)
+
+
+def batch_symbol(structure: Structure) -> str | None:
+    size = product(factor.size for factor in find_batch(structure))
+    return str(size) if symbols(size) == {str(size)} else None
+
+
+def training_bytes(peak: int, gradients: int, parts: int, under_way: int) -> int:
+    """The activations and gradients of a stage with `under_way` of its `parts` micro-batches."""
+    saved = max(peak - gradients, 0)
+    return peak + (min(under_way, parts) - 1) * saved + (gradients if parts > 1 else 0)

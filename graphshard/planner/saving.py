@@ -1,0 +1,46 @@
+"""The planner's choice as a plan file."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+import tomlkit
+
+from graphshard.errors import InputError
+from graphshard.format.files import PathLike, check_output
+from graphshard.format.toml import write_toml
+from graphshard.planner.candidate import Choice
+from graphshard.planner.units import spell_bytes, spell_seconds
+
+
+def check_plan_output(
+    path: PathLike | None, model: PathLike | None, sources: Iterable[PathLike]
+) -> None:
+    """`model` is the other file that the command writes."""
+    if path is not None:
+        check_output(path, *sources)
+        if model is not None and Path(path).resolve() == Path(model).resolve():
+            raise InputError(f"--save-plan names the output {model} too: choose another name")
+
+
+def write_choice(path: PathLike, choice: Choice) -> None:
+    """`read_plan` reads it back to the same plan."""
+    plan, best = choice.plan, choice.candidates[0]
+    lengths: defaultdict[str, dict[int, int]] = defaultdict(dict)
+    for (name, dim), length in plan.input_sizes.items():
+        lengths[name][dim] = length
+    tables = {
+        "mesh": dict(plan.mesh),
+        "shard": {entry.name: entry.spec for entry in plan.entries},
+        "stage": {e.name: "all" if e.stage is None else e.stage for e in plan.stages},
+        "cp": {} if plan.cp_attention == "gather" else {"attention": plan.cp_attention},
+        "shape": {
+            name: [own.get(dim, "_") for dim in range(max(own) + 1)]
+            for name, own in lengths.items()
+        },
+    }
+    heading = (
+        f"# Chosen for {choice.objective}. Predicted: {spell_seconds(best.seconds)}, and "
+        f"{spell_bytes(best.memory)} on the fullest rank.\n\n"
+    )
+    write_toml(path, heading + tomlkit.dumps({name: t for name, t in tables.items() if t}))

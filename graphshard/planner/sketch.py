@@ -1,0 +1,161 @@
+"""The price of all meshes of a family, from one run of the passes.
+
+The passes run on a mesh whose sizes divide nothing, so every split still tells the units that it
+cuts. Then the mesh's sizes become symbols, and `Costs` counts with a column for each real mesh:
+
+    q: [batch:dp, (8:tp)(1024)]          →     q: [ceil(batch / dp), ceil(8 / tp) * 1024]
+
+A sketch leaves out the collectives inside local forms, and only guesses at a pipeline's cuts.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import cast
+
+import onnx_ir as ir
+
+from graphshard.format import ops
+from graphshard.format.stages import AXIS as STAGES
+from graphshard.graph.facts import set_shape
+from graphshard.passes.assign_stages import AssignStages
+from graphshard.passes.job import Job
+from graphshard.passes.localize import Localize
+from graphshard.plan.micro_batches import free_batch
+from graphshard.plan.structure import Structure
+from graphshard.plan.syntax import Plan
+from graphshard.planner.balance import Balance
+from graphshard.planner.candidate import Candidate, Spent, pipelined
+from graphshard.planner.costs import Costs, stage_load
+from graphshard.planner.goal import Goal
+from graphshard.planner.meshes import Axes, Sizes, Space
+from graphshard.planner.program import Priceable, batch_symbol, training_bytes
+from graphshard.planner.ranks import ByRank
+from graphshard.planner.subject import Subject
+from graphshard.planner.work import Work, at
+from graphshard.sharding import Mesh, ShardingSpec
+from graphshard.sharding.size import Shape, Size, substitute, symbol
+from graphshard.sharding.spec import COORDINATE_PREFIX
+
+_PRIMES = 11, 13, 17, 19, 23, 29, 31, 37, 41, 43
+
+
+class _Probe(Mesh):
+    """Only its first rank is ever looked at, so no limit applies to its size."""
+
+    @property
+    def size(self) -> int:
+        return 1
+
+
+class _Symbolic(_Probe):
+    def __getitem__(self, axis: str) -> int:
+        return cast(int, symbol(_length_of(axis)))
+
+
+def _length_of(axis: str) -> str:
+    return f"length_of_{COORDINATE_PREFIX}{axis}"
+
+
+class Sketch:
+    def __init__(self, subject: Subject, plan: Plan, family: Axes) -> None:
+        self.family = family
+        prime = _dividing_least(subject.model.graph)
+        probe = _Probe({axis: 1 if axis == STAGES else prime for axis in family})
+        job = subject.start(replace(plan, mesh=probe, stages=()))
+        for make in itertools.takewhile(lambda make: make is not Localize, subject.passes):
+            if make is AssignStages:
+                structure = Structure(job.program.graph, job.sites, job.dimensions)
+                batch, streams = batch_symbol(structure), free_batch(structure)
+                self._balance = Balance(job, structure)
+            make(job).run()
+        self.nodes = len(job.sites)
+        mesh = _Symbolic(probe)
+        _localize(job, mesh)
+        self._program = program = Priceable.of(job, batch, subject.step)
+        manifest = program.manifest
+        manifest.mesh, manifest.batch = mesh, streams
+        manifest.weights = [replace(w, spec=program.on_mesh(w.spec)) for w in manifest.weights]
+        manifest.outputs = [
+            replace(end, spec=end.spec and program.on_mesh(end.spec)) for end in manifest.outputs
+        ]
+        self.weight_bytes = job.weight_bytes
+
+    def candidates(self, space: Space, goal: Goal) -> list[Candidate]:
+        ways = space.sizes(self.family, goal.ranks)
+        ways = [w for w in ways if STAGES in space.fixed or w.get(STAGES, 1) <= self._balance.most]
+        return list(self._price(ways, space, goal)) if ways else []
+
+    def _price(self, ways: Sequence[Sizes], space: Space, goal: Goal) -> Iterator[Candidate]:
+        program, cluster = self._program, goal.cluster
+        batchings = [program.batching(Mesh(way), goal.objective) for way in ways]
+        lengths = {_length_of(axis): [way[axis] for way in ways] for axis in self.family}
+        part = program.costs([each.part_rows for each in batchings], lengths)
+        whole = part if program.step else program.costs([b.rows for b in batchings], lengths)
+        graph = whole.as_run(program.graph)
+        weights, peaks, _ = stage_load(whole, graph, program.manifest.weights)
+        work, closing, crossing = Work.of(graph, part), program.closing(part), self._crossing(part)
+        stays_full = program.stays_full(goal.objective)
+
+        for column, (way, batching) in enumerate(zip(ways, batchings, strict=True)):
+            stages = way.get(STAGES, 1)
+            busy, full = self._balance.shares(stages)
+            computing, updating = (each.computing(cluster, column) for each in (work, closing.work))
+            held = round(full * (at(weights, column) + at(closing.state, column)))
+            peak, gradients = at(peaks, column), at(closing.gradients, column)
+            if program.step:
+                gradients = round(full * gradients)
+                peak = training_bytes(
+                    round(max(busy, full) * peak), gradients, batching.parts, stages
+                )
+            options = []
+            for mesh in space.orders(way, cluster.ranks_per_host):
+                talking = work.communicating(cluster, mesh, column)
+                send = cluster.seconds(ops.SEND, mesh, [STAGES], at(crossing, column))
+                times = pipelined(
+                    Spent(busy * computing, busy * talking + send),
+                    computing + talking + (stages - 1) * send,
+                    batching.parts,
+                    Spent(
+                        full * updating, full * closing.work.communicating(cluster, mesh, column)
+                    ),
+                    stays_full=stays_full,
+                )
+                options.append((mesh, times))
+            mesh, times = min(options, key=lambda option: sum(option[1]))
+            yield Candidate(Mesh(mesh), *times, held, peak, batching.rows)
+
+    def _crossing(self, costs: Costs) -> ByRank:
+        """What passes between stages: most likely the kind of tensor that most products take."""
+        products = (node for node in self._program.graph.node if ops.FLOPS in ops.metadata(node))
+        kinds = Counter(costs.tensor(node.input[0]) for node in products)
+        return costs.tensor_bytes(*max(kinds, key=kinds.__getitem__, default=costs.tensor("")))
+
+
+def _dividing_least(graph: ir.Graph) -> int:
+    shapes = (value.shape or () for value in (*graph.inputs, *graph.initializers.values()))
+    lengths = {length for shape in shapes for length in shape if isinstance(length, int)}
+    return min(_PRIMES, key=lambda prime: sum(length % prime == 0 for length in lengths))
+
+
+def _localize(job: Job, mesh: Mesh) -> None:
+    """Give values the shapes, and products the flops, of the first rank of `mesh`."""
+    first = dict.fromkeys(mesh, 0)
+
+    @cache
+    def local_shape(spec: ShardingSpec) -> Shape:
+        return replace(spec, mesh=mesh).local_shape(first)
+
+    for value, spec in job.specs.items():
+        if spec.splits:
+            set_shape(value, local_shape(spec))
+    counts: Counter[Size] = Counter()
+    for site in job.sites:
+        if site.rule.flops:
+            flops = site.flops(replace(job.layouts[site], mesh=mesh), first)
+            site.node.metadata_props[ops.FLOPS] = str(flops)
+            counts[flops] += 1
+    unsplit = dict.fromkeys(map(_length_of, mesh), 1)
+    job.flops = sum(count * substitute(flops, unsplit) for flops, count in counts.items())
