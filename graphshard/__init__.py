@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from graphshard.annotating import annotate as annotate
+    from graphshard.calibrating import calibrate as calibrate
     from graphshard.errors import GraphshardError as GraphshardError
     from graphshard.errors import InputError as InputError
     from graphshard.errors import RunError as RunError
@@ -39,6 +40,7 @@ _HOMES = {
     "Session": "runtime.session",
     "ShardingSpec": "sharding",
     "annotate": "annotating",
+    "calibrate": "calibrating",
     "choose_plan": "planning",
     "diff": "report.diff",
     "explain": "report.explain",

@@ -7,7 +7,17 @@ from typing import Annotated
 
 import typer
 
-from graphshard.cli import describe, execute, export, generate, launch, plans, train, transform
+from graphshard.cli import (
+    calibrate,
+    describe,
+    execute,
+    export,
+    generate,
+    launch,
+    plans,
+    train,
+    transform,
+)
 from graphshard.cli.console import complain, exit_status
 from graphshard.errors import GraphshardError
 
@@ -29,6 +39,7 @@ app.command()(transform.unroll)
 app.command()(plans.inspect)
 app.command()(plans.annotate)
 app.command()(plans.plan)
+app.command()(calibrate.calibrate)
 app.command()(export.export)
 app.command(context_settings=launch.SETTINGS)(launch.launch)
 

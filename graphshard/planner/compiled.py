@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from graphshard.errors import InputError
 from graphshard.format.stages import stage_count, stage_graph, stage_of
+from graphshard.graph.garbage import paused_collection
 from graphshard.passes.assign_stages import AssignStages
 from graphshard.passes.job import Job
 from graphshard.plan.structure import Structure
@@ -25,6 +26,7 @@ class Priced:
     ungathered: int  # the bytes of the outputs that only ranks under a launcher hold whole
 
 
+@paused_collection()
 def price(subject: Subject, plan: Plan, goal: Goal) -> Priced:
     """Raises InputError if the plan does not serve."""
     job, batch = subject.start(plan), None

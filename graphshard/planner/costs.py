@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from functools import reduce
+from functools import cache, reduce
 
 import numpy as np
 import onnx
@@ -42,6 +42,7 @@ class Costs:
             if end.spec
         }
         self._tensors: dict[str, Tensor] = {}
+        self._local_shape = cache(_local_shape)
         self._bytes: dict[Tensor, ByRank] = {}
         #: The outputs that a Session takes from its ranks in shards, each with its shard.
         self.collected = {
@@ -69,7 +70,7 @@ class Costs:
         return self.tensor_bytes(*self.tensor(name))
 
     def shard_bytes(self, dtype: int, spec: ShardingSpec) -> ByRank:
-        return self.tensor_bytes(dtype, _local_shape(spec))
+        return self.tensor_bytes(dtype, self._local_shape(spec))
 
     def flops(self, graph: onnx.GraphProto) -> ByRank:
         """The work of a graph, taking the dearer branch of each If."""

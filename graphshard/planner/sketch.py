@@ -20,6 +20,7 @@ import onnx_ir as ir
 from graphshard.format import ops
 from graphshard.format.stages import AXIS as STAGES
 from graphshard.graph.facts import set_shape
+from graphshard.graph.garbage import paused_collection
 from graphshard.passes.assign_stages import AssignStages
 from graphshard.passes.job import Job
 from graphshard.passes.localize import Localize
@@ -54,12 +55,16 @@ class _Symbolic(_Probe):
     def __getitem__(self, axis: str) -> int:
         return cast(int, symbol(_length_of(axis)))
 
+    def __str__(self) -> str:  # by which meshes compare
+        return ",".join(self)
+
 
 def _length_of(axis: str) -> str:
     return f"length_of_{COORDINATE_PREFIX}{axis}"
 
 
 class Sketch:
+    @paused_collection()
     def __init__(self, subject: Subject, plan: Plan, family: Axes) -> None:
         self.family = family
         prime = _dividing_least(subject.model.graph)
