@@ -30,7 +30,7 @@ _ROUNDS = 9
 _USUAL_RANKS = 2, 8
 # Together the matrices outgrow a processor's caches.
 _MATRICES, _WIDTH, _ROWS = 24, 1024, 128
-_SUMS, _SUM_LENGTH = 32, 1 << 18
+_SUMS, _SUM_LENGTH = 128, 1 << 18
 _RESOLUTION = 1e-6  # seconds; on a busy machine, a difference of two timings may be negative
 
 
@@ -83,7 +83,7 @@ def _processor(products: Sequence[float], small_nodes: float) -> Processor:
     return Processor(
         flops=2 * numbers * (_ROWS - 1) / max(many_rows - one_row, _RESOLUTION),
         memory_bandwidth=4 * numbers / max(one_row - idle, _RESOLUTION),
-        node_latency=max(small_nodes - idle, _RESOLUTION) / (2 * _SUMS),
+        node_latency=small_nodes / (2 * _SUMS),
     )
 
 

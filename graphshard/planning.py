@@ -94,6 +94,10 @@ class Request:
         check_plan_output(save_plan, output, self.files)
         self._save_plan = save_plan
         self._warnings: list[str] = []
+        if given is not None and self._model.device_configurations:
+            self._warnings.append(
+                "the model's own annotations are not followed, since a plan was given"
+            )
         given = given or annotated_plan(self._model, self._warnings.append)
         if given is None:
             self._warnings.append(f"no plan given: using {DEFAULT_MESH}")

@@ -10,7 +10,7 @@ from graphshard.errors import InputError
 from graphshard.format.files import PathLike, check_output
 from graphshard.format.toml import write_toml
 from graphshard.planner.candidate import Choice
-from graphshard.planner.units import spell_bytes, spell_seconds
+from graphshard.planner.units import spell_bytes
 
 
 def check_plan_output(
@@ -40,7 +40,7 @@ def write_choice(path: PathLike, choice: Choice) -> None:
         },
     }
     heading = (
-        f"# Chosen for {choice.objective}. Predicted: {spell_seconds(best.seconds)}, and "
+        f"# Chosen for {choice.objective}. Predicted: {best.seconds:.3g} s, and "
         f"{spell_bytes(best.memory)} on the fullest rank.\n\n"
     )
     write_toml(path, heading + tomlkit.dumps({name: t for name, t in tables.items() if t}))

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from graphshard.format.stages import Stages
 from graphshard.passes.job import Job, Pass
 from graphshard.passes.pipeline import PASSES
+from graphshard.passes.trace_causes import TraceCauses
 from graphshard.plan.syntax import Plan
 from graphshard.sharding import ShardingSpec
 
@@ -36,7 +37,7 @@ class Step:
 class Subject:
     model: ir.Model
     start: Callable[[Plan], Job]  # a new job, which `passes` complete
-    passes: Sequence[type[Pass]] = PASSES
+    passes: Sequence[type[Pass]] = tuple(each for each in PASSES if each is not TraceCauses)
     step: Step | None = None
 
     @property

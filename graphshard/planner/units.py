@@ -1,4 +1,4 @@
-"""Amounts of memory and time, as people write them."""
+"""Amounts of memory, as people write them."""
 
 import math
 import re
@@ -36,12 +36,3 @@ def spell_bytes(count: float) -> str:
     rounded = -(-whole // step) * step
     power = min((len(str(rounded)) - 1) // 3, len(_PREFIXES) - 1)
     return f"{rounded / 1000**power:g}{_PREFIXES[power].upper()}B"
-
-
-def spell_seconds(seconds: float) -> str:
-    """
-    >>> spell_seconds(0.01234), spell_seconds(1234.5)
-    ('12.3 ms', '1,234 s')
-    """
-    number, unit = (seconds, "s") if seconds >= 1 else (seconds * 1000, "ms")
-    return f"{number:,.0f} {unit}" if number >= 100 else f"{number:.3g} {unit}"

@@ -2,8 +2,8 @@
 
 from graphshard.format.files import PathLike
 from graphshard.planner.candidate import Candidate, Choice
-from graphshard.planner.units import spell_bytes, spell_seconds
-from graphshard.report.text import as_table
+from graphshard.planner.units import spell_bytes
+from graphshard.report.words import as_table, duration
 
 _FASTEST_ROWS, _MISFIT_ROWS = 8, 4
 
@@ -41,7 +41,7 @@ def _row(each: Candidate, rates: bool) -> list[str]:
         "*" if each.verdict == "chosen" else "" if each.compiled else "~",
         str(each.mesh),
         *[f"{each.batch:,}", f"{each.batch / (each.seconds or 1):,.2f}"] * rates,
-        spell_seconds(each.seconds),
+        duration(each.seconds),
         f"{each.communicating / (each.seconds or 1):.0%}",
         spell_bytes(each.weight_bytes),
         spell_bytes(each.activation_bytes),
