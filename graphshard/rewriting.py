@@ -8,7 +8,7 @@ from typing import Any
 from graphshard.format.files import PathLike, atomic, check_output, writing
 from graphshard.format.manifest import Manifest
 from graphshard.format.save import save_sharded
-from graphshard.format.weights import weight_files
+from graphshard.format.weights import stored_bytes
 from graphshard.graph.stored import shard_reader
 from graphshard.input_sizes import Inputs
 from graphshard.passes.finish import finish
@@ -120,7 +120,7 @@ def run_passes(job: Job, dump: PathLike | None = None, progress: Progress | None
 
 def _save(job: Job, path: Path, progress: Progress) -> Manifest:
     proto, manifest = finish(job)
-    total = sum(shard.length for file in weight_files(manifest) for shard in file.shards)
+    total = stored_bytes(manifest)
     done = 0
 
     def on_written(count: int) -> None:

@@ -27,6 +27,12 @@ def read_toml(path: PathLike, what: str) -> dict[str, Any]:
         raise InputError(f"{what} {path} is not valid TOML: {error}{hint}") from None
 
 
+def check_version(document: dict[str, Any], what: str, version: int) -> None:
+    """Takes the optional `version` out of `document`. `what` names the file."""
+    if str(given := document.pop("version", version)) != str(version):
+        raise InputError(f"{what} has version {given}, but this graphshard reads version {version}")
+
+
 def write_toml(path: PathLike, text: str) -> None:
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8")

@@ -10,7 +10,7 @@ import tomlkit
 from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.format.files import PathLike
-from graphshard.format.toml import read_toml, write_toml
+from graphshard.format.toml import check_version, read_toml, write_toml
 
 FORMAT_VERSION = 1
 _LIMITS = 1e-15, 1e24
@@ -83,12 +83,9 @@ def read_cluster(path: PathLike | None) -> Cluster:
     """What the file leaves out keeps its default, and so does all with no file."""
     if path is None:
         return Cluster()
-    given = _lowered(read_toml(path, "the cluster"))
-    if (version := given.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise InputError(
-            f"the cluster {path} has version {version!r}, but this graphshard reads version "
-            f"{FORMAT_VERSION}: run `graphshard calibrate` again"
-        )
+    if not (given := _lowered(read_toml(path, "the cluster"))):
+        raise InputError(f"the cluster {path} is empty: `graphshard calibrate` writes one")
+    check_version(given, f"the cluster {path}", FORMAT_VERSION)
     cluster: Cluster = _changed(Cluster(), given, f"the cluster {path}")
     return cluster
 
@@ -107,6 +104,8 @@ def _changed(defaults: Any, given: Mapping[str, Any], where: str) -> Any:
             if not isinstance(item, dict):
                 raise InputError(f"{where} has {key} = {item!r}: make it a table, [{key}]")
             item = _changed(known[key], _lowered(item), f"[{key}] of {where}")
+        elif isinstance(item, str):
+            raise InputError(f"{where} has {key} = {item!r}: give a number, with no quotes or unit")
         elif isinstance(known[key], int):
             if type(item) is not int or item < 1:
                 raise InputError(f"{where} has {key} = {item!r}: give a whole number from 1 up")

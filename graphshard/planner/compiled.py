@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from graphshard.errors import InputError
 from graphshard.format.stages import stage_count, stage_graph, stage_of
-from graphshard.graph.garbage import paused_collection
+from graphshard.garbage import paused_collection
 from graphshard.passes.assign_stages import AssignStages
 from graphshard.passes.job import Job
 from graphshard.plan.structure import Structure

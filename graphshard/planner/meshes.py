@@ -52,7 +52,8 @@ class Space:
     def orders(self, sizes: Sizes, ranks_per_host: int) -> Iterator[Sizes]:
         """The usual order of the axes, then others that keep other axes within a host."""
         axes = [axis for axis in sizes if sizes[axis] > 1 or axis in self.named] or ["dp"]
-        usual = [axis for axis in axes if axis not in self._kept_order] + self._kept_order
+        given = iter(self._kept_order)
+        usual = [next(given) if axis in self._kept_order else axis for axis in axes]
         for count in range(len(usual) if math.prod(sizes.values()) > ranks_per_host else 1):
             for inner in itertools.combinations(usual, count):
                 order = [*(axis for axis in usual if axis not in inner), *inner]

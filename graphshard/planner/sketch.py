@@ -19,8 +19,8 @@ import onnx_ir as ir
 
 from graphshard.format import ops
 from graphshard.format.stages import AXIS as STAGES
+from graphshard.garbage import paused_collection
 from graphshard.graph.facts import set_shape
-from graphshard.graph.garbage import paused_collection
 from graphshard.passes.assign_stages import AssignStages
 from graphshard.passes.job import Job
 from graphshard.passes.localize import Localize
@@ -50,13 +50,16 @@ class _Probe(Mesh):
     def size(self) -> int:
         return 1
 
+    def __str__(self) -> str:  # meshes compare by it, and no real one may equal this
+        return f"{super().__str__()} (a trial)"
+
 
 class _Symbolic(_Probe):
     def __getitem__(self, axis: str) -> int:
         return cast(int, symbol(_length_of(axis)))
 
-    def __str__(self) -> str:  # by which meshes compare
-        return ",".join(self)
+    def __str__(self) -> str:
+        return f"{','.join(self)} of symbolic sizes"
 
 
 def _length_of(axis: str) -> str:
@@ -73,7 +76,8 @@ class Sketch:
         for make in itertools.takewhile(lambda make: make is not Localize, subject.passes):
             if make is AssignStages:
                 structure = Structure(job.program.graph, job.sites, job.dimensions)
-                batch, streams = batch_symbol(structure), free_batch(structure)
+                batch = batch_symbol(structure)
+                streams = None if subject.step else free_batch(structure)
                 self._balance = Balance(job, structure)
             make(job).run()
         self.nodes = len(job.sites)

@@ -65,9 +65,14 @@ def test_memory_rules_out_the_fastest(mlp, tmp_path):
     assert best.memory == fullest(result.path, batch=128) <= 1.9e6
 
 
-def test_the_axis_that_sends_most_stays_within_a_host(mlp, tmp_path):
+def test_the_axis_that_sends_most_stays_within_a_host(save, tmp_path):
+    text = """g (float[batch, 256] x, float[256, 64] up, float[64, 256] down) => (float[batch, 256] y) {
+        h = MatMul (x, up)  z = MatMul (h, down)  y = Relu (z) }"""
+    mlp, _ = save(text, "up down", batch=1)
     pairs = cluster(tmp_path, "ranks_per_host = 2")
-    choice = choose_plan(mlp, ranks=4, cluster=pairs, shard=["x=dp,_", "up=colwise"], dims={"batch": 4096})
+    choice = choose_plan(
+        mlp, ranks=4, cluster=pairs, shard=["x=dp,_", "up=colwise"], dims={"batch": 4096}
+    )
     assert choice.mesh == Mesh("dp=2,tp=2")
     other = choose_plan(mlp, mesh="tp=2,dp=2", cluster=pairs, dims={"batch": 4096})
     assert other.candidates[0].communicating > 10 * choice.candidates[0].communicating
@@ -75,12 +80,14 @@ def test_the_axis_that_sends_most_stays_within_a_host(mlp, tmp_path):
 
 def test_what_would_fit_does(mlp, tmp_path):
     out, plan = tmp_path / "out.onnx", tmp_path / "plan.toml"
-    with pytest.raises(InputError, match=r"no plan for 2 ranks fits in 600KB .* \(assumed") as error:
+    with pytest.raises(
+        InputError, match=r"no plan for 2 ranks fits in 600KB .* \(assumed"
+    ) as error:
         graphshard.rewrite(mlp, out, ranks=2, memory=600_000, save_plan=plan)
     assert list(tmp_path.iterdir()) == [mlp]
     memory, ranks = re.search(r"--memory (\S+), or --ranks (\d+)", str(error.value)).groups()
-    assert (memory, ranks) == ("1.14MB", "4")
-    assert fullest(graphshard.rewrite(mlp, out, ranks=2, memory=memory).path) <= 1.14e6
+    assert (memory, ranks) == ("1.12MB", "4")
+    assert fullest(graphshard.rewrite(mlp, out, ranks=2, memory=memory).path) <= 1.12e6
     assert fullest(graphshard.rewrite(mlp, out, ranks=4, memory=600_000).path) <= 600_000
 
 
@@ -126,8 +133,8 @@ def test_a_plan_file_needs_no_mesh(mlp, tmp_path):
 
 
 def test_a_mesh_that_cannot_serve_is_passed_over(save):
-    text = "g (float[batch, 8] x) => (float[batch, 8] y) { a = Relu (x) y = my.Op (a) }"
-    source, _ = save('<ir_version: 10, opset_import: ["" : 20, "my" : 1]>' + text, batch=2)
+    text = "g (float[batch, 512] x, float[512, 8] w) => (float[batch, 8] y) { a = MatMul (x, w) y = my.Op (a) }"
+    source, _ = save('<ir_version: 10, opset_import: ["" : 20, "my" : 1]>' + text, "w", batch=2)
     choice = choose_plan(source, ranks=2, strict=True, dims={"batch": 10**7})
     verdicts = {str(each.mesh): each.verdict for each in choice.candidates}
     assert "dp" not in choice.mesh
@@ -173,7 +180,7 @@ def test_a_saved_plan_gives_the_same_model(decoder, tmp_path):
     first = graphshard.rewrite(
         source, tmp_path / "a.onnx", ranks=8, dims={"seq": 4096}, save_plan=plan, **options
     )
-    second = graphshard.rewrite(source, tmp_path / "b.onnx", plan=plan)
+    second = graphshard.rewrite(source, first.path, plan=plan)
     assert (second.manifest.digest, second.sizes) == (first.manifest.digest, {"seq": 4096})
 
 
@@ -187,6 +194,10 @@ def test_annotate_stores_the_choice(mlp, tmp_path):
 def test_the_command_shows_why(mlp, tmp_path):
     np.savez(tmp_path / "in.npz", x=np.zeros((128, 256), "f"))
     flags = ["--ranks", "2", "--memory", "1.9 mb", "--inputs", tmp_path / "in.npz"]
-    shown = CliRunner().invoke(app, list(map(str, ["rewrite", mlp, tmp_path / "out.onnx", *flags]))).stdout
+    shown = (
+        CliRunner()
+        .invoke(app, list(map(str, ["rewrite", mlp, tmp_path / "out.onnx", *flags])))
+        .stdout
+    )
     assert re.search(r"(?m)^\* +tp=2 .* 1.05MB .* chosen\n.* dp=2 .* 2.1MB .* does not fit$", shown)
     assert "batch=16 (assumed)" in CliRunner().invoke(app, ["plan", str(mlp), "--ranks=2"]).stdout

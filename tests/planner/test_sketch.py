@@ -11,7 +11,7 @@ DIMS = {"batch": 3, "seq": 50}
 
 @pytest.mark.parametrize("mesh", ["dp=2,tp=3", "cp=3,tp=2", "tp=6"])
 def test_uneven_shards_and_too_few_heads(decoder, monkeypatch, mesh):
-    source = decoder(1, 256, 8, 4, 1000, 5000, weights=False)
+    source = decoder(1, 512, 8, 4, 1000, 5000, weights=False)
     monkeypatch.setattr(search, "_MOST_SPARE", 0)
     others = choose_plan(source, ranks=6, dims=DIMS, memory="1GB").candidates
     (compiled,) = choose_plan(source, mesh=mesh, dims=DIMS).candidates
