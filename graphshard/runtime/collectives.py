@@ -16,6 +16,7 @@ import onnx
 
 from graphshard.errors import InputError, RunError
 from graphshard.format import ops
+from graphshard.runtime.providers import arena_bytes
 from graphshard.runtime.scope import Scope
 from graphshard.runtime.timeline import Label
 from graphshard.runtime.transport import Group, StalledError, Tensor
@@ -26,6 +27,7 @@ Counts = Sequence[int]
 
 # On bool, these are "or" and "and". Unlike MPI's and gloo's, maximum and minimum keep NaN.
 _FOLDS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+_RUN_ELEMENTS = 1 << 19
 _SUMMED_BY_TRANSPORTS = {"float32", "float64", "int32", "int64"}
 
 
@@ -35,9 +37,10 @@ def all_reduce(group: Group, *tensors: Tensor, reduction: str = "sum") -> list[T
     if reduction == "sum" and (narrow or name in _SUMMED_BY_TRANSPORTS):
         is_copy = sum(0 not in tensor.shape for tensor in tensors) > 1
         wide = xp.float32 if narrow else flat.dtype
-        total = flat if is_copy and not narrow else xp.asarray(flat, dtype=wide, copy=True)
-        if len(total):
-            group.sum(total)
+        total = flat if is_copy and not narrow else _empty(flat, [flat.shape], wide)
+        for run in _runs(flat, len(flat)):
+            total[run] = flat[run]
+            group.sum(total[run])
         total = _cast(total, flat.dtype) if narrow else total
     else:
         (parts,) = all_gather(group, flat[None], [1] * group.size, dim=0)
@@ -61,10 +64,13 @@ def reduce_scatter(
 ) -> list[Tensor]:
     _expect(x.shape[dim], sum(counts))
     pieces = _slices(x, dim, [0, *itertools.accumulate(counts[:-1])], counts)
-    in_order = math.prod(x.shape[:dim]) == 1
-    shape = pieces[group.index].shape
-    flat = _exchange(group, _pack([x] if in_order else pieces), pieces, [shape] * group.size)
-    return [_fold(flat.reshape(group.size, math.prod(shape)), reduction).reshape(shape)]
+    shape, shares = pieces[group.index].shape, [piece.ravel() for piece in pieces]
+    total = _empty(x, [shape])
+    for run in _runs(x, max(map(len, shares))):
+        sent, length = [share[run] for share in shares], len(total[run])
+        parts = _exchange(group, _pack(sent), sent, [(length,)] * group.size)
+        total[run] = _fold(parts.reshape(group.size, length), reduction)
+    return [total.reshape(shape)]
 
 
 def all_to_all(
@@ -168,6 +174,12 @@ class Collective:
         values.update(zip(self.writes, memory.hand_over(results) if memory else results))  # noqa: B905
 
 
+def _runs(like: Tensor, length: int) -> list[slice]:
+    """The host reduces in runs, so that the temporaries stay small and in its cache."""
+    step = _RUN_ELEMENTS if isinstance(like, np.ndarray) else max(length, 1)
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
 def _exchange(
     group: Group, packed: Tensor, pieces: Sequence[Tensor], shapes: Sequence[Shape]
 ) -> Tensor:
@@ -227,8 +239,11 @@ def _expect(length: int, expected: int) -> None:
         raise RunError(f"a collective was given a shard of length {length}, not {expected}")
 
 
-def _empty(like: Tensor, shapes: Sequence[Shape]) -> Tensor:
-    return _module(like).empty(sum(map(math.prod, shapes)), dtype=like.dtype, device=like.device)
+def _empty(like: Tensor, shapes: Sequence[Shape], dtype: Any = None) -> Tensor:
+    length, dtype = sum(map(math.prod, shapes)), like.dtype if dtype is None else dtype
+    if isinstance(like, np.ndarray) and length >= _RUN_ELEMENTS:
+        return arena_bytes(length * np.dtype(dtype).itemsize).view(dtype)
+    return _module(like).empty(length, dtype=dtype, device=like.device)
 
 
 def _lengths(like: Tensor, shapes: Sequence[Shape]) -> list[int]:

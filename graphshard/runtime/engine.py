@@ -24,6 +24,8 @@ class Engine:
         self.provider = provider
         self.threads = threads
         self.accelerated = provider.name != Provider.name
+        #: Whether sessions run nodes in the given order, and free each value at its last use.
+        self.frugal = False
         self.run_options = ort.RunOptions()
         self.run_options.log_severity_level = _FATAL_ONLY
         can_share = hasattr(ort, "set_global_thread_pool_sizes")  # onnxruntime-training cannot
@@ -59,6 +61,9 @@ class Engine:
         options.log_severity_level = _FATAL_ONLY
         # A pattern is kept for each shape ever seen, and saves nothing on an arena.
         options.enable_mem_pattern = False
+        if self.frugal:
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+            options.enable_mem_reuse = False
         options.add_session_config_entry("session.use_env_allocators", "1")
         if not self.accelerated:
             key = "optimization.disable_specified_optimizers"

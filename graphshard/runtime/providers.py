@@ -7,8 +7,10 @@ from importlib import import_module
 from typing import Any
 
 import onnxruntime as ort
+from onnx import TensorProto
 
 from graphshard.errors import InputError
+from graphshard.runtime.values import Array, capi, to_host
 
 HOST_DEVICE = ort.OrtDevice.make("cpu", 0)._get_c_device()
 _ARENA = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
@@ -94,12 +96,21 @@ def _register_library(name: str, path: str) -> None:
     ort.register_execution_provider_library(name, path)
 
 
+def arena_bytes(length: int) -> Array:
+    """Host memory that is resident already, and that the segments reuse once it is free."""
+    allocate = capi.OrtValue.ortvalue_from_shape_and_onnx_type_for_memory_info
+    return to_host(allocate([length], TensorProto.UINT8, _share_host_arena()))
+
+
 @cache
-def _share_host_arena() -> None:
+def _share_host_arena() -> ort.OrtMemoryInfo:
     """Only sessions that ask for it use this arena, so a user's own are not affected."""
     memory = ort.OrtMemoryInfo("Cpu", _ARENA, 0, ort.OrtMemType.DEFAULT)
+    # By default a tensor may take a free block of twice its size, and waste the rest.
+    settings = ort.OrtArenaCfg({"max_dead_bytes_per_chunk": 4096})
     with suppress(RuntimeError):  # the user has registered one
-        ort.create_and_register_allocator(memory, None)
+        ort.create_and_register_allocator(memory, settings)
+    return memory
 
 
 @cache
