@@ -22,8 +22,6 @@ from graphshard.runtime.link import INVITATION, Link, Listener
 
 OnOutput = Callable[[int, str, str], None]  # the rank, "stdout" or "stderr", and a line
 
-# glibc would return each collective's buffers to the system, and fault them in again for the next.
-_REUSE_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 _START_SECONDS = 300
 _KILL_SECONDS = 5  # how long ranks that were sent SIGKILL get to be gone
 _POLL_SECONDS = 0.1
@@ -131,7 +129,7 @@ class Job:
         keeper = [sys.executable, "-P", "-m", "graphshard.runtime.keeper"]
         self._mpiexec = subprocess.Popen(
             [*command, "-n", str(self._size), *keeper],
-            env=_REUSE_MEMORY | environment,
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,

@@ -1,5 +1,6 @@
 """Ranks that graphshard starts for a plain script, and drives over a link to each."""
 
+import os
 import selectors
 import sys
 import threading
@@ -20,6 +21,14 @@ from graphshard.runtime.transport import DEFAULT_TIMEOUT
 from graphshard.runtime.values import Array
 from graphshard.sharding import Mesh
 
+_TUNING = {
+    # glibc would return each collective's buffers to the system, and fault them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+    # Huge pages, for Python's objects too: each run's weights push all else out of the TLB.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "PYTHONMALLOC": "malloc",
+}
 _LAST_LINES = 20
 _LARGE_REPLY = 1 << 22  # bytes, from which each rank's are read on a thread of their own
 _OBITUARY_SECONDS = 5  # how long to wait for word of why a link broke
@@ -43,8 +52,9 @@ class StartedRanks:
         self._resets = 0
         self.closed = False
         worker = [sys.executable, "-P", "-m", "graphshard.runtime.worker"]
+        settings = {name: os.environ.get(name, value) for name, value in _TUNING.items()}
         # numpy's BLAS would start a thread for each core, though a rank never uses it.
-        settings = {"PYTHONPATH": module_path(), "OPENBLAS_NUM_THREADS": "1"}
+        settings |= {"PYTHONPATH": module_path(), "OPENBLAS_NUM_THREADS": "1"}
         try:
             self._links = self._job.start(worker, settings, linked=True)
         except RunError as error:
