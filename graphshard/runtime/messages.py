@@ -31,68 +31,63 @@ class Part:
 
 def encode(message: object) -> tuple[Any, list[memoryview]]:
     """The arguments of `Link.send` for `message`."""
-    buffers = []
-
-    def attach(array: Array) -> dict[str, Any]:
-        buffers.append(_memory(np.asarray(array, array.dtype.newbyteorder("="), "C")))
-        return {"shape": array.shape, "dtype": dtype_name(array.dtype)}
-
-    def visit(item: object) -> Any:
-        if type(item) in _PLAIN:
-            return item
-        if isinstance(item, np.ndarray):
-            if item.dtype.kind in "OU":
-                return {"shape": item.shape, "strings": item.ravel().tolist()}
-            # An attention mask without padding would otherwise grow with the cache.
-            if item.dtype.kind in "iub" and _is_uniform(item):
-                return {"shape": item.shape, "dtype": dtype_name(item.dtype), "fill": item.item(0)}
-            return attach(item)
-        if isinstance(item, Part):
-            content = item.array.reshape([run.stop - run.start for run in item.box])
-            bounds = [(run.start, run.stop) for run in item.box]
-            return attach(content) | {"part": [item.name, item.shape, item.view, bounds]}
-        if isinstance(item, Mapping):
-            return {"items": [[key, visit(value)] for key, value in item.items()]}
-        if isinstance(item, list | tuple):
-            return [visit(element) for element in item]
-        return item.item() if isinstance(item, np.generic) else item
-
-    return visit(message), buffers
+    buffers: list[memoryview] = []
+    return _describe(message, buffers), buffers
 
 
 def receive(link: Source) -> Any:
-    return decode(link.receive(), link)
+    return decode(link.receive(), link, {})
 
 
-def decode(document: Any, link: Source, wholes: dict[str, Array] | None = None) -> Any:
-    """The message of `document`, whose arrays follow on `link`.
+def decode(item: Any, link: Source, wholes: dict[str, Array]) -> Any:
+    """The message of a document, whose arrays follow on `link`.
 
     Each Part is written into its array in `wholes`, which stands for it. Threads may share that.
     """
-
-    def visit(item: Any) -> Any:
-        if type(item) in _PLAIN:
-            return item
-        match item:
-            case list():
-                return [visit(element) for element in item]
-            case {"part": [name, shape, view, bounds], "dtype": dtype} if wholes is not None:
-                whole = wholes.setdefault(name, np.empty(shape, dtype))
-                _fill(link, whole.reshape(view)[tuple(slice(*run) for run in bounds)])
-                return whole
-            case {"strings": strings, "shape": shape}:
-                return np.array(strings, object).reshape(shape)
-            case {"fill": fill, "dtype": dtype, "shape": shape}:
-                return np.full(shape, fill, dtype)
-            case {"dtype": dtype, "shape": shape}:
-                array = np.empty(shape, dtype)
-                link.read_into(_memory(array))
-                return array
-            case {"items": items}:
-                return {key: visit(value) for key, value in items}
+    if type(item) in _PLAIN:
         return item
+    match item:
+        case {"items": items}:
+            return {key: decode(value, link, wholes) for key, value in items}
+        case {"part": [name, shape, view, bounds], "dtype": dtype}:
+            whole = wholes.setdefault(name, np.empty(shape, dtype))
+            _fill(link, whole.reshape(view)[tuple(slice(*run) for run in bounds)])
+            return whole
+        case {"strings": strings, "shape": shape}:
+            return np.array(strings, object).reshape(shape)
+        case {"fill": fill, "dtype": dtype, "shape": shape}:
+            return np.full(shape, fill, dtype)
+        case {"dtype": dtype, "shape": shape}:
+            array = np.empty(shape, dtype)
+            link.read_into(_memory(array))
+            return array
+    return [decode(element, link, wholes) for element in item]
 
-    return visit(document)
+
+def _describe(item: object, buffers: list[memoryview]) -> Any:
+    if type(item) in _PLAIN:
+        return item
+    if isinstance(item, list | tuple):
+        return [_describe(element, buffers) for element in item]
+    if isinstance(item, np.ndarray):
+        if item.dtype.kind in "OU":
+            return {"shape": item.shape, "strings": item.ravel().tolist()}
+        # An attention mask without padding would otherwise grow with the cache.
+        if item.dtype.kind in "iub" and _is_uniform(item):
+            return {"shape": item.shape, "dtype": dtype_name(item.dtype), "fill": item.item(0)}
+        return _attach(item, buffers)
+    if isinstance(item, Part):
+        content = item.array.reshape([run.stop - run.start for run in item.box])
+        bounds = [(run.start, run.stop) for run in item.box]
+        return _attach(content, buffers) | {"part": [item.name, item.shape, item.view, bounds]}
+    if isinstance(item, Mapping):
+        return {"items": [[key, _describe(value, buffers)] for key, value in item.items()]}
+    return item.item() if isinstance(item, np.generic) else item
+
+
+def _attach(array: Array, buffers: list[memoryview]) -> dict[str, Any]:
+    buffers.append(_memory(np.asarray(array, array.dtype.newbyteorder("="), "C")))
+    return {"shape": array.shape, "dtype": dtype_name(array.dtype)}
 
 
 def _is_uniform(array: Array) -> bool:

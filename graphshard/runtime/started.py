@@ -25,9 +25,8 @@ _TUNING = {
     # glibc would return each collective's buffers to the system, and fault them in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
-    # Huge pages, for Python's objects too: each run's weights push all else out of the TLB.
+    # Huge pages: with small ones, each run's weights push all else out of the TLB.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-    "PYTHONMALLOC": "malloc",
 }
 _LAST_LINES = 20
 _LARGE_REPLY = 1 << 22  # bytes, from which each rank's are read on a thread of their own
