@@ -59,7 +59,7 @@ def annotate(
             dims=options.parse_dims(dim),
             inputs=inputs,
         )
-    show_planning(result.choice, cluster, result.warnings)
+    show_planning(result.choice, result.warnings)
     show(f"wrote {output}: mesh {result.mesh}, {len(result.specs):,} values annotated")
 
 
@@ -98,13 +98,13 @@ def plan(
             inputs=inputs,
             progress=update,
         )
-    show_planning(choice, cluster, choice.warnings)
+    show_planning(choice, choice.warnings)
 
 
-def show_planning(choice: "Choice | None", cluster: Path | None, warnings: list[str]) -> None:
+def show_planning(choice: "Choice | None", warnings: list[str]) -> None:
     from graphshard.report.choice import choice_text
 
     for warning in warnings:
         complain(f"warning: {warning}")
     if choice:
-        show(choice_text(choice, cluster) + "\n")
+        show(choice_text(choice) + "\n")

@@ -14,6 +14,7 @@ from typer import Argument, Option
 import graphshard
 from graphshard.cli import options
 from graphshard.cli.console import complain, on_ranks, progress, show
+from graphshard.cli.plans import show_planning
 
 if TYPE_CHECKING:
     from graphshard.training.loop import Training
@@ -34,6 +35,10 @@ def train(
     mesh: options.MeshOption = None,
     shard: options.ShardOption = None,
     plan: options.PlanOption = None,
+    ranks: options.RanksOption = None,
+    memory: options.MemoryOption = None,
+    cluster: options.ClusterOption = None,
+    save_plan: options.SavePlanOption = None,
     strict: options.StrictOption = False,
     cp_attention: options.AttentionOption = None,
     zero: Annotated[
@@ -124,6 +129,7 @@ class _Display(ExitStack):
 
         self.close()  # the bar of the loading
         self.warn(training)
+        show_planning(training.choice, [])
         show(_weights(training))
         terminal = Console(stderr=True)
         self._bar = bars.Progress(

@@ -56,7 +56,7 @@ def rewrite(
             progress=update,
         )
         report = graphshard.explain(result.path, dims=result.sizes)
-    show_planning(result.choice, cluster, result.warnings)
+    show_planning(result.choice, result.warnings)
     show(f"wrote {output}\n{summary(report)}")
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from graphshard.format.files import PathLike
 from graphshard.plan.syntax import Plan
 from graphshard.sharding import Mesh
 
@@ -38,6 +39,7 @@ class Choice:
     candidates: list[Candidate]
     objective: str
     memory: int | None
+    cluster: PathLike | None
     sizes: dict[str, int]
     assumed: list[str]  # the dimensions whose size nobody gave
     warnings: list[str]

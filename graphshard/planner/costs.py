@@ -19,6 +19,8 @@ from graphshard.sharding.size import Shape, Size, parse
 from graphshard.sharding.spec import own_coordinates
 
 _NO_WEIGHTS = onnx.TensorProto.INT64, onnx.TensorProto.STRING
+# Their result takes over the memory of their operand.
+VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 _COLLECTED_BYTES = 1 << 20
 Tensor = tuple[int, Shape]
 _NOTHING: Tensor = onnx.TensorProto.UINT8, (0,)
@@ -56,7 +58,7 @@ class Costs:
         if name not in self._tensors:
             tensor = self.values.get(name, onnx.ValueInfoProto()).type.tensor_type
             shape = self._shapes.get(name) or tuple(map(_size, tensor.shape.dim))
-            known = tensor.elem_type and tensor.HasField("shape")
+            known = tensor.elem_type and (tensor.HasField("shape") or name in self._shapes)
             self._tensors[name] = (tensor.elem_type, shape) if known else _NOTHING
         return self._tensors[name]
 
@@ -98,9 +100,9 @@ class Costs:
         live = peak = self.total(inputs)
         for step, node in enumerate(graph.node):
             inner = [live + self.peak_bytes(body) for body in ops.subgraphs(node)]
-            live = live + self.total(_made(node))
-            peak = _largest([peak, live, *inner])
-            live = live - self.total(freed[step])
+            during = live + self.total(_made(node))
+            live = during - self.total(freed[step])
+            peak = _largest([peak, live if node.op_type in VIEWS else during, *inner])
         return peak
 
     def total(self, names: Iterable[str]) -> ByRank:

@@ -23,6 +23,7 @@ class Goal:
     memory: int | None
     objective: str
     cluster: Cluster
+    cluster_file: PathLike | None
     strict: bool
 
 
@@ -62,7 +63,7 @@ def read_goal(
             f"--ranks {count} is no multiple of the {given.mesh.size} ranks of the mesh "
             f"{given.mesh}: change one, or leave the mesh to the planner"
         )
-    return given, Goal(count, fixed, limit, aim, read_cluster(cluster), strict)
+    return given, Goal(count, fixed, limit, aim, read_cluster(cluster), cluster, strict)
 
 
 def checked_ranks(ranks: object, least: int = 1) -> int:

@@ -59,6 +59,7 @@ class _Search:
             judged,
             goal.objective,
             goal.memory,
+            goal.cluster_file,
             priced.sizes,
             priced.assumed,
             self._warnings,

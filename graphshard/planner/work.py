@@ -7,10 +7,10 @@ import onnx
 
 from graphshard.format import ops
 from graphshard.planner.cluster import Cluster
-from graphshard.planner.costs import Costs
+from graphshard.planner.costs import VIEWS, Costs
 from graphshard.planner.ranks import ByRank, same
 
-_VIEWS = {"Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze"}
+_FREE = VIEWS | {"Shape", "Size"}
 # They read no more than they write.
 _PICKS = {ops.SCATTER, "Slice", "EmbedLayerNormalization"}
 _PICKS |= {"Gather", "GatherBlockQuantized", "GatherElements", "GatherND"}
@@ -52,7 +52,7 @@ class Work:
                 kind = node.op_type, tuple(axis.decode() for axis in axes)
                 self.messages[kind] += 1
                 self.sent[kind] = self.sent[kind] + costs.total(node.input[: len(node.output)])
-            elif node.op_type not in _VIEWS:
+            elif node.op_type not in _FREE:
                 read = node.output if node.op_type in _PICKS else node.input
                 self.traffic = self.traffic + costs.total([*read, *node.output])
                 # Ranks keep their size arithmetic from run to run.

@@ -1,6 +1,5 @@
 """The planner's candidates as plain text."""
 
-from graphshard.format.files import PathLike
 from graphshard.planner.candidate import Candidate, Choice
 from graphshard.planner.units import spell_bytes
 from graphshard.report.words import as_table, duration
@@ -8,7 +7,7 @@ from graphshard.report.words import as_table, duration
 _FASTEST_ROWS, _MISFIT_ROWS = 8, 4
 
 
-def choice_text(choice: Choice, cluster: PathLike | None) -> str:
+def choice_text(choice: Choice) -> str:
     best, *others = choice.candidates
     misfits = [each for each in others if choice.memory and each.memory > choice.memory]
     hidden = set(misfits[_MISFIT_ROWS:])
@@ -19,10 +18,10 @@ def choice_text(choice: Choice, cluster: PathLike | None) -> str:
     notes = [f"and {rest:,} more"] if (rest := len(choice.candidates) - len(shown)) else []
     if not all(each.compiled for each in shown):
         notes.append("~ sketched, not compiled")
-    return "\n".join([_heading(choice, cluster), "", as_table(table), *notes])
+    return "\n".join([_heading(choice), "", as_table(table), *notes])
 
 
-def _heading(choice: Choice, cluster: PathLike | None) -> str:
+def _heading(choice: Choice) -> str:
     limit = f", within {spell_bytes(choice.memory)} a rank" if choice.memory else ""
     sizes = ", ".join(
         f"{name}={size}{' (assumed)' * (name in choice.assumed)}"
@@ -30,7 +29,7 @@ def _heading(choice: Choice, cluster: PathLike | None) -> str:
     )
     rows = [
         ["objective", choice.objective + limit],
-        ["cluster", str(cluster or "the default CPU cluster: see --cluster, and calibrate")],
+        ["cluster", str(choice.cluster or "the default CPU cluster: see --cluster, and calibrate")],
         ["sizes", sizes + ": give --dim or --inputs" * bool(choice.assumed)],
     ]
     return as_table(row for row in rows if row[1])

@@ -4,16 +4,18 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from graphshard.errors import InputError
 from graphshard.format.files import PathLike, check_output, writing
+from graphshard.planner.candidate import Choice
+from graphshard.planner.saving import check_plan_output
 from graphshard.runtime.launcher import is_writer
 from graphshard.runtime.ranks import checking
-from graphshard.training.batches import Batch, rows_of
+from graphshard.training.batches import Batch, rows_of, take
 from graphshard.training.checkpoint import saved_steps
 from graphshard.training.course import Course, is_due
 from graphshard.training.data import Data, Position, Source, batches_from, open_data, read_source
@@ -32,6 +34,7 @@ class Training:
     steps: int
     last_step: int  # 0 where the data does not tell its length
     history: list[dict[str, Any]] = field(default_factory=list)
+    choice: Choice | None = None  # the planner's, if it was called for
 
 
 def train(
@@ -68,8 +71,12 @@ def train(
         ]
         if is_writer():
             _check_files(Path(output), log, [source, *read])
+            check_plan_output(options.get("save_plan"), output, read)
         resumed = None if checkpoint is None else _to_resume(Path(checkpoint), resume)
         contents = [(each, read_source(each)) for each in (data, eval_data) if each is not None]
+        if isinstance(table := contents[0][1], Mapping):
+            arrays = {name: a for name, a in table.items() if getattr(a, "ndim", 0)}
+            options.setdefault("typical_batch", take(arrays, slice(batch_size)))
 
     with Trainer(source, resume=resumed, **options) as trainer:
         with checking(transport, provider):
@@ -81,7 +88,12 @@ def train(
                 trainer._check_output(Path(output))
                 run.prepare_files()
         training = Training(
-            Path(output), trainer.weights, trainer.warnings, trainer.steps, run.last
+            Path(output),
+            trainer.weights,
+            trainer.warnings,
+            trainer.steps,
+            run.last,
+            choice=trainer.choice,
         )
         if resume and not resumed:
             training.warnings.append(f"{checkpoint} has no checkpoint yet: starting from step 1")

@@ -10,7 +10,8 @@ from typing import Any, Self
 from graphshard.errors import GraphshardError, InputError, RunError
 from graphshard.format.files import PathLike, check_output
 from graphshard.format.manifest import Fallback
-from graphshard.plan.syntax import read_plan
+from graphshard.planner.goal import read_goal
+from graphshard.planner.saving import check_plan_output, write_choice
 from graphshard.rewriting import Progress
 from graphshard.runtime.launcher import is_writer
 from graphshard.runtime.options import Options
@@ -18,6 +19,7 @@ from graphshard.runtime.ranks import checking
 from graphshard.training import checkpoint
 from graphshard.training.batches import Batch, Batches
 from graphshard.training.engine import ENGINES, engine_class
+from graphshard.training.planning import choose_for
 from graphshard.training.settings import Settings, amount, choice
 from graphshard.training.task import Task
 from graphshard.training.trained import data_file, write_trained
@@ -51,6 +53,11 @@ class Trainer:
         mesh: str | Mapping[str, int] | None = None,
         shard: Mapping[str, str] | Iterable[str] | None = None,
         plan: PathLike | None = None,
+        ranks: int | None = None,
+        memory: int | str | None = None,
+        cluster: PathLike | None = None,
+        save_plan: PathLike | None = None,
+        typical_batch: Batch | None = None,
         strict: bool = False,
         cp_attention: str | None = None,
         zero: int = 3,
@@ -94,16 +101,46 @@ class Trainer:
             settings = Settings.checked(
                 loss, optimizer, accumulate, clip_norm, amp, zero, seed, lr=lr, **tuning
             )
-            make_engine, chosen = engine_class(engine), read_plan(mesh, shard, plan)
+            make_engine = engine_class(engine)
             self._engine_name = choice("--engine", engine, ENGINES)
-            self._task = Task(
-                source, chosen, cp_attention, settings, _listed(freeze), _listed(unfreeze)
+            given, goal = read_goal(
+                mesh,
+                shard,
+                plan,
+                ranks=ranks,
+                memory=memory,
+                cluster=cluster,
+                save_plan=save_plan,
+                strict=strict,
             )
+            frozen, thawed = _listed(freeze), _listed(unfreeze)
+            make_task = partial(
+                Task,
+                source,
+                cp_attention=cp_attention,
+                settings=settings,
+                freeze=frozen,
+                unfreeze=thawed,
+            )
+            self._task = make_task(given)
+            #: The planner's choice, if it was called for.
+            self.choice = None
+            if goal:
+                if self._engine_name != "graphshard":
+                    raise InputError(
+                        f"the planner cannot price --engine {engine}: give --mesh dp=N"
+                    )
+                read = [*filter(None, [source, plan, cluster]), *self._task.data_files]
+                check_plan_output(save_plan if is_writer() else None, None, read)
+                self.choice = choose_for(self._task, make_task, goal, typical_batch, progress)
+                self._task = make_task(self.choice.plan)
             self._batches = Batches(self._task)
             saved = None if resume is None else self._find_checkpoint(Path(resume))
             self._engine = make_engine(self._task, options, progress or (lambda *_: None))
             self.fallbacks = self._task.job.fallbacks
             self.warnings = [*self._engine.warnings, *_of_fallbacks(self.fallbacks, strict)]
+            if self.choice and save_plan is not None and is_writer():
+                write_choice(save_plan, self.choice)
         #: Each weight with its shape and, unless it is trained, why it is frozen.
         self.weights = self._task.weights
         self.mesh = self._task.plan.mesh

@@ -1,0 +1,46 @@
+"""The planner's view of training: the gradient program, and what a step adds to it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from graphshard.passes.job import Job
+from graphshard.passes.training_job import TrainingJob
+from graphshard.plan.syntax import Plan
+from graphshard.planner.candidate import Choice
+from graphshard.planner.goal import Goal
+from graphshard.planner.search import Progress, choose
+from graphshard.planner.subject import Step, Subject, Update
+from graphshard.planning import typical_lengths
+from graphshard.training.programs import TRAINING_PASSES
+from graphshard.training.settings import Settings
+from graphshard.training.task import Task
+
+
+def choose_for(
+    task: Task,
+    make_task: Callable[[Plan], Task],
+    goal: Goal,
+    batch: Mapping[str, Any] | None,
+    progress: Progress | None,
+) -> Choice:
+    """`task` has the plan as far as it is given. `batch` is a typical one."""
+    graph, settings = task.model.graph, task.settings
+    names = {value.name for value in graph.inputs}
+    inputs = {name: array for name, array in (batch or {}).items() if name in names}
+    plan = replace(task.plan, input_sizes=typical_lengths(graph, task.plan, None, inputs))
+    step = Step(settings.accumulate, _state_copies(settings), _updates)
+    subject = Subject(task.model, lambda each: make_task(each).job, TRAINING_PASSES, step)
+    return choose(subject, plan, goal, progress)
+
+
+def _state_copies(settings: Settings) -> int:
+    return {"adamw": 2, "adagrad": 1}.get(settings.optimizer, int(bool(settings.momentum)))
+
+
+def _updates(job: Job) -> Iterator[Update]:
+    assert isinstance(job, TrainingJob)
+    gradients = (end.spec for end in job.outputs[1:] if end.spec)
+    for weight, gradient in zip(job.trained, gradients, strict=False):
+        specs = job.spec(weight), gradient, job.update_specs[weight]
+        yield Update(int(weight.dtype or 0), *specs, job.stages(weight))
