@@ -48,7 +48,8 @@ def check_output(path: PathLike, *sources: PathLike) -> None:
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
     for source in map(_as_path, sources):
-        if path.exists() and source.exists() and path.samefile(source):
+        both_exist = path.exists() and source.exists()
+        if path.samefile(source) if both_exist else path.resolve() == source.resolve():
             raise InputError(f"the output {path} is the same file as {source}: choose another name")
 
 

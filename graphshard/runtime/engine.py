@@ -1,5 +1,6 @@
 """A rank's onnxruntime: sessions on one provider that share an arena and a thread pool."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from graphshard.runtime.values import Value, borrow, capi, is_numeric, parse_typ
 
 # Node metadata by which onnxruntime keeps a node on the CPU.
 KEEP_ON_HOST = {"key": "layer_ann", "value": "host"}
+_NO_KERNEL = re.compile(r"\S+ is not a registered function/op|Could not find an implementation .*")
 _FATAL_ONLY = 4  # failures are raised; logging them too would show them twice
 
 
@@ -52,6 +54,10 @@ class Engine:
                 raise
             self._global_pool = True  # the user has made one
             return self.open(model, folder, on_host=on_host)
+        except (capi.Fail, capi.NotImplemented) as error:
+            if not (lacking := _NO_KERNEL.search(str(error))):
+                raise
+            raise InputError(f"onnxruntime cannot run this model: {lacking[0]}") from None
         if provider.ort_name not in session.get_providers():
             raise InputError(f"onnxruntime could not start the {provider.name} provider")
         return session

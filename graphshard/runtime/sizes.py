@@ -117,7 +117,8 @@ class Sizes:
         taken: set[str] = set()
         for node in nodes:
             name = node.output[0]
-            if node.op_type == "Identity" and name in wanted and readers[name] == 1:
+            typed = name in self._scope.infos  # else only its session can tell its type
+            if node.op_type == "Identity" and typed and name in wanted and readers[name] == 1:
                 self._copies[name] = node.input[0]
                 taken.add(name)
             elif (sentence := ops.metadata(node).get(ops.REQUIRES)) and not readers[name]:

@@ -27,6 +27,11 @@ def _record(ran, step, values):
     type(step).run(step, values)
 
 
+class Counting(Inference):
+    def count(self):
+        return len(self._kept)
+
+
 class Probe:
     def __init__(self, rank):
         self.rank = rank
@@ -118,6 +123,9 @@ class Probe:
 
     def size_computations(self):
         return self.inference.executor._sizes._cached.cache_info().misses
+
+    def has_size_segment(self):
+        return self.inference.executor._sizes._segment is not None
 
     def echo(self, message):
         return message

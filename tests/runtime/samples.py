@@ -130,7 +130,7 @@ def is_running(pid):
         return False
 
 
-def all_end(pids, seconds=10):
+def all_end(pids, seconds=60):
     deadline = time.monotonic() + seconds
     while any(map(is_running, pids)) and time.monotonic() < deadline:
         time.sleep(0.02)

@@ -195,6 +195,85 @@ def test_constant_sizes_are_folded_and_the_others_computed_once_a_shape(load, ra
     assert ranks.call("size_computations") == 2
 
 
+def test_equal_dimensions_are_checked_without_onnxruntime(load, ranks):
+    run = load("""g (float[n] x, float[m] z) => (float[n] y) <int64[1] only = {0}, int64[1] copy> {
+        n = Shape(x)
+        m = Shape(z)
+        same = Equal(n, m)
+        differs = Not(same)
+        i = Cast <to = 7> (differs)
+        [check] unread = Gather(only, i)
+        copy = Identity(n)
+        sum = Add(x, z)
+        y = Reshape(sum, copy)
+    }""")
+    np.testing.assert_array_equal(run(x=X, z=X), [2 * X])
+    with pytest.raises(InputError, match=r"requires that i is 0$"):
+        run(x=X, z=X[:1])
+    assert not ranks.call("has_size_segment")
+
+
+def test_a_sum_writes_over_no_value_that_is_still_needed(load):
+    text = """
+    g (float[n] x) => (float[n] y, float[n] c, float[n] d, float[n] e) {
+        a = Neg(x)
+        b = SUM(a)
+        c = Add(a, b)
+        d = SUM(c)
+        e = SUM(x)
+        spent = Mul(x, e)
+        y = SUM(spent)
+    }"""
+    check(load, text, {"x": X}, {"x": X[:0]})
+
+
+def test_a_sum_writes_over_nothing_that_onnxruntime_folds_or_passes_through(load):
+    text = """
+    g (float[3] x) => (float[5000] a, float[3] b, float[3] c, float[3] d, float[3] e)
+    <int64[1] n = {5000}> {
+        folded = ConstantOfShape <value = float[1] {1}> (n)
+        same = Identity(x)
+        one = Neg(x)
+        twin = Neg(x)
+        a = SUM(folded)
+        b = SUM(same)
+        c = SUM(one)
+        d = SUM(twin)
+        e = Abs(x)
+    }"""
+    check(load, text, {"x": X}, {"x": X})
+
+
+@pytest.mark.parametrize(
+    ("source", "fill", "extra", "ops"),
+    [
+        ("Softmax", "0", "Identity(x)", ["Softmax", "ThresholdedRelu", "Identity"]),
+        ("Softmax", "0", "Cast <to = 1> (bad)", ["Softmax", "IsNaN", "ThresholdedRelu", "Cast"]),
+        ("Softmax", "1", "Identity(x)", ["Softmax", "IsNaN", "Where", "Identity"]),
+        ("LogSoftmax", "0", "Identity(x)", ["LogSoftmax", "IsNaN", "Where", "Identity"]),
+    ],
+)
+def test_the_guard_after_a_softmax_takes_a_quicker_kernel(load, ranks, source, fill, extra, ops):
+    text = f"""
+    g (float[n, 3] x) => (float[n, 3] y, float[n, 3] z) <float fill = {{{fill}}}, float[n, 3] p> {{
+        p = {source}(x)
+        bad = IsNaN(p)
+        y = Where(bad, fill, p)
+        z = {extra}
+    }}"""
+    rows = [X, [-np.inf] * 3, [0, -np.inf, -100], [np.nan, 0, 1], [np.inf, 0, 1]]
+    check(load, text, {"x": np.array(rows * 7, np.float32)})
+    assert ranks.call("segments") == [[["x"], ops]]
+
+
+def test_an_op_that_onnxruntime_lacks_is_bad_input(ranks, tmp_path):
+    model = parse("g (float[n] x) => (float[n] y) { y = mine.Odd(x) }")
+    model.opset_import.append(onnx.helper.make_opsetid("mine", 1))
+    save_sharded(tmp_path / "out.onnx", model, Manifest(MESH), lambda weight, rank: [])
+    with pytest.raises(InputError, match=r"onnxruntime cannot run this model: .*mine:Odd"):
+        ranks.call("open", str(tmp_path / "out.onnx"))
+
+
 def test_random_values_are_not_taken_for_sizes(load):
     run = load("""g (float[n] x) => (float[n] y) {
         s = Shape(x)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
@@ -100,6 +101,20 @@ def test_a_rank_that_leaves_hangs_no_other(launcher, scene, message, folder):
     done = play(launcher, scene, folder)
     assert done.returncode != 0
     assert done.stderr.count(message) == 1, done.stderr
+
+
+def test_a_rank_does_not_abort_before_its_output_is_read():
+    text = """
+from graphshard.runtime import joined
+joined._DELIVERY_SECONDS = 600
+print("why")
+joined._deliver_output()
+"""
+    with subprocess.Popen([sys.executable, "-c", text], cwd=ROOT, stdout=subprocess.PIPE) as rank:
+        select.select([rank.stdout], [], [])
+        with pytest.raises(subprocess.TimeoutExpired):
+            rank.wait(1)
+        assert rank.stdout.read() == b"why\n"
 
 
 @pytest.mark.full

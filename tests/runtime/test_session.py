@@ -1,6 +1,9 @@
+import gc
+import json
 import os
 import shutil
 import signal
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +14,7 @@ from graphshard import InputError, RunError, Session
 from graphshard.format.manifest import Boundary
 from graphshard.runtime.arrays import read_arrays
 from tests.format.handmade import parse
+from tests.runtime.residents import Counting
 from tests.runtime.samples import (
     TOO_LONG,
     check_decoder,
@@ -157,6 +161,51 @@ def test_a_handle_of_another_layout_or_for_an_input_that_is_also_used_whole(tmp_
         other.run(None, dict.fromkeys(names, x))
 
 
+def test_handles_are_freed_by_the_next_run_or_with_the_last_of_them(path, monkeypatch):
+    monkeypatch.setattr("graphshard.runtime.session.Inference", Counting)
+    with Session(path, threads=1) as session:
+        handles = [session.run(["y"], decoder_feed([1]), keep=["y"]) for _ in range(3)]
+        del handles[0]
+        session.run(None, decoder_feed([1]))
+        assert session._ranks.call("count") == 2
+        handles.clear()
+        assert session._ranks.call("count") == 0
+
+
+def test_an_output_is_freed_without_the_garbage_collector(session):
+    gc.disable()
+    try:
+        (present,) = session.run(["present"], decoder_feed([1] * 2001))
+        gone = weakref.ref(present)
+        del present
+        assert gone() is None
+    finally:
+        gc.enable()
+
+
+def test_a_profile_shows_every_ranks_steps_in_order(session, path, tmp_path):
+    feed = decoder_feed([1, 2, 3])
+    check_decoder(session.run(None, feed, profile=tmp_path / "trace.json"), feed)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert [e["args"]["name"] for e in events if e["ph"] == "M"] == ["rank 0 (x 0)", "rank 1 (x 1)"]
+    for rank in 0, 1:
+        whole, *steps = (e for e in events if e["ph"] == "X" and e["pid"] == rank)
+        gathers = {e["name"]: e["args"]["result bytes"] for e in steps if e["cat"] == "collective"}
+        assert gathers == {
+            "AllGather of 'up' over x": 32 * 64 * 4,
+            "AllGather of 'present_shard' over x": 3 * 3 * 64 * 4,
+            "AllGather of 'y_shard' over x": 3 * 64 * 4,
+        }
+        assert sum(e["args"]["ops"].get("MatMul", 0) for e in steps if e["cat"] == "segment") == 1
+        times = [moment for e in steps for moment in (e["ts"], e["ts"] + e["dur"])]
+        times = np.round([whole["ts"], *times, whole["ts"] + whole["dur"]], 3).tolist()
+        assert times == sorted(times)
+    with pytest.raises(InputError, match="same file"):
+        session.run(None, feed, profile=path)
+    with pytest.raises(InputError, match="same file"):
+        graphshard.run(path, feed, tmp_path / "new", profile=tmp_path / "new")
+
+
 def test_large_outputs_come_straight_from_their_shards(tmp_path):
     text = """
     g (float[a, b, 3] x) => (float[a, b, 3] y, float[b, a, 3] z) {
@@ -169,7 +218,7 @@ def test_large_outputs_come_straight_from_their_shards(tmp_path):
     source.write_bytes(model.SerializeToString())
     graphshard.rewrite(source, path, mesh="copies=2,p=2", shard={"x": "_,p,_"})
     with Session(path, threads=1) as session:
-        for shape in (301, 301, 3), (2, 100_001, 3), (100_000, 1, 3), (2, 3, 3):
+        for shape in (301, 301, 3), (2, 100_001, 3), (100_000, 1, 3), (40, 20_001, 3), (2, 3, 3):
             x = np.random.default_rng(0).standard_normal(shape, np.float32)
             y, z = session.run(None, {"x": x})
             np.testing.assert_array_equal(y, -x)
