@@ -23,9 +23,10 @@ test: .venv/installed
 	$(BIN)/pytest --doctest-modules $(DOCTESTED)
 	$(BIN)/pytest -n 2
 
-# The tests that need real models or extra environments.
+# The tests that need real models or extra environments. Those of time-outs and signals run alone.
 test-full: .venv/installed .venv-ort-training/installed
-	$(BIN)/pytest -m full --durations=10
+	$(BIN)/pytest -m full --durations=10 -n 2 --dist worksteal --ignore tests/runtime
+	$(BIN)/pytest -m full --durations=10 tests/runtime
 
 # Rewrite the expected diffs under tests/golden. Read what changed before you commit it.
 golden: .venv/installed
