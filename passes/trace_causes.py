@@ -176,12 +176,19 @@ class TraceCauses(Pass):
                 sorted(spec.partial),
                 (node and node.name) or "",
                 node.op_type if node else "",
-                owner(next(iter(own))) if own else modules.get(whole, ""),
+                self._module(value, whole, list(map(owner, own)), modules),
                 [alias for alias in dict.fromkeys([*own, whole]) if alias != name],
                 [path for path in own if own[path]],
                 self._causes[value],
                 list(self._moves(value, spec)),
             )
+
+    def _module(self, value: ir.Value, name: str, owners: list[str], modules: dict[str, str]) -> str:
+        if not owners:  # a pass names what it adds after the value that it serves
+            return modules.get(name) or modules.get(name.rpartition("/")[0], "")
+        # A tied weight goes with its first use.
+        used_in = (modules.get(site.node.outputs[0].name or "") for site, _ in self._uses[value])
+        return next((module for module in used_in if module in owners), None) or owners[0]
 
     def _role(self, value: ir.Value, notable: bool) -> str:
         if value.is_initializer():

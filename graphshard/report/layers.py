@@ -62,7 +62,7 @@ def _by_modules(tensors: Sequence[Tensor]) -> Layer:
     for tensor, path in zip(tensors, _paths(tensors), strict=True):
         for depth in range(1, len(path) + 1):
             if (own := path[:depth]) not in layers:
-                layers[own] = Layer(".".join(own), own[-1])
+                layers[own] = Layer(".".join(own), ".".join(own[-1 - own[-1].isdigit() :]))
                 layers[own[:-1]].members.append(layers[own])
         layers[path].members.append(tensor)
     return layers[()]
@@ -128,7 +128,7 @@ def _block_starts(forms: tuple[int, ...]) -> list[int]:
 def _tidy(layer: Layer) -> None:
     """Join a layer with its only member, dissolve small ones, and fold those that repeat."""
     while len(layer.members) == 1 and isinstance(only := layer.members[0], Layer):
-        layer.name = f"{layer.name}.{only.name}" if layer.path else only.name
+        layer.name = (layer.name if layer.path else "") + only.path.removeprefix(layer.path)
         layer.path, layer.members = only.path, only.members
     members: list[Layer | Tensor] = []
     firsts: dict[Hashable, Layer] = {}

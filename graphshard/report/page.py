@@ -69,6 +69,9 @@ class _Page:
         self._mesh, self._teller = report.mesh, Teller(model)
         self.imbalances = list(imbalances(report.ranks))
         self.columns = _columns(report.mesh)
+        # The axes that run down the picture of the ranks and last across it, if one spans a row.
+        axes = [axis for axis, size in report.mesh.items() if size > 1]
+        self.rows_by = axes if axes and report.mesh[axes[-1]] == self.columns else []
         self.layers = layer_tree(list(self._teller.tensors.values()))
         self.numbers = {name: at for at, name in enumerate(self._teller.tensors)}
         self.results = {t.node: t.name for t in reversed(self._teller.tensors.values())}
