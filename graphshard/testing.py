@@ -3,7 +3,7 @@
 import difflib
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +58,8 @@ def rewrite_diff(
     """What one pass, or all of them, do to a `.onnx` or `.onnxtxt` graph.
 
     `options` are those of `graphshard.rewrite`. The inputs named in `weights` become
-    initializers, so that a text graph need not spell out its weights.
+    initializers, so that a text graph need not spell out its weights. Where nothing but the order
+    of nodes changes, it gives that change.
     """
     source, weights = Path(graph), list(weights)
     model = read_graph(source)
@@ -70,7 +71,22 @@ def rewrite_diff(
         graphshard.rewrite(source, folder / "out.onnx", dump=folder / "dump", **options)
         dumps = sorted((folder / "dump").glob("*.onnx"))
         before, after = _around(pass_name, dumps) if pass_name else (dumps[0], dumps[-1])
-        return diff(before, after, keep_names=_names(model.graph)).text
+        names = _names(model.graph)
+        return diff(before, after, keep_names=names).text or _order_diff(before, after, names)
+
+
+def _order_diff(before: Path, after: Path, names: Container[str]) -> str:
+    """How the collectives, and the nodes that make the values in `names`, have changed places."""
+
+    def order(path: Path) -> Iterator[str]:
+        for node in ops.walk(read_graph(path).graph.node):
+            if node.domain == ops.DOMAIN and ops.communicates(node):
+                yield f"{node.op_type} of {ops.metadata(node).get(ops.CARRIES)}"
+            elif own := [name for name in node.output if name and name in names]:
+                yield f"{', '.join(own)} = {node.op_type}"
+
+    lines = list(difflib.unified_diff(list(order(before)), list(order(after)), lineterm=""))[2:]
+    return "".join("@@ order\n" if line[0] == "@" else f"{line}\n" for line in lines)
 
 
 def fill_weights(graph: onnx.GraphProto, names: Iterable[str]) -> None:

@@ -183,7 +183,9 @@ class TraceCauses(Pass):
                 list(self._moves(value, spec)),
             )
 
-    def _module(self, value: ir.Value, name: str, owners: list[str], modules: dict[str, str]) -> str:
+    def _module(
+        self, value: ir.Value, name: str, owners: list[str], modules: dict[str, str]
+    ) -> str:
         if not owners:  # a pass names what it adds after the value that it serves
             return modules.get(name) or modules.get(name.rpartition("/")[0], "")
         # A tied weight goes with its first use.

@@ -1,27 +1,23 @@
 """Which ranks have more to hold or to do than the others."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
-from graphshard.report.explain import RankShare
-from graphshard.report.words import plural, runs
+from graphshard.report.explain import Explanation
+from graphshard.report.words import plural, ranks
 
 TOLERATED = 0.05  # above the mean
-_MEASURES: dict[str, Callable[[RankShare], int]] = {
-    "memory": lambda share: share.memory_bytes,
-    "work": lambda share: share.flops,
-}
 
 
-def imbalances(ranks: Sequence[RankShare]) -> Iterator[str]:
-    for what, measure in _MEASURES.items():
-        amounts = list(map(measure, ranks))
+def imbalances(report: Explanation) -> Iterator[str]:
+    def having(amounts: list[int], amount: int) -> str:
+        found = [rank for rank, own in enumerate(amounts) if own == amount]
+        where = ranks(found, report.mesh)
+        return f"{plural(len(found), 'rank')} ({where})" if found[1:] else f"rank {where}"
+
+    memory, work = ([r.memory_bytes for r in report.ranks], [r.flops for r in report.ranks])
+    for what, amounts in ("memory", memory), ("work", work):
         most, total = max(amounts), sum(amounts)
         if total and (excess := most * len(amounts) / total - 1) > TOLERATED:
-            fullest = [rank for rank, amount in enumerate(amounts) if amount == most]
-            yield f"{what} is uneven: {excess:.0%} above the mean on {_named(fullest)}"
-    if any(share.flops for share in ranks) and (idle := [r.rank for r in ranks if not r.flops]):
-        yield f"{plural(len(idle), 'rank')} without work: {runs(idle)}"
-
-
-def _named(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {runs(ranks)}"
+            yield f"{what} is uneven: {excess:.0%} above the mean on {having(amounts, most)}"
+    if any(work) and not all(work):
+        yield f"there is no product to compute on {having(work, 0)}"

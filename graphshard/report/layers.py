@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from graphshard.format.causes import Tensor
 
@@ -14,6 +13,8 @@ _MAX_DEPTH = 12  # deeper modules count as part of the one at this depth
 _INLINE = 4  # a module of this many tensors or fewer is listed within its parent
 _SHORTEST_BLOCK = 3
 _ANCHORS = 32
+# What else two tensors must share for their layers to be folded together.
+Traits = Callable[[Tensor], Hashable]
 
 
 @dataclass(eq=False)
@@ -35,26 +36,24 @@ class Layer:
                     yield from layer.tensors()
 
     @property
-    def has_repeats(self) -> bool:
-        return any(isinstance(m, Layer) and (m.repeats or m.has_repeats) for m in self.members)
-
-    @cached_property
-    def form(self) -> Hashable:
-        return tuple(map(_form, self.tensors()))
+    def sample(self) -> Layer | None:
+        """The first member that repeats, or that has such a layer in it."""
+        layers = (member for member in self.members if isinstance(member, Layer))
+        return next((layer for layer in layers if layer.repeats or layer.sample), None)
 
 
-def layer_tree(tensors: Sequence[Tensor]) -> list[Layer]:
+def layer_tree(tensors: Sequence[Tensor], traits: Traits) -> list[Layer]:
     """By torch's modules, if most tensors tell theirs, and else by what repeats."""
     inputs = [tensor for tensor in tensors if tensor.role == "input"]
     rest = [tensor for tensor in tensors if tensor.role not in ("input", "constant")]
     named = 2 * sum(bool(tensor.module) for tensor in rest) > len(rest)
     model = _by_modules(rest) if named else Layer("", "model", list(_by_structure(rest)))
-    _tidy(model)
+    _tidy(model, traits)
     return [layer for layer in (Layer("", "inputs", list(inputs)), model) if layer.members]
 
 
 def _form(tensor: Tensor) -> Hashable:
-    return tensor.op or tensor.role, tensor.spec, len(tensor.moves)
+    return tensor.op or tensor.role, tensor.spec
 
 
 def _by_modules(tensors: Sequence[Tensor]) -> Layer:
@@ -125,7 +124,7 @@ def _block_starts(forms: tuple[int, ...]) -> list[int]:
     return best
 
 
-def _tidy(layer: Layer) -> None:
+def _tidy(layer: Layer, traits: Traits) -> None:
     """Join a layer with its only member, dissolve small ones, and fold those that repeat."""
     while len(layer.members) == 1 and isinstance(only := layer.members[0], Layer):
         layer.name = (layer.name if layer.path else "") + only.path.removeprefix(layer.path)
@@ -136,13 +135,12 @@ def _tidy(layer: Layer) -> None:
         if isinstance(member, Tensor):
             members.append(member)
             continue
-        _tidy(member)
-        stem = member.name.rstrip("0123456789")
-        numbered = stem != member.name
-        if not numbered and member.path and len(small := list(member.tensors())) <= _INLINE:
-            members += small
-        elif numbered and (first := firsts.setdefault((stem, member.form), member)) is not member:
-            first.repeats.append(member)
+        _tidy(member, traits)
+        stem, tensors = member.name.rstrip("0123456789"), list(member.tensors())
+        if stem != member.name:
+            form = stem, *((_form(tensor), traits(tensor)) for tensor in tensors)
+            first = firsts.setdefault(form, member)
+            (members if first is member else first.repeats).append(member)
         else:
-            members.append(member)
+            members += tensors if member.path and len(tensors) <= _INLINE else [member]
     layer.members = members

@@ -5,7 +5,7 @@ import hashlib
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import jinja2
 from rich.filesize import decimal
 
-from graphshard.format import ops
+from graphshard.format import ops, stages
 from graphshard.format.causes import Cause, Tensor
 from graphshard.format.external import byte_count
 from graphshard.format.files import PathLike, atomic
@@ -21,7 +21,7 @@ from graphshard.format.sharded import ShardedModel
 from graphshard.format.weights import bits
 from graphshard.report import words
 from graphshard.report.balance import imbalances
-from graphshard.report.explain import Collective, Explanation
+from graphshard.report.explain import Explanation
 from graphshard.report.layers import Layer, layer_tree
 from graphshard.report.why import Teller
 from graphshard.sharding import Mesh
@@ -41,7 +41,7 @@ def write_page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    spellings = words.count, words.duration, words.percent, words.plural, words.runs
+    spellings = words.count, words.duration, words.percent, words.plural, words.ranks
     environment.filters |= {f"as_{spell.__name__}": spell for spell in spellings}
     environment.filters["as_bytes"] = decimal
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
@@ -67,43 +67,58 @@ class _Page:
 
     def __init__(self, report: Explanation, model: ShardedModel) -> None:
         self._mesh, self._teller = report.mesh, Teller(model)
-        self.imbalances = list(imbalances(report.ranks))
+        names = "|".join(map(re.escape, report.mesh))
+        self._axis_in_spec = re.compile(rf"(?:(?<=[:+])|(?<= over ))({names})\b")
+        self.imbalances = list(imbalances(report))
         self.columns = _columns(report.mesh)
         # The axes that run down the picture of the ranks and last across it, if one spans a row.
         axes = [axis for axis, size in report.mesh.items() if size > 1]
         self.rows_by = axes if axes and report.mesh[axes[-1]] == self.columns else []
-        self.layers = layer_tree(list(self._teller.tensors.values()))
         self.numbers = {name: at for at, name in enumerate(self._teller.tensors)}
         self.results = {t.node: t.name for t in reversed(self._teller.tensors.values())}
         self.fallen = {fallback.node for fallback in report.fallbacks}
-        self.weights = dict(_weight_bytes(model))
-        self._sent: defaultdict[str, list[Collective]] = defaultdict(list)
+        self._all_stages = range(stages.stage_count(report.mesh))
+        self._weights = dict(_weight_bytes(model))
+        self._sent: defaultdict[str, list[str]] = defaultdict(list)
         for each in report.collectives:
             if each.op != ops.RECV:
-                self._sent[each.value].append(each)
+                self._sent[each.value].append(each.op)
+        self._stages = {weight.name: weight.stages for weight in model.manifest.weights}
+        self.layers = layer_tree(list(self._teller.tensors.values()), self._traits)
+
+    def _traits(self, tensor: Tensor) -> Hashable:
+        return *self._sent.get(tensor.name, ()), self._stages.get(tensor.name)
 
     def colour(self, axis: str) -> int:
         return list(self._mesh).index(axis) % _COLOURS
 
-    def pieces(self, spec: str) -> Iterator[tuple[str, bool]]:
-        """A spec's text, and whether each piece of it is a mesh axis."""
-        for at, text in enumerate(re.split(r"(?::|(?<= over ))([\w+]+)", spec)):
-            names = text.split("+") if at % 2 else [text]
-            yield from ((name, bool(at % 2) and name in self._mesh) for name in names)
+    def pieces(self, spec: str) -> list[str]:
+        """A spec's text, where every second piece is a mesh axis."""
+        return self._axis_in_spec.split(spec)
 
     def shade(self, amount: int, least: int, most: int) -> int:
         return (amount - least) * (_SHADES - 1) // (most - least) if most > least else _SHADES // 2
 
     def sent(self, tensors: Iterable[Tensor]) -> Counter[str]:
-        return Counter(each.op for t in tensors for each in self._sent.get(t.name, ()))
+        return Counter(op for t in tensors for op in self._sent.get(t.name, ()))
 
     def held(self, tensors: Iterable[Tensor]) -> tuple[int, int]:
         """The bytes of their weights on the rank that has most, and in all."""
-        sizes = [self.weights[t.name] for t in tensors if t.name in self.weights]
-        return sum(own for own, _ in sizes), sum(whole for _, whole in sizes)
+        by_stage: Counter[int] = Counter()
+        total = 0
+        for name in (tensor.name for tensor in tensors if tensor.name in self._weights):
+            own, whole = self._weights[name]
+            by_stage.update(dict.fromkeys(self._stages.get(name) or self._all_stages, own))
+            total += whole
+        return max(by_stage.values(), default=0), total
 
-    def axes(self, tensors: list[Tensor]) -> list[str]:
-        return [a for a in self._mesh if any(a in t.split or a in t.partial for t in tensors)]
+    def axes(self, tensors: list[Tensor]) -> Iterator[tuple[str, str]]:
+        """Each axis that splits some of them, or that holds their weights on some stages."""
+        for axis in self._mesh:
+            if any(axis in t.split or axis in t.partial for t in tensors):
+                yield axis, axis
+        if held := {stage for t in tensors for stage in self._stages.get(t.name, ())}:
+            yield stages.AXIS, f"stage {words.runs(sorted(held))}"
 
     def label(self, tensor: Tensor, layer: Layer) -> tuple[str, str]:
         """The part of its module's path that `layer` does not show, and its own name."""
@@ -112,7 +127,10 @@ class _Page:
             own = (name for name in (tensor.name, *tensor.aliases) if name.startswith(path))
             return "", next(own, [*tensor.aliases, tensor.name][0]).removeprefix(path)
         inner = tensor.module.startswith(path) or not layer.path
-        return tensor.module.removeprefix(path) if inner else "", tensor.name
+        # The legacy exporter spells the module in each name.
+        spelled = layer.path and tensor.name.startswith("/")
+        name = tensor.name.rpartition("/")[2] if spelled else ""
+        return tensor.module.removeprefix(path) if inner else "", name or tensor.name
 
     def is_layer(self, member: Layer | Tensor) -> bool:
         return isinstance(member, Layer)

@@ -1,6 +1,6 @@
 """Running a standard model in stock onnxruntime, on the CPU."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +8,13 @@ import onnx
 import onnxruntime
 
 from graphshard.errors import InputError
+from graphshard.format import ops
+from graphshard.format.external import byte_count, read_external
+from graphshard.format.files import read_model
 from graphshard.input_sizes import Arrays
 
 _FATAL_ONLY = 4
+_TINY_BYTES = 1024
 
 
 class Stock:
@@ -20,10 +24,14 @@ class Stock:
         self.path = path
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
-        if variant:
+        own = variant or read_model(path)
+        if _inline_tiny(own, path.parent) or variant:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, str(path.absolute().parent))
-        source = variant.SerializeToString() if variant else path
+            source: bytes | Path = own.SerializeToString()
+        else:
+            source = path
+        del own  # which may hold every weight
         try:
             self.session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
         except Exception as error:  # onnxruntime's errors have no base of their own
@@ -46,3 +54,20 @@ class Stock:
             return dict(zip(names, self.session.run(names, inputs), strict=True))
         except Exception as error:
             raise InputError(f"onnxruntime cannot run {self.path} on the inputs: {error}") from None
+
+
+def _inline_tiny(model: onnx.ModelProto, folder: Path) -> bool:
+    """onnxruntime's shape inference cannot read a shape or a list of axes from external data."""
+    external = (t for t in _constants(model) if t.data_location == t.EXTERNAL)
+    tiny = [tensor for tensor in external if byte_count(tensor) < _TINY_BYTES]
+    for tensor in tiny:
+        tensor.raw_data = b"".join(read_external(tensor, folder))
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+    return bool(tiny)
+
+
+def _constants(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    for graph in ops.graphs(model.graph):
+        yield from graph.initializer
+        yield from (attribute.t for node in graph.node for attribute in node.attribute)

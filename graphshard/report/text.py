@@ -8,7 +8,7 @@ from rich.filesize import decimal
 from graphshard.report.balance import imbalances
 from graphshard.report.explain import Explanation, RankShare
 from graphshard.report.why import Account, Answer, Step
-from graphshard.report.words import as_table, count, duration, grouped, percent, plural, runs, some
+from graphshard.report.words import as_table, count, duration, grouped, percent, plural, ranks, some
 
 MAX_RANK_ROWS = 16
 MAX_STEPS = 24
@@ -78,7 +78,7 @@ def _heading(report: Explanation) -> list[list[str]]:
 def _ranks(report: Explanation) -> str:
     def row(group: Sequence[RankShare]) -> list[str]:
         return [
-            runs([share.rank for share in group]),
+            ranks([share.rank for share in group], report.mesh),
             _share(decimal, group[0].weight_bytes, report.weight_bytes),
             _share(count, group[0].flops, report.flops),
             decimal(group[0].activation_bytes),
@@ -89,7 +89,7 @@ def _ranks(report: Explanation) -> str:
     if rest := sum(map(len, groups[MAX_RANK_ROWS:])):
         rows.append([f"{rest:,} more", "see --json", "", ""])
     rows.append(["unsharded", decimal(report.weight_bytes), count(report.flops), ""])
-    return "\n".join([as_table(rows), *imbalances(report.ranks)])
+    return "\n".join([as_table(rows), *imbalances(report)])
 
 
 def _weights(report: Explanation) -> str:

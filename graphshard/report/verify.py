@@ -17,8 +17,8 @@ from graphshard.format.sharded import ShardedModel
 from graphshard.input_sizes import Arrays, Inputs, as_arrays
 from graphshard.report.compare import Comparison, Tolerance, compare
 from graphshard.report.inputs import given_sizes, made_inputs
+from graphshard.report.mismatch import first_difference
 from graphshard.report.stock import Stock
-from graphshard.report.trace import first_difference
 from graphshard.runtime.ranks import checking
 from graphshard.runtime.session import run
 

@@ -1,9 +1,12 @@
 """Numbers, lists and tables as reports spell them."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
+
+from graphshard.sharding import Mesh
 
 _Item = TypeVar("_Item")
 
@@ -33,6 +36,21 @@ def runs(numbers: Sequence[int]) -> str:
     steps = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
     found = [[number for _, number in run] for _, run in steps]
     return some([f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in found], limit=4)
+
+
+def ranks(numbers: Sequence[int], mesh: Mesh) -> str:
+    """By their place in the mesh, where a list would be too long.
+
+    >>> ranks(range(1, 40, 4), Mesh("dp=16,tp=4")), ranks([1, 5], Mesh("dp=2,tp=4"))
+    ('dp 0-9 × tp 1', '1, 5')
+    """
+    if not (listed := runs(numbers)).endswith("..."):
+        return listed
+    places = list(map(mesh.coordinates, numbers))
+    spans = {axis: sorted({place[axis] for place in places}) for axis in mesh}
+    if math.prod(map(len, spans.values())) > len(numbers):
+        return listed
+    return " × ".join(f"{axis} {runs(at)}" for axis, at in spans.items() if len(at) < mesh[axis])
 
 
 def plural(number: int, noun: str) -> str:

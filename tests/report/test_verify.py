@@ -6,7 +6,7 @@ import graphshard
 from graphshard import InputError, Mesh, ShardingSpec
 from graphshard.format.sharded import ShardedModel
 from graphshard.report.inputs import made_inputs
-from graphshard.report.trace import read_spec
+from graphshard.report.printed_spec import read_spec
 from graphshard.sharding.size import minimum, symbol
 from graphshard.testing import fill_weights
 from tests.format.handmade import parse, run_stock
@@ -108,3 +108,16 @@ def test_reads_a_printed_spec_back():
 
     assert read_spec(str(spec(n)), mesh, {"n": 11}) == spec(11)
     assert read_spec(str(spec(n)), mesh, {}) is None
+
+
+def test_a_shape_in_external_data_is_no_obstacle(tmp_path):
+    model = parse("""g (float[n, 4] x, float[4, 512] w) => (float[n, 2, 256] y) {
+        h = MatMul(x, w)
+        y = Reshape(h, shape)
+    }""")
+    fill_weights(model.graph, ["w"])
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([-1, 2, 256]), "shape"))
+    onnx.save(model, source := tmp_path / "in.onnx", save_as_external_data=True, size_threshold=0)
+    out = graphshard.rewrite(source, tmp_path / "out.onnx", mesh="x=2", shard={"w": "_,x"}).path
+    damage(out, "w", 1)
+    assert "'h' (of MatMul) on rank 1" in graphshard.verify(source, out).origin
