@@ -79,15 +79,15 @@ class Teller:
         self._folded = stored.folded
 
     def answer(self, typed: str) -> Answer:
-        """`typed` names values, torch parameters or nodes, as a plan's NAME does."""
+        """`typed` names values, torch parameters, modules or nodes, as a plan's NAME does."""
         named: defaultdict[str, list[Tensor]] = defaultdict(list)
         for tensor in self.tensors.values():
             for name in (tensor.name, *tensor.aliases):
                 named[name].append(tensor)
         taken = {*named, *self._folded}
         for tensor in self.tensors.values():
-            if tensor.node not in taken:
-                named[tensor.node].append(tensor)
+            for name in (name for name in (tensor.node, tensor.module) if name not in taken):
+                named[name].append(tensor)
         names = Spellings([*named, *self._folded]).match(typed).names
         found = dict.fromkeys(tensor for name in names for tensor in named.get(name, ()))
         if len(found) > MAX_VALUES:
@@ -114,7 +114,9 @@ class Teller:
             text += f": {cause.detail}"
         tensor = self.tensors.get(cause.value)
         state = _state(tensor, axis) if tensor and tensor.causes.get(axis) is cause else "wished"
-        return Step(cause.value, tensor.spec if tensor else "", state, cause.why, cause.node, text)
+        return Step(
+            cause.value, tensor.spec if tensor else "", state, str(cause.why), cause.node, text
+        )
 
     def without_cause(self, tensor: Tensor, axis: str) -> Step:
         if (state := _state(tensor, axis)) != "whole":

@@ -1,6 +1,9 @@
 import json
+import re
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import onnx
 import pytest
@@ -141,11 +144,13 @@ def test_a_pipeline_tells_the_stage():
 
 def test_a_torch_parameter_is_found_however_it_is_stored():
     model, _ = make_model(MLP, "up down gain", sizes={"n": 4})
-    model.graph.node[0].name = "/mlp/café/MatMul"
+    model.graph.node[0].name, model.graph.node[1].name = "/mlp/café/MatMul", "/Relu"
     sharded = shard(model, "a=2", "mlp.café.weight=a,_")
     account = ask(sharded, " MLP.cafe\N{COMBINING ACUTE ACCENT}.weight")
     assert (account.value, account.spec) == ("up", "[8, 32:a]")
     assert "mlp.café.weight (transposed)" in account.about
+    module = graphshard.explain(sharded.model.path, why="mlp.café").why
+    assert [account.value for account in module.values] == ["up", "wide"]
 
 
 def test_names_of_nodes_and_of_values_that_are_gone(mlp):
@@ -153,6 +158,23 @@ def test_names_of_nodes_and_of_values_that_are_gone(mlp):
     answer = graphshard.explain(mlp.model.path, why="size").why
     assert (answer.values, answer.folded) == ([], ["size"])
     assert "size is no tensor" in why_text(answer)
+
+
+@pytest.mark.parametrize(
+    "case", sorted(Path(__file__).parents[1].glob("cases/*.onnxtxt")), ids=lambda path: path.stem
+)
+def test_every_split_of_the_hard_cases_leads_to_the_plan(case):
+    text = case.read_text(encoding="utf-8")
+    header = dict(re.findall(r"^# (\w+): *(.*)$", text, re.MULTILINE))
+    feed, sizes = (json.loads(header.get(key, "{}")) for key in ("feed", "sizes"))
+    model, _ = make_model(text, header.get("weights", ""), feed, sizes)
+    sharded = shard(model, *shlex.split(header["plan"])[1::2])
+    report = graphshard.explain(sharded.model.path, why="*")
+    chains = [steps for account in report.why.values for steps in account.steps.values()]
+    roots = {steps[-1].why for steps in chains if steps[0].state != "whole"}
+    assert roots and roots <= {"entry", "strategy"}
+    told = {account.value: account.spec for account in report.why.values}
+    assert report.weights.items() <= told.items()
 
 
 def test_a_long_chain_is_whole_in_json_and_folded_in_text():
