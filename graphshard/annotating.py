@@ -1,14 +1,13 @@
 """`annotate`: store a plan in a model, and change nothing else."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 
 from graphshard.errors import InputError
-from graphshard.format import ops
-from graphshard.format.external import byte_count, read_external
+from graphshard.format.external import byte_count, external_tensors, read_external
 from graphshard.format.files import (
     MAX_MODEL_BYTES,
     PathLike,
@@ -98,7 +97,7 @@ def annotate(
 
 
 def _save(model: onnx.ModelProto, folder: Path, output: Path, sources: Iterable[PathLike]) -> None:
-    stored = [t for t in _tensors(model) if t.data_location == onnx.TensorProto.EXTERNAL]
+    stored = external_tensors(model)
     data = output.with_name(f"{output.name}.data")
     if stored:
         check_output(data, *sources)
@@ -108,16 +107,6 @@ def _save(model: onnx.ModelProto, folder: Path, output: Path, sources: Iterable[
         if model.ByteSize() > MAX_MODEL_BYTES:
             raise InputError(f"{output} would pass ONNX's 2 GB limit: use external data")
         scratches[-1].write_bytes(model.SerializeToString())
-
-
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    nodes = list(ops.walk([*model.graph.node, *(n for f in model.functions for n in f.node)]))
-    for graph in (model.graph, *(graph for node in nodes for graph in ops.subgraphs(node))):
-        yield from graph.initializer
-        for sparse in graph.sparse_initializer:
-            yield from (sparse.values, sparse.indices)
-    for attribute in (attribute for node in nodes for attribute in node.attribute):
-        yield from (attribute.t, *attribute.tensors)
 
 
 def _copy_data(tensors: Iterable[onnx.TensorProto], folder: Path, path: Path, name: str) -> None:

@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from onnx import TensorProto
+from onnx import ModelProto, TensorProto
 
 from graphshard.errors import InputError
+from graphshard.format import ops
 from graphshard.format.weights import bits
 
 _PIECE_BYTES = 1 << 24
@@ -15,6 +16,20 @@ _PIECE_BYTES = 1 << 24
 
 def byte_count(tensor: TensorProto) -> int:
     return -(-math.prod(tensor.dims) * bits(tensor.data_type) // 8)
+
+
+def external_tensors(model: ModelProto) -> list[TensorProto]:
+    return [tensor for tensor in _tensors(model) if tensor.data_location == tensor.EXTERNAL]
+
+
+def _tensors(model: ModelProto) -> Iterator[TensorProto]:
+    nodes = list(ops.walk([*model.graph.node, *(n for f in model.functions for n in f.node)]))
+    for graph in (model.graph, *(graph for node in nodes for graph in ops.subgraphs(node))):
+        yield from graph.initializer
+        for sparse in graph.sparse_initializer:
+            yield from (sparse.values, sparse.indices)
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        yield from (attribute.t, *attribute.tensors)
 
 
 def read_external(tensor: TensorProto, folder: Path) -> Iterator[bytes]:

@@ -1,6 +1,6 @@
 """Running a standard model in stock onnxruntime, on the CPU."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +8,7 @@ import onnx
 import onnxruntime
 
 from graphshard.errors import InputError
-from graphshard.format import ops
-from graphshard.format.external import byte_count, read_external
+from graphshard.format.external import byte_count, external_tensors, read_external
 from graphshard.format.files import read_model
 from graphshard.input_sizes import Arrays
 
@@ -58,16 +57,9 @@ class Stock:
 
 def _inline_tiny(model: onnx.ModelProto, folder: Path) -> bool:
     """onnxruntime's shape inference cannot read a shape or a list of axes from external data."""
-    external = (t for t in _constants(model) if t.data_location == t.EXTERNAL)
-    tiny = [tensor for tensor in external if byte_count(tensor) < _TINY_BYTES]
+    tiny = [tensor for tensor in external_tensors(model) if byte_count(tensor) < _TINY_BYTES]
     for tensor in tiny:
         tensor.raw_data = b"".join(read_external(tensor, folder))
         tensor.ClearField("data_location")
         tensor.ClearField("external_data")
     return bool(tiny)
-
-
-def _constants(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    for graph in ops.graphs(model.graph):
-        yield from graph.initializer
-        yield from (attribute.t for node in graph.node for attribute in node.attribute)
