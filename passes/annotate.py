@@ -19,7 +19,7 @@ from graphshard.plan.strategies import seed_strategies
 from graphshard.plan.structure import Structure
 from graphshard.plan.syntax import Annotation
 from graphshard.plan.wishes import caused
-from graphshard.rules.site import Kind, Site, shardable_shape
+from graphshard.rules.site import Site, shardable_shape
 from graphshard.sharding import ShardingSpec
 from graphshard.sharding.size import Size, product
 
@@ -116,13 +116,10 @@ class Annotate(Pass):
         return spec
 
     def _lay_out(self, site: Site, value: ir.Value, spec: ShardingSpec) -> None:
-        layouts = self.job.wishes.layouts
-        layout = layouts.get(site) or ShardingSpec(self.job.mesh, tuple(site.sizes))
-        splits = (
-            s for port in site.operands if port.value is value for s in site.project(port, spec)
-        )
-        layouts[site] = layout.merging(s for s in splits if site.kinds[s.dim] is not Kind.WHOLE)
-        self.job.wishes.annotated.add(site)
+        wishes = self.job.wishes
+        for port in (port for port in site.operands if port.value is value):
+            wishes.layouts[site] = wishes.layout(site).merging(site.allowed_splits(port, spec))
+        wishes.annotated.add(site)
 
 
 def _units(factors: Sequence[Dimension]) -> tuple[Size, Size | None]:

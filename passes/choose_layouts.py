@@ -7,8 +7,7 @@ Nodes go in order, each taking the cheapest layout that its operands and wishes 
 masks and whatever else any rank can make by itself come last, in the form that their uses need.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -17,7 +16,7 @@ from graphshard.format import stages
 from graphshard.format.manifest import Fallback
 from graphshard.graph.facts import all_nodes, is_arithmetic, is_floating, subgraphs
 from graphshard.passes.job import Pass
-from graphshard.rules.site import Kind, Port, Site
+from graphshard.rules.site import Kind, Port, Site, uses_by_value
 from graphshard.sharding import ShardingSpec, Split, reshard_cost
 
 
@@ -26,10 +25,7 @@ class ChooseLayouts(Pass):
 
     def run(self) -> None:
         job, wishes = self.job, self.job.wishes
-        self._uses: defaultdict[ir.Value, list[Port]] = defaultdict(list)
-        for site in job.sites:
-            for port in site.operands:
-                self._uses[port.value].append(port)
+        self._uses = uses_by_value(job.sites)
         # How each value reaches its uses. One that is missing can be had in any form.
         self._arrives = {value: wishes.of(value) for value in wishes.pinned}
 
@@ -66,29 +62,18 @@ class ChooseLayouts(Pass):
 
     def _cheapest(self, site: Site) -> ShardingSpec:
         wishes = self.job.wishes
-        start = wishes.layouts.get(site) or site.unsplit(self.job.mesh)
+        start = wishes.layout(site)
         given = [port for port in site.operands if port.value in self._arrives]
         given.sort(key=lambda port: -self.job.typical_bytes(port.value))
-        suggestions = [
-            [
-                s
-                for s in site.project(p, self._arrives[p.value])
-                if site.kinds[s.dim] is not Kind.WHOLE
-            ]
-            for p in given
-        ] + [
-            list(self._free_splits(site, p, wishes.of(p.value)))
-            for p in site.ports
-            if p not in given
+        suggestions = [site.allowed_splits(p, self._arrives[p.value]) for p in given]
+        suggestions += [
+            site.free_splits(p, wishes.of(p.value)) for p in site.ports if p not in given
         ]
         everything = [split for splits in suggestions for split in splits]
         layouts = dict.fromkeys(start.merging(first + everything) for first in suggestions if first)
         if len(layouts) > 1:
             start = min(layouts, key=lambda layout: self._cost(site, layout))
         return self._with_partial_sums(site, next(iter(layouts)) if len(layouts) == 1 else start)
-
-    def _free_splits(self, site: Site, port: Port, spec: ShardingSpec) -> Iterator[Split]:
-        return (split for split in site.project(port, spec) if site.kinds[split.dim] is Kind.FREE)
 
     def _cost(self, site: Site, layout: ShardingSpec) -> float:
         total = 0.0
@@ -123,7 +108,7 @@ class ChooseLayouts(Pass):
         wanted = {port: self._common_need(port.value) for port in site.results if port.shape}
         layout = site.unsplit(self.job.mesh)
         for source, need in wanted.items():
-            for split in self._free_splits(site, source, need):
+            for split in site.free_splits(source, need):
                 wider = layout.adding(split)
                 if wider is not None and all(
                     _within(site.spec(p, wider), wanted.get(p)) for p in site.results
@@ -134,7 +119,7 @@ class ChooseLayouts(Pass):
     def _common_need(self, value: ir.Value) -> ShardingSpec:
         """The splits that every use of a value has."""
         needs = [
-            self.job.needs[p.slot] for p in self._uses[value] if p.slot and p.shape is not None
+            self.job.needs[p.slot] for _, p in self._uses[value] if p.slot and p.shape is not None
         ]
         if value.is_graph_output() or not needs:
             needs.append(self.job.wishes.of(value))

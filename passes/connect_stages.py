@@ -8,8 +8,6 @@
 A shard or a partial sum goes as it is, to the rank that has the same place on every other axis.
 """
 
-from collections import defaultdict
-
 import onnx_ir as ir
 
 from graphshard.errors import InputError
@@ -22,7 +20,7 @@ from graphshard.graph.publish import is_large
 from graphshard.passes.job import Pass
 from graphshard.plan.phasing import Phasing
 from graphshard.plan.structure import weight_bytes
-from graphshard.plan.trunk import nested, operands
+from graphshard.plan.trunk import nested, readers_by_value
 
 _CROWDED = 0.9  # of the weights on one stage
 
@@ -37,10 +35,7 @@ class ConnectStages(Pass):
         self._phases = Phasing(self.graph, self._count).phases
         # Nodes go by phase. Within one, the messages come last, so that they cut no segment.
         self._order = {node: (min(self._phases[node]), False) for node in self.graph}
-        readers: defaultdict[ir.Value, list[ir.Node]] = defaultdict(list)
-        for node in self.graph:
-            for value in operands(node):
-                readers[value].append(node)
+        readers = readers_by_value(self.graph)
         self._note_holders(readers)
         for value, nodes in readers.items():
             if source := value.producer():

@@ -55,7 +55,7 @@ class Localize(Pass):
             self._replace(node, b, results)
             node = b.nodes[-1]
         if site.rule.flops:
-            whole = ShardingSpec(layout.mesh, layout.shape)
+            whole = site.unsplit(layout.mesh)
             node.meta[_FLOPS] = site.flops(whole, self._me)
             node.metadata_props[ops.FLOPS] = str(site.flops(layout, self._me))
 
@@ -68,25 +68,11 @@ class Localize(Pass):
 
         if not site.rule.fragile:
             return build()
-        ports = site.results
 
-        def build_used() -> list[ir.Value]:
-            made = build()
-            return [value for port in ports if (value := made[port.position]) is not None]
+        def neutral(b: Builder, at: int) -> ir.Value:
+            return local.filled(b, at, _neutral(site.rule.reduction, site.node.outputs[at]))
 
-        def neutral(b: Builder) -> list[ir.Value]:
-            return [
-                b.full(
-                    local.result_shape(p.position),
-                    _neutral(site.rule.reduction, p.value),
-                    p.value.dtype,
-                )
-                for p in ports
-            ]
-
-        made = local.unless_empty(site.smallest_share(layout, self._me), build_used, neutral)
-        by_position = dict(zip((port.position for port in ports), made, strict=True))
-        return [by_position.get(at) for at in range(len(site.node.outputs))]
+        return local.results_unless_empty(site.smallest_share(layout, self._me), build, neutral)
 
     def _localize_collective(self, node: ir.Node) -> None:
         op, spec = Op(node), self.job.spec

@@ -8,7 +8,7 @@ A wish only ever gains axes, so the first to arrive wins: the strategies' and th
 then the weights', then the rest. At one node, the result's comes before the operands'.
 """
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator
 
 import onnx_ir as ir
@@ -16,8 +16,8 @@ import onnx_ir as ir
 from graphshard.format.causes import Cause, Why
 from graphshard.passes.job import Pass
 from graphshard.plan.wishes import caused
-from graphshard.rules.site import Kind, Port, Site
-from graphshard.sharding import ShardingSpec, Split
+from graphshard.rules.site import Kind, Port, Site, ports_by_value
+from graphshard.sharding import Split
 
 
 class Propagate(Pass):
@@ -31,17 +31,16 @@ class Propagate(Pass):
             self._settle(held_back)
 
     def _settle(self, held_back: frozenset[ir.Value]) -> None:
-        touching = defaultdict(list)
-        for site in self.job.sites:
-            for port in site.ports:
-                touching[port.value].append(site)
+        touching = ports_by_value(self.job.sites)
         # Backwards first: what a result needs tells a mask's queries from its keys.
         queue, queued = deque(reversed(self.job.sites)), set(self.job.sites)
         while queue:
             site = queue.popleft()
             queued.remove(site)
             for value in self._spread(site, held_back):
-                waiting = [other for other in dict.fromkeys(touching[value]) if other not in queued]
+                waiting = dict.fromkeys(
+                    other for other, _ in touching[value] if other not in queued
+                )
                 queue.extend(waiting)
                 queued.update(waiting)
 
@@ -50,8 +49,8 @@ class Propagate(Pass):
         ports = [p for p in site.ports if p.value in wishes.specs and p.value not in held_back]
         if not ports:
             return
-        offers = {port: list(site.project(port, wishes.of(port.value))) for port in ports}
-        layout = wishes.layouts.get(site) or ShardingSpec(self.job.mesh, tuple(site.sizes))
+        offers = {port: site.project(port, wishes.of(port.value)) for port in ports}
+        layout = wishes.layout(site)
         for splits in offers.values():
             layout = layout.merging(s for s in splits if site.kinds[s.dim] is Kind.FREE)
         # Only an operand that is split already makes a node cross the mesh.

@@ -20,7 +20,7 @@ from graphshard.plan.attention import FoundAttention, factors_of, find_attention
 from graphshard.plan.context_parallel import AXIS
 from graphshard.plan.structure import Structure
 from graphshard.rules.ring import TOKEN, fused_ring, written_ring
-from graphshard.rules.site import Kind, Port, Site, slots_of
+from graphshard.rules.site import Kind, Port, Site, ports_by_value, slots_of
 from graphshard.sharding import ShardingSpec, Split
 from graphshard.sharding.size import Size, evaluate, product
 from graphshard.sharding.spec import make_splits
@@ -33,10 +33,7 @@ class RouteAttention(Pass):
         job = self.job
         if job.mesh.get(AXIS, 1) == 1:
             return
-        self._touching: defaultdict[ir.Value, list[tuple[Site, Port]]] = defaultdict(list)
-        for site in job.sites:
-            for port in site.ports:
-                self._touching[port.value].append((site, port))
+        self._touching = ports_by_value(job.sites)
         self._makers = {port.value: site for site in job.sites for port in site.results}
         self._replaced: dict[Site, Site | None] = {}
         method = job.plan.cp_attention
@@ -79,7 +76,7 @@ class RouteAttention(Pass):
         splits = [s for s in self._wished(site, site.operands[:1]) if s.dim in attention.queries]
         if any(site.kinds[split.dim] is not Kind.FREE for split in splits):
             return
-        wishes.layouts[site] = self._layout(site).merging(splits)
+        wishes.layouts[site] = wishes.layout(site).merging(splits)
         if attention.scores:
             for product_site in site, attention.end:
                 self._gather_before_repeats(product_site.operands[-1].value)
@@ -112,7 +109,7 @@ class RouteAttention(Pass):
 
     def _by_heads(self, attention: FoundAttention) -> None:
         site, wishes = attention.site, self.job.wishes
-        layout = self._layout(site).without([AXIS])
+        layout = wishes.layout(site).without([AXIS])
         layout = layout.merging(
             split
             for split in self._wished(site, site.ports)
@@ -148,10 +145,8 @@ class RouteAttention(Pass):
                     rest = wishes.of(port.value).without([AXIS])
                     wishes.specs[port.value] = spec.merging(rest.ordered_splits)
                 for other, own in self._touching[port.value]:
-                    splits = [
-                        s for s in other.project(own, spec) if other.kinds[s.dim] is Kind.FREE
-                    ]
-                    layout = self._layout(other).without([AXIS]).merging(splits)
+                    splits = other.free_splits(own, spec)
+                    layout = wishes.layout(other).without([AXIS]).merging(splits)
                     if AXIS in layout.axes and wishes.layouts.get(other) != layout:
                         wishes.layouts[other] = layout
                         waiting.append(other)
@@ -177,7 +172,7 @@ class RouteAttention(Pass):
         else:
             raise NoRule(f"{op_name(node)} has no ring form")
         ring = Site(node, rule, slots_of(node), node.outputs)
-        wishes.layouts[ring] = self._layout(ring).split(ring.numbers[TOKEN], [AXIS])
+        wishes.layouts[ring] = wishes.layout(ring).split(ring.numbers[TOKEN], [AXIS])
         self._replaced |= dict.fromkeys(gone) | {last: ring}
 
     def _make_masks_locally(self, masks: Iterable[ir.Value]) -> None:
@@ -195,9 +190,6 @@ class RouteAttention(Pass):
             self._make_whole(value)
             if maker := self._makers.get(value):
                 waiting += [port.value for port in maker.operands]
-
-    def _layout(self, site: Site) -> ShardingSpec:
-        return self.job.wishes.layouts.get(site) or site.unsplit(self.job.mesh)
 
 
 def _cuts(layout: ShardingSpec, label: int) -> Iterator[ShardingSpec]:

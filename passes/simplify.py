@@ -26,12 +26,10 @@ class Simplify(Pass):
     name = "simplify"
 
     def run(self) -> None:
-        measured = {origin.value for origin in self.program.symbols.origins.values()}
+        measured = self.program.symbols.measured()
         for node in list(all_nodes(self.graph)):
             if SPANS_TRAILING_DIMS in node.meta:
                 _flatten_old_softmax(Builder(self.program, node), node)
-            if op_name(node) == "Range":
-                _make_bounds_scalars(Builder(self.program, node), node)
             rewrite, old = REWRITES.get(op_name(node)), node.outputs[0]
             if rewrite is None or old in measured:
                 continue
@@ -62,13 +60,6 @@ def _flatten_old_softmax(b: Builder, node: ir.Node) -> None:
     node.op_type = "Reshape"
     node.attributes.clear()
     node.attributes.add(ir.AttrInt64("allowzero", 1))
-
-
-def _make_bounds_scalars(b: Builder, node: ir.Node) -> None:
-    """onnxruntime takes a vector of one only while it does not know the shape, which we tell."""
-    for at, value in enumerate(node.inputs):
-        if value is not None and shape_of(value):
-            node.replace_input_with(at, b.reshape(value, []))
 
 
 def _tied_projection(b: Builder, op: Op) -> ir.Value | None:

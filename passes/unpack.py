@@ -18,7 +18,7 @@ from graphshard.graph.builder import Builder
 from graphshard.graph.facts import all_nodes
 from graphshard.graph.geometry import Span, slice_spans
 from graphshard.graph.op import NoRule, Op, op_name
-from graphshard.graph.packed import Cutter
+from graphshard.graph.packed import Unpacker
 from graphshard.graph.program import replace_value
 from graphshard.passes.job import Pass
 from graphshard.sharding.size import Size
@@ -34,20 +34,20 @@ class Unpack(Pass):
     def run(self) -> None:
         if all(size == 1 or axis in _LEAVE_WEIGHTS_WHOLE for axis, size in self.job.mesh.items()):
             return
-        measured = {origin.value for origin in self.program.symbols.origins.values()}
+        measured = self.program.symbols.measured()
         for node in list(all_nodes(self.graph)):
             if (take_apart := _FUSED.get(op_name(node))) and measured.isdisjoint(node.outputs):
                 with suppress(NoRule):
                     take_apart(Builder(self.program, node), Op(node))
-        cutter = Cutter(self.program)
+        unpacker = Unpacker(self.program)
         cutting = (node for node in all_nodes(self.graph) if op_name(node) in ("Split", "Slice"))
         for packed in dict.fromkeys(Op(node).input() for node in cutting):
             with suppress(NoRule):
-                self._cut_at_the_weights(cutter, packed)
+                self._cut_at_the_weights(unpacker, packed)
         self.program.remove_unused()
         self.program.sort()
 
-    def _cut_at_the_weights(self, cutter: Cutter, packed: ir.Value) -> None:
+    def _cut_at_the_weights(self, unpacker: Unpacker, packed: ir.Value) -> None:
         parts = [part for user in packed.consumers() for part in _parts(Op(user))]
         bounds = sorted((_bounds(span), at) for at, (_, span, _) in enumerate(parts))
         dim, source = parts[0][0], packed.producer()
@@ -58,7 +58,7 @@ class Unpack(Pass):
             return
         if len({stop - start for (start, stop), _ in bounds}) == 1:
             return  # equal parts are a factor of the dimension
-        piece = cutter.pieces(packed, dim)
+        piece = unpacker.pieces(packed, dim)
         for (start, stop), at in bounds:
             old = parts[at][2]
             replace_value(

@@ -4,7 +4,7 @@ import os
 import secrets
 import socket
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -102,10 +102,11 @@ def atomic(path: PathLike) -> Iterator[Path]:
 
 
 @contextmanager
-def atomic_together(paths: list[Path]) -> Iterator[list[Path]]:
+def atomic_together(paths: list[Path], earlier: Iterable[Path] = ()) -> Iterator[list[Path]]:
     """A scratch path for each of `paths`: the files that a model names, and last the model.
 
     Unless the model is put in place, no new file stays. The block may still change `paths`.
+    Once it is in place, the `earlier` model's other files are removed.
     """
     scratches = [scratch_beside(paths[-1]) for _ in paths]
     new: list[Path] = []
@@ -121,3 +122,5 @@ def atomic_together(paths: list[Path]) -> Iterator[list[Path]]:
                 scratches += new
             for scratch in scratches:
                 scratch.unlink(missing_ok=True)
+        for stale in set(earlier).difference(paths):
+            stale.unlink(missing_ok=True)

@@ -1,8 +1,12 @@
 """The names that a sharded graph uses. docs/format.md gives each op's meaning."""
 
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import onnx
+from google.protobuf.message import Message
+
+_Proto = TypeVar("_Proto", bound=Message)
 
 DOMAIN = "ai.graphshard"
 DOMAIN_VERSION = 1
@@ -55,6 +59,23 @@ def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
     for node in walk(graph.node):
         yield from subgraphs(node)
+
+
+def values(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
+    """What the graph and its subgraphs declare."""
+    for part in graphs(graph):
+        yield from (*part.input, *part.value_info, *part.output)
+
+
+def tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    for part in graphs(graph):
+        yield from (*part.initializer, *(sparse.values for sparse in part.sparse_initializer))
+
+
+def copy(message: _Proto) -> _Proto:
+    made = type(message)()
+    made.CopyFrom(message)
+    return made
 
 
 def communicates(node: onnx.NodeProto) -> bool:

@@ -13,7 +13,7 @@ import onnx
 
 from graphshard.errors import InputError
 from graphshard.format import ops
-from graphshard.format.files import atomic_together, writing
+from graphshard.format.files import atomic_together
 from graphshard.format.manifest import Manifest, Weight
 from graphshard.format.sharded import ShardedModel
 from graphshard.format.weights import DIGEST_LENGTH, UNSIGNED, WeightFile, weight_files
@@ -37,7 +37,7 @@ def save_sharded(
     manifest = replace(manifest, stem=path.name, digest=UNSIGNED)
     files, earlier = weight_files(manifest), _weight_paths_of(path)
     targets = [*(path.with_name(file.name) for file in files), path]
-    with atomic_together(targets) as (*scratches, new_model):
+    with atomic_together(targets, earlier) as (*scratches, new_model):
         checksums = [
             _write_files(dict(batch), read, on_written)
             for batch in _batches(zip(scratches, files, strict=True))
@@ -52,9 +52,6 @@ def save_sharded(
             with scratches[at].open("r+b") as stream:
                 stream.write(header)
             targets[at] = path.with_name(name)
-    with writing(path):
-        for stale in earlier - set(targets):
-            stale.unlink(missing_ok=True)
     return manifest
 
 

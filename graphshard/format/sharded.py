@@ -13,6 +13,7 @@ from graphshard.format.files import PathLike, read_model
 from graphshard.format.manifest import Manifest
 from graphshard.format.stages import stage_count, stages_of
 from graphshard.format.weights import StoredShard, bits, weight_files
+from graphshard.sharding.size import is_static
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def _check_agreement(manifest: Manifest, graph: onnx.GraphProto) -> None:
     if unknown:
         raise ValueError(f"the graph has no input or output {min(unknown)}")
     for weight in manifest.weights:
-        if not (bits(weight.dtype) and all(isinstance(size, int) for size in weight.spec.shape)):
+        if not (bits(weight.dtype) and is_static(weight.spec.shape)):
             raise ValueError(f"the weight {weight.name} has no fixed shape")
     stages = {*(weight.stages for weight in manifest.weights), *map(stages_of, graph.node)}
     if stray := set().union(*stages) - set(range(stage_count(manifest.mesh))):
@@ -73,11 +74,10 @@ def _check_agreement(manifest: Manifest, graph: onnx.GraphProto) -> None:
 
 
 def _check_locations(graph: onnx.GraphProto) -> None:
-    for part in ops.graphs(graph):
-        for value in (*part.input, *part.value_info, *part.output):
-            location = ops.metadata(value).get(ops.LOCATION, ops.HOST)
-            if location not in ops.LOCATIONS:
-                raise InputError(
-                    f"it places {value.name!r} at {location!r}, but host memory has device 0 on "
-                    f"every rank, and accelerator memory the rank's local device ({ops.DEVICE})"
-                )
+    for value in ops.values(graph):
+        location = ops.metadata(value).get(ops.LOCATION, ops.HOST)
+        if location not in ops.LOCATIONS:
+            raise InputError(
+                f"it places {value.name!r} at {location!r}, but host memory has device 0 on "
+                f"every rank, and accelerator memory the rank's local device ({ops.DEVICE})"
+            )

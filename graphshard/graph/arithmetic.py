@@ -8,7 +8,16 @@ import onnx_ir as ir
 
 from graphshard.graph.facts import mark_arithmetic, set_contents, set_shape
 from graphshard.graph.program import Program
-from graphshard.sharding.size import Atom, Size, as_atom, at_least, maximum, product, terms
+from graphshard.sharding.size import (
+    Atom,
+    Size,
+    as_atom,
+    at_least,
+    is_static,
+    maximum,
+    product,
+    terms,
+)
 from graphshard.sharding.spec import COORDINATE_PREFIX
 
 
@@ -24,7 +33,7 @@ class Arithmetic:
     def vector(self, sizes: Sequence[Size]) -> ir.Value:
         """An int64 vector of `sizes`."""
         sizes = tuple(sizes)
-        if all(isinstance(size, int) for size in sizes):
+        if is_static(sizes):
             return self._program.constant(np.array(sizes, np.int64))
         if len(sizes) == 1:
             return self._once(sizes, (1,), lambda: self._polynomial(sizes[0]))

@@ -13,7 +13,16 @@ from graphshard.graph.facts import Contents, as_contents, constant_of, contents_
 from graphshard.graph.geometry import reduced_dims, slice_spans
 from graphshard.graph.op import NoRule, Op
 from graphshard.sharding.sharing import memoized
-from graphshard.sharding.size import Size, at_least, divide, maximum, minimum, product, terms
+from graphshard.sharding.size import (
+    Size,
+    at_least,
+    divide,
+    is_static,
+    maximum,
+    minimum,
+    product,
+    terms,
+)
 
 Static = tuple[int, ...]
 
@@ -127,8 +136,10 @@ def _cast(op: Op, shape: Static) -> Any:
 def _concat(op: Op, shape: Static) -> Contents:
     parts = []
     for index, part_shape in enumerate(op.shapes()):
+        if not is_static(part_shape):
+            raise NoRule("a length is known only at run time")
         known = contents_of(op.input(index))
-        parts.append(np.full(_static(part_shape), None) if known is None else known)
+        parts.append(np.full(part_shape, None) if known is None else known)
     return np.concatenate([part for part in parts if part.size] or parts, op.axis())
 
 
@@ -142,9 +153,9 @@ def _gather(op: Op, shape: Static) -> Any:
 def _slice(op: Op, shape: Static) -> Contents:
     contents = op.contents()
     for dim, span in slice_spans(op).items():
-        if span is None:
+        if span is None or not is_static(run := span[:2]):
             raise NoRule("its bounds are known only at run time")
-        start, count = _static((span.start, span.length))
+        start, count = run
         contents = np.take(contents, start + span.step * np.arange(count), dim)
     return contents
 
@@ -158,12 +169,6 @@ def _reduce_prod(op: Op, shape: Static) -> Any:
     if op.dtype().is_floating_point() or len(reduced_dims(op)) != op.rank():
         raise NoRule("it is no product of sizes")
     return product(op.sizes(0))
-
-
-def _static(shape: tuple[Size, ...]) -> Static:
-    if not all(isinstance(size, int) for size in shape):
-        raise NoRule("a size is known only at run time")
-    return tuple(size for size in shape if isinstance(size, int))
 
 
 _MOVES: dict[str, Callable[[Op, Static], Any]] = {

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from graphshard.errors import InputError
+from graphshard.graph.builder import Builder
 from graphshard.graph.facts import constant_of, contents_of, shape_of, subgraphs, values
 from graphshard.graph.op import Op, op_name
 from graphshard.graph.program import Program, remove_node, replace_value
@@ -45,6 +46,8 @@ class GraphInference:
 
     def _plain(self, node: ir.Node) -> None:
         try:
+            if op_name(node) == "Range":
+                _make_bounds_scalars(Builder(self._program, node), node)
             self._inference.infer(node)
         except InputError:
             if node.graph is self._program.graph:
@@ -125,6 +128,13 @@ class GraphInference:
                 return carried
             carried = agreed
             del self._symbols.requirements[recorded:]
+
+
+def _make_bounds_scalars(b: Builder, node: ir.Node) -> None:
+    """Exporters also write vectors of one, which onnxruntime takes only while it cannot tell."""
+    for at, value in enumerate(node.inputs):
+        if value is not None and shape_of(value):
+            node.replace_input_with(at, b.Reshape(value, []))
 
 
 def _like(shape: Shape | None, earlier: Dims | None) -> Dims | None:

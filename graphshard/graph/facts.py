@@ -26,6 +26,12 @@ def shape_of(value: ir.Value) -> Shape | None:
     return known.get(_SHAPE)
 
 
+def known_shape(value: ir.Value) -> Shape:
+    shape = shape_of(value)
+    assert shape is not None, f"{value.name!r} has no shape"
+    return shape
+
+
 def set_shape(value: ir.Value, shape: Shape | None) -> None:
     value.meta.data[_SHAPE] = shape
 

@@ -73,6 +73,11 @@ def reduced_dims(op: Op) -> list[int]:
     return op.axes(1) or ([] if op.attribute("noop_with_empty_axes") else list(range(op.rank())))
 
 
+def named_dims(op: Op) -> list[int]:
+    """The dimensions in the attribute `axes`, or else all."""
+    return [dim % op.rank() for dim in op.attribute("axes", range(op.rank()))]
+
+
 class Window(NamedTuple):
     """How a convolution or pooling slides along one dimension."""
 

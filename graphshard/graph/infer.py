@@ -15,7 +15,7 @@ from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.schemas import Inferred, Schemas, runtime_result_types
 from graphshard.graph.size_rules import SIZE_RULES, Dims
 from graphshard.graph.symbols import Origin, Symbols
-from graphshard.sharding.size import Expr, Size, atoms
+from graphshard.sharding.size import Expr, Size, atoms, is_static
 
 # Their results' rank or sizes follow from data in ways that ONNX's inference guesses at.
 _UNTRUSTED = {"SequenceAt", "ConcatFromSequence", "OptionalGetElement"}
@@ -40,10 +40,7 @@ class Inference:
         try:
             inferred = self._schemas.infer(node)
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-            if node.op_type != "Range":
-                message = f"node {node.name!r} ({node.op_type}) is invalid: {error}"
-                raise InputError(message) from None
-            inferred = [Inferred(op.input().type, [None])]  # onnxruntime takes vectors of one too
+            raise InputError(f"node {node.name!r} ({node.op_type}) is invalid: {error}") from None
         opaque = inferred is None or node.op_type in _UNTRUSTED
         if inferred is None:
             types = runtime_result_types(node)
@@ -91,12 +88,11 @@ class Inference:
 
     def _follow_contents(self, op: Op) -> None:
         shape = shape_of(op.outputs[0])
-        if shape is None or op.node.domain or any(isinstance(size, Expr) for size in shape):
+        if shape is None or op.node.domain or not is_static(shape):
             return
-        static = tuple(size for size in shape if isinstance(size, int))
-        if math.prod(static) <= MAX_CONTENTS:
+        if math.prod(shape) <= MAX_CONTENTS:
             with suppress(NoRule):
-                contents = infer_contents(op, static)
+                contents = infer_contents(op, shape)
                 if contents is not None and not any(map(_is_unwieldy, contents.flat)):
                     set_contents(op.outputs[0], contents)
 

@@ -1,28 +1,21 @@
 """onnx_ir has no map type, so a type that holds a map passes through it as an opaque one."""
 
-from collections.abc import Iterator
-
 import onnx
 
 from graphshard.format import ops
 
 
 def hide_maps(model: onnx.ModelProto) -> None:
-    for kind in _types(model):
+    for kind in (value.type for value in ops.values(model.graph)):
         if _holds_map(kind):
             name = kind.SerializeToString().hex()
             kind.opaque_type.domain, kind.opaque_type.name = ops.DOMAIN, name
 
 
 def restore_maps(model: onnx.ModelProto) -> None:
-    for kind in _types(model):
+    for kind in (value.type for value in ops.values(model.graph)):
         if kind.opaque_type.domain == ops.DOMAIN:
             kind.ParseFromString(bytes.fromhex(kind.opaque_type.name))
-
-
-def _types(model: onnx.ModelProto) -> Iterator[onnx.TypeProto]:
-    for graph in ops.graphs(model.graph):
-        yield from (value.type for value in (*graph.input, *graph.value_info, *graph.output))
 
 
 def _holds_map(kind: onnx.TypeProto) -> bool:

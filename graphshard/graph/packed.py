@@ -9,7 +9,7 @@ from graphshard.graph.facts import shape_of
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import Program
 from graphshard.graph.stored import SlicedTensor
-from graphshard.sharding.size import Shape, product
+from graphshard.sharding.size import Shape, product, with_length
 
 PART_OF = "part of"  # on a piece of a packed value, the name of that value
 _MAX_DEPTH = 16  # nodes between a weight and the cut
@@ -18,7 +18,7 @@ _MAX_DEPTH = 16  # nodes between a weight and the cut
 Piece = Callable[[Builder, int, int], ir.Value]
 
 
-class Cutter:
+class Unpacker:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._slices: dict[tuple[ir.Value, int, int, int], ir.Value] = {}
@@ -42,7 +42,7 @@ class Cutter:
             inputs = list(op.inputs)
             for at, (cut, own) in cuts.items():
                 inputs[at] = cut(b, start * own // length, stop * own // length)
-            made = _rebuild(b, op, inputs, (*shape[:dim], stop - start, *shape[dim + 1 :]))
+            made = _rebuild(b, op, inputs, with_length(shape, dim, stop - start))
             made.meta[PART_OF] = value.name
             return made
 

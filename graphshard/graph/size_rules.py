@@ -14,9 +14,11 @@ from graphshard.sharding.size import (
     Size,
     at_least,
     ceil_divide,
+    is_static,
     maximum,
     minimum,
     product,
+    with_length,
 )
 
 # None stands for a size that only the run will tell.
@@ -43,6 +45,11 @@ def size_rule(names: str) -> Callable[[SizeRule], SizeRule]:
 def broadcast_shapes(symbols: Symbols, shapes: Iterable[Shape]) -> Shape:
     columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
     return tuple(reduce(symbols.broadcast, column) for column in columns)[::-1]
+
+
+def matmul_shape(symbols: Symbols, left: Shape, right: Shape) -> Shape:
+    symbols.equate(left[-1], right[-2:][0])
+    return (*broadcast_shapes(symbols, [left[:-2], right[:-2]]), *left[-2:-1], *right[1:][-1:])
 
 
 @size_rule(BROADCASTING)
@@ -107,8 +114,7 @@ def _flatten(op: Op, symbols: Symbols) -> list[Dims]:
 def _squeeze(op: Op, symbols: Symbols) -> list[Dims | None]:
     shape, axes = op.shape(), op.axes(1)
     if not axes:
-        static = all(isinstance(size, int) for size in shape)
-        return [[size for size in shape if size != 1] if static else None]
+        return [[size for size in shape if size != 1] if is_static(shape) else None]
     for dim in axes:
         symbols.equate(shape[dim], 1)
     return [[size for dim, size in enumerate(shape) if dim not in axes]]
@@ -135,7 +141,7 @@ def _split(op: Op, symbols: Symbols) -> list[Dims]:
     else:
         share = ceil_divide(shape[axis], parts)
         lengths = (*[share] * (parts - 1), shape[axis] - share * (parts - 1))
-    return [[*shape[:axis], length, *shape[axis + 1 :]] for length in lengths]
+    return [with_length(shape, axis, length) for length in lengths]
 
 
 @size_rule("Slice")
@@ -164,10 +170,7 @@ def _shape(op: Op, symbols: Symbols) -> list[Dims]:
 
 @size_rule("MatMul MatMulInteger QLinearMatMul")
 def _matmul(op: Op, symbols: Symbols) -> list[Dims]:
-    left, right = op.shape(0), op.shape(3 if op.type == "QLinearMatMul" else 1)
-    symbols.equate(left[-1], right[-2:][0])
-    batch = broadcast_shapes(symbols, [left[:-2], right[:-2]])
-    return [[*batch, *left[-2:-1], *right[1:][-1:]]]
+    return [matmul_shape(symbols, op.shape(0), op.shape(3 if op.type == "QLinearMatMul" else 1))]
 
 
 @size_rule("Gemm")

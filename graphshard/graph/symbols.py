@@ -61,6 +61,10 @@ class Symbols:
         self._ages[name] = 0 if hint else len(self.origins)
         return sizes.symbol(name)
 
+    def measured(self) -> set[ir.Value]:
+        """The values whose shapes give symbols their sizes, and which must therefore stay."""
+        return {origin.value for origin in self.origins.values()}
+
     def resolve(self, size: Size) -> Size:
         """`size` without the atoms that have been eliminated."""
         if isinstance(size, int) or not self._known:

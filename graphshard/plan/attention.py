@@ -1,6 +1,6 @@
 """Finding a graph's attention, whether it is one node or written out."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from graphshard.plan.dimensions import Dimension, Dimensions
 from graphshard.plan.structure import Structure
 from graphshard.rules.elementwise import UNARY
 from graphshard.rules.ring import Recipe, Step
-from graphshard.rules.site import Site
+from graphshard.rules.site import PortsByValue, Site, uses_by_value
 
 _ELEMENTWISE = frozenset(f"{UNARY} {BROADCASTING} Clip Identity Neg".split())
 
@@ -51,10 +51,7 @@ class FoundAttention:
 def find_attention(structure: Structure) -> Iterator[FoundAttention]:
     """Fused nodes, and products of two activations whose result goes into a Softmax."""
     order = {site: at for at, site in enumerate(structure.sites)}
-    readers: defaultdict[ir.Value, list[Site]] = defaultdict(list)
-    for site in structure.sites:
-        for port in site.operands:
-            readers[port.value].append(site)
+    uses = uses_by_value(structure.sites)
     for site, heads, queries in structure.attention_sites():
         if site.rule.heads or site.rule.queries:
             yield FoundAttention(site, heads, queries, site.numbered(["key"]))
@@ -62,8 +59,8 @@ def find_attention(structure: Structure) -> Iterator[FoundAttention]:
         keys = site.results[0].labels - heads - queries
         if not keys or not queries:
             continue
-        scores = _made_from(site.results[0].value, readers, structure.dimensions)
-        reading = sorted({r for value in scores for r in readers[value]}, key=order.__getitem__)
+        scores = _made_from(site.results[0].value, uses, structure.dimensions)
+        reading = sorted({r for value in scores for r, _ in uses[value]}, key=order.__getitem__)
         if any(op_name(reader.node) == "Softmax" for reader in reading):
             yield FoundAttention(site, heads, queries, keys, frozenset(scores), tuple(reading))
 
@@ -72,12 +69,10 @@ def factors_of(dimensions: Dimensions, value: ir.Value) -> Counter[Dimension]:
     return Counter(factor for factors in dimensions.of(value) for factor in factors)
 
 
-def _made_from(
-    first: ir.Value, readers: defaultdict[ir.Value, list[Site]], dimensions: Dimensions
-) -> set[ir.Value]:
+def _made_from(first: ir.Value, uses: PortsByValue, dimensions: Dimensions) -> set[ir.Value]:
     factors, found, waiting = factors_of(dimensions, first), {first}, [first]
     while waiting:
-        for site in readers[waiting.pop()]:
+        for site, _ in uses[waiting.pop()]:
             for port in () if site.rule.flops else site.results:
                 if port.value not in found and factors <= factors_of(dimensions, port.value):
                     found.add(port.value)

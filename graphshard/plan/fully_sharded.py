@@ -12,6 +12,7 @@ from graphshard.sharding.size import Size, evaluate, product
 from graphshard.sharding.spec import make_splits
 
 AXIS = "fsdp"
+_SLACK = 1.01
 
 
 def spec_at_rest(weight: ir.Value, spec: ShardingSpec, wishes: Wishes) -> ShardingSpec:
@@ -20,9 +21,9 @@ def spec_at_rest(weight: ir.Value, spec: ShardingSpec, wishes: Wishes) -> Shardi
     crosses_ranks = element_bytes(weight) >= 1
     if AXIS not in spec.mesh or replicated_on_request or not (is_large(weight) and crosses_ranks):
         return spec
-    return min(
-        (spec, *_finer(spec)), key=lambda finer: evaluate(product(finer.local_shape(0)), {}, 0)
-    )
+    shares = {each: evaluate(product(each.local_shape(0)), {}, 0) for each in (spec, *_finer(spec))}
+    # The outermost cut is gathered and scattered with no copy, which is worth a little unevenness.
+    return next(each for each, share in shares.items() if share <= _SLACK * min(shares.values()))
 
 
 def _finer(spec: ShardingSpec) -> Iterator[ShardingSpec]:

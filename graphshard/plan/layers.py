@@ -1,6 +1,6 @@
 """`colwise` and `rowwise`: the dimension of a weight that its layer makes, and the one it sums."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from graphshard.errors import InputError
 from graphshard.plan.strategies import BATCH_AXES
 from graphshard.plan.structure import Structure
-from graphshard.rules.site import Port, Site
+from graphshard.rules.site import Site, uses_by_value
 from graphshard.sharding import Mesh
 
 STYLES = ("colwise", "rowwise")
@@ -37,10 +37,7 @@ class Layers:
 
     def __init__(self, structure: Structure) -> None:
         self._constant = structure.weight_behind
-        self._uses: defaultdict[ir.Value, list[tuple[Site, Port]]] = defaultdict(list)
-        for site in structure.sites:
-            for port in site.operands:
-                self._uses[port.value].append((site, port))
+        self._uses = uses_by_value(structure.sites)
 
     def of(self, weight: ir.Value, *, table: bool = False) -> Layer | None:
         """The layer that uses `weight`. Of a tied weight's layers, `table` picks the look-up."""

@@ -1,6 +1,5 @@
 """The stages that a plan's `[stage]` table, or the model's annotations, give the nodes."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from graphshard.errors import InputError
 from graphshard.graph.facts import is_arithmetic
 from graphshard.plan.names import Names
 from graphshard.plan.syntax import StageEntry
-from graphshard.plan.trunk import Trunk, nested, operands, sources
+from graphshard.plan.trunk import Trunk, nested, readers_by_value, sources
 
 ALL = -1
 
@@ -24,10 +23,7 @@ class StageTable:
     def __init__(self, trunk: Trunk, names: Names, entries: Sequence[StageEntry]) -> None:
         self._trunk, self._names = trunk, names
         self._owners = {inner: node for node in trunk.graph for inner in nested(node)}
-        self._readers: defaultdict[ir.Value, list[ir.Node]] = defaultdict(list)
-        for node in trunk.graph:
-            for value in operands(node):
-                self._readers[value].append(node)
+        self._readers = readers_by_value(trunk.graph)
         #: The weights that every stage is to hold.
         self.everywhere: set[ir.Value] = set()
         self._pins: dict[ir.Node, _Pin] = {}

@@ -10,11 +10,12 @@ import onnx_ir as ir
 
 from graphshard.errors import InputError
 from graphshard.format.files import PathLike
-from graphshard.format.toml import read_toml
+from graphshard.format.toml import check_version, read_toml
 from graphshard.sharding import Mesh
 from graphshard.sharding.spec import Factor
 from graphshard.spelling import MAX_NAME_LENGTH
 
+PLAN_VERSION = 1
 CP_ATTENTION = ("gather", "all-to-all", "ring")
 _TABLES = ("mesh", "shard", "stage", "cp", "shape")
 
@@ -178,6 +179,7 @@ def _flatten(
 
 def _read_file(path: Path) -> dict[str, dict[str, Any]]:
     document = read_toml(path, "the plan")
+    check_version(document, f"the plan {path}", PLAN_VERSION)
     tables = {}
     for key, table in document.items():
         if key.lower() not in _TABLES or not isinstance(table, dict) or key.lower() in tables:

@@ -108,18 +108,15 @@ class _Tesseract:
     def _look_up_in_place(self, site: Site, port: Port) -> None:
         """Each rank looks up its own rows of a large table, so only the results travel."""
         if stored := self._wishes.at_rest.get(port.value):
-            splits = site.project(port, stored)
-            self._force(site, [s for s in splits if site.kinds[s.dim] is not Kind.WHOLE])
+            self._force(site, site.allowed_splits(port, stored))
 
     def _splits(self, dim: int, factors: list[Dimension], factor: Dimension) -> list[Split]:
         outer = product(other.size for other in factors[: factors.index(factor)])
         return make_splits(self._mesh, dim, [COL], outer, factor.size)
 
     def _force(self, site: Site, splits: Sequence[Split]) -> ShardingSpec:
-        layouts = self._wishes.layouts
-        start = layouts.get(site) or site.unsplit(self._mesh)
-        layouts[site] = start.merging(splits)
-        return layouts[site]
+        layout = self._wishes.layouts[site] = self._wishes.layout(site).merging(splits)
+        return layout
 
     def _wish_factor(self, value: ir.Value, factor: Dimension) -> None:
         for dim in factor.holders.get(value, [])[-1:]:

@@ -19,6 +19,14 @@ def sources(node: ir.Node) -> list[ir.Node]:
     return list(dict.fromkeys(filter(None, (value.producer() for value in operands(node)))))
 
 
+def readers_by_value(graph: ir.Graph) -> defaultdict[ir.Value, list[ir.Node]]:
+    readers = defaultdict(list)
+    for node in graph:
+        for value in operands(node):
+            readers[value].append(node)
+    return readers
+
+
 def nested(node: ir.Node) -> Iterator[ir.Node]:
     """The node, and all inside it."""
     yield node

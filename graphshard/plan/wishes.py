@@ -34,6 +34,9 @@ class Wishes:
     def of(self, value: ir.Value) -> ShardingSpec:
         return self.specs.get(value) or ShardingSpec(self.mesh, shardable_shape(value) or ())
 
+    def layout(self, site: Site) -> ShardingSpec:
+        return self.layouts.get(site) or site.unsplit(self.mesh)
+
     def pin(self, value: ir.Value, spec: ShardingSpec) -> None:
         self.specs[value] = spec
         self.pinned.add(value)

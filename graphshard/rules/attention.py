@@ -25,7 +25,7 @@ from graphshard.rules.attention_parts import (
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Dim, Label, Rule, rule, trailing
 from graphshard.rules.running_softmax import RunningSoftmax, wide_type
-from graphshard.sharding.size import Shape, Size, maximum, product
+from graphshard.sharding.size import Shape, Size, product
 
 HEADS = ("kv", "group")
 SCORES = 3  # the last result, after the two of the cache
@@ -103,28 +103,19 @@ def shape_by_head(a: Attention, local: Local) -> Shape:
 def _local_form(a: Attention, local: Local) -> Sequence[ir.Value | None]:
     if local.axes("key"):
         return [_with_own_keys(a, local)]
-    used = [at for at in range(SCORES + 1) if a.op.has_result(at)]
-
-    def kernel() -> list[ir.Value]:
-        results = _kernel(a, local)
-        return [results[at] for at in used]
-
     split = [label for label in ("batch", *HEADS, "query") if local.axes(label)]
-    results = local.unless_empty(
+    return local.results_unless_empty(
         product(map(local.size, split)),
-        kernel,
-        lambda b: [_without_queries(a, b, local, at) for at in used],
+        partial(_kernel, a, local),
+        partial(_without_queries, a, local),
     )
-    by_position = dict(zip(used, results, strict=True))
-    return [by_position.get(at) for at in range(len(a.op.outputs))]
 
 
 def _kernel(a: Attention, local: Local) -> Sequence[ir.Value]:
     inputs: list[Operand] = []
     attributes: dict[str, Size | None] = {}
     if a.op.attribute("q_num_heads") or a.op.attribute("kv_num_heads"):
-        # The node must load even on a rank that has no heads, and so skips it.
-        kv, group = (maximum(local.size(label), 1) for label in HEADS)
+        kv, group = map(local.loadable_size, HEADS)
         attributes |= {"kv_num_heads": kv, "q_num_heads": kv * group}
     if local.axes("query") and a.window != (None, None):
         inputs = [*local.inputs[:MASK], _mask_with_window(a, local)]
@@ -144,10 +135,10 @@ def _mask_with_window(a: Attention, local: Local) -> ir.Value:
     return b.where(seen, mask, a.hidden_score(b) if shows_scores else -math.inf)
 
 
-def _without_queries(a: Attention, b: Builder, local: Local, result: int) -> ir.Value:
+def _without_queries(a: Attention, local: Local, b: Builder, result: int) -> ir.Value:
     """A result on a rank with nothing to attend, which may still have its part of the cache."""
     if result not in (KEY, VALUE):
-        return b.full(local.result_shape(result), 0, a.op.outputs[result].dtype)
+        return local.filled(b, result)
     new = a.by_head(b, local.input(result), local.size("kv"), local.result_shape(result)[-1])
     past = PAST_KEY if result == KEY else PAST_VALUE
     joined = b.Concat(local.input(past), new, axis=2) if a.op.has(past) else new

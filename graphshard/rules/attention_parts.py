@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphshard.graph.builder import Builder
-from graphshard.graph.facts import shape_of
+from graphshard.graph.facts import known_shape
 from graphshard.graph.op import NoRule, Op
 from graphshard.rules.local import Local
 from graphshard.rules.running_softmax import wide_type
@@ -85,7 +85,7 @@ class Attention:
         """A shard of the queries, keys or values as [batch, heads, tokens, width]."""
         if not self.packed:
             return x
-        return b.Transpose(b.reshape(x, [*_shape(x)[:2], heads, width]), perm=[0, 2, 1, 3])
+        return b.Transpose(b.reshape(x, [*known_shape(x)[:2], heads, width]), perm=[0, 2, 1, 3])
 
     def as_result(self, b: Builder, local: Local, y: ir.Value) -> ir.Value:
         if self.packed:
@@ -142,10 +142,10 @@ class AttentionBlock:
 
     def _grouped_product(self, b: Builder, left: ir.Value, right: ir.Value) -> ir.Value:
         """The heads of a group are stacked as rows, so keys and values need no copies."""
-        batch, heads, rows, inner = _shape(left)
+        batch, heads, rows, inner = known_shape(left)
         kv, group = self.local.size("kv"), self.local.size("group")
         stacked = b.MatMul(b.reshape(left, [batch, kv, group * rows, inner]), right)
-        return b.reshape(stacked, [batch, heads, rows, _shape(right)[-1]])
+        return b.reshape(stacked, [batch, heads, rows, known_shape(right)[-1]])
 
 
 def all_of(b: Builder, conditions: list[ir.Value]) -> ir.Value:
@@ -155,9 +155,3 @@ def all_of(b: Builder, conditions: list[ir.Value]) -> ir.Value:
 
 def _lengths(b: Builder, local: Local) -> ir.Value:
     return b.Unsqueeze(local.input(LENGTHS), [1, 2, 3])
-
-
-def _shape(value: ir.Value) -> Shape:
-    shape = shape_of(value)
-    assert shape is not None
-    return shape

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from graphshard.format import ops
 from graphshard.graph.builder import Builder, Operand
-from graphshard.graph.facts import shape_of
+from graphshard.graph.facts import known_shape, shape_of
 from graphshard.sharding import Mesh
 from graphshard.sharding.size import Shape, Size
 from graphshard.sharding.spec import Coordinates, own_coordinates
@@ -90,6 +90,4 @@ class Group:
 
 
 def _resized(x: ir.Value, sizes: dict[int, Size]) -> Shape:
-    shape = shape_of(x)
-    assert shape is not None
-    return tuple(sizes.get(dim, size) for dim, size in enumerate(shape))
+    return tuple(sizes.get(dim, size) for dim, size in enumerate(known_shape(x)))

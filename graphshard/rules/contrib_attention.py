@@ -10,15 +10,10 @@ from graphshard.graph.symbols import Symbols
 from graphshard.rules.local import Local
 from graphshard.rules.result_sizes import sized_rule
 from graphshard.rules.rule import Dim, Label, Labels, Rule, rule
-from graphshard.sharding.size import Size, maximum
+from graphshard.sharding.size import Size
 
 _HEAD = ("head", "width")
 _CACHE: list[Dim] = ["batch", "head", None, None]
-
-
-def own_heads(local: Local, label: Label = "head") -> Size:
-    """A kernel with no heads fails to load, even where it never runs."""
-    return maximum(local.size(label), 1)
 
 
 def head_count(op: Op, name: str = "num_heads") -> int:
@@ -93,9 +88,11 @@ def _attention(op: Op) -> Rule:
         weight = local.input(1)
         if local.size("head", {axis: size - 1 for axis, size in local.mesh.items()}) == 0:
             # An empty weight fails as the model loads, even where the kernel never runs.
-            spare = (own_heads(local) - local.size("head")) * 3 * width
+            spare = (local.loadable_size("head") - local.size("head")) * 3 * width
             weight = local.b.Pad(weight, [0, 0, 0, spare])
-        return local.same(local.input(), weight, num_heads=own_heads(local), qkv_hidden_sizes=None)
+        return local.same(
+            local.input(), weight, num_heads=local.loadable_size("head"), qkv_hidden_sizes=None
+        )
 
     return Rule(
         [
@@ -169,7 +166,7 @@ def _multi_head_attention(op: Op) -> Rule:
         [["batch", "query", ("head", of_values)], _CACHE, _CACHE, scores],
         {"head": head_count(op), "width": width, of_values: value_width, "part": 3},
         whole=whole,
-        local=lambda local: local.same(num_heads=own_heads(local)),
+        local=lambda local: local.same(num_heads=local.loadable_size("head")),
         fragile=True,
         flops=2 * (width + value_width) * keys,
         uncounted=["width", "value width", "part", "bound"],
@@ -191,7 +188,9 @@ def _rotary_embedding(op: Op) -> Rule:
     each = op.rank(1) == 2  # otherwise, one position gives the first token's
 
     def with_own_heads(local: Local) -> Sequence[ir.Value]:
-        return local.same(num_heads=own_heads(local) if op.attribute("num_heads") else None)
+        return local.same(
+            num_heads=local.loadable_size("head") if op.attribute("num_heads") else None
+        )
 
     return Rule(
         [x, ["batch", "token"] if each else None],

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from graphshard.graph.builder import Builder
 from graphshard.graph.facts import set_shape, shape_of
 from graphshard.graph.op import Op
 from graphshard.graph.size_rules import Dims, size_rule
 from graphshard.graph.symbols import Symbols
-from graphshard.rules.contrib_attention import head_count, own_heads, tie, tie_bias
+from graphshard.rules.contrib_attention import head_count, tie, tie_bias
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Label, Labels, Rule, rule, trailing
 from graphshard.sharding.size import Size, maximum
@@ -99,8 +98,7 @@ def _whole_labels(op: Op) -> list[Label]:
 
 
 def _local_form(op: Op, local: Local) -> Sequence[ir.Value | None]:
-    used = [at for at in range(len(op.outputs)) if op.has_result(at)]
-    kv_heads, group = own_heads(local, "kv"), own_heads(local, "group")
+    kv_heads, group = map(local.loadable_size, _HEADS)
 
     def attend() -> list[ir.Value]:
         # A rank with none of a group's heads still needs the cache: it runs a head of zeros.
@@ -111,12 +109,8 @@ def _local_form(op: Op, local: Local) -> Sequence[ir.Value | None]:
         if spare != 0:
             set_shape(made[0], shape_of(query))
             made[0] = b.Slice(made[0], [0], [own], [2])
-        return [made[at] for at in used]
-
-    def nothing(b: Builder) -> list[ir.Value]:
-        return [b.full(local.result_shape(at), 0, op.outputs[at].dtype) for at in used]
+        return made
 
     # On an empty batch the kernel kills its process.
     share = (local.size("batch") if local.axes("batch") else 1) * local.size("kv")
-    made = dict(zip(used, local.unless_empty(share, attend, nothing), strict=True))
-    return [made.get(at) for at in range(len(op.outputs))]
+    return local.results_unless_empty(share, attend)

@@ -6,20 +6,19 @@ from functools import reduce
 import onnx_ir as ir
 
 from graphshard.graph.op import NoRule, Op
-from graphshard.graph.size_rules import Dims, broadcast_shapes, size_rule
+from graphshard.graph.size_rules import Dims, matmul_shape, size_rule
 from graphshard.graph.symbols import Symbols
 from graphshard.rules.contraction import matmul_labels
 from graphshard.rules.local import Local
 from graphshard.rules.result_sizes import sized_rule
-from graphshard.rules.rule import Dim, Labels, Rule, dims, rule, trailing
+from graphshard.rules.rule import Dim, Labels, Rule, broadcasting, dims, rule
 from graphshard.rules.statistics import Across
 
 
 def _broadcast_operands(op: Op) -> list[Labels]:
     if max(map(len, op.shapes())) > op.rank():
         raise NoRule("another operand has more dimensions than its input")
-    labels = dims(op.rank())
-    return [trailing(labels, op.rank(at)) if op.has(at) else None for at in range(len(op.inputs))]
+    return broadcasting(op, dims(op.rank()))
 
 
 @sized_rule(
@@ -95,8 +94,7 @@ def _fused_matmul_sizes(op: Op, symbols: Symbols) -> list[Dims]:
     left, right = (
         tuple(op.shape(at)[dim] for dim in _matmul_order(op, side)) for at, side in enumerate("AB")
     )
-    symbols.equate(left[-1], right[-2:][0])
-    return [[*broadcast_shapes(symbols, [left[:-2], right[:-2]]), *left[-2:-1], *right[1:][-1:]]]
+    return [matmul_shape(symbols, left, right)]
 
 
 @rule("com.microsoft.FusedMatMul")

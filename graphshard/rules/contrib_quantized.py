@@ -9,6 +9,7 @@ from graphshard.graph.builder import Builder
 from graphshard.graph.op import NoRule, Op
 from graphshard.graph.size_rules import Dims, size_rule
 from graphshard.graph.symbols import Symbols
+from graphshard.rules.gather import as_owned
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Dim, Label, Labels, Rule, dims, rule
 from graphshard.rules.shard_index import IGNORE, own_index
@@ -80,9 +81,7 @@ def _local_matmul(op: Op, local: Local, padded: bool, packs: bool) -> Sequence[i
         if op.has(_BIAS):
             inputs[_BIAS] = local.once(inputs[_BIAS], "block")
     return local.unless_empty(
-        columns * own_depth,
-        lambda: local.same(*inputs, N=columns, K=own_depth),
-        lambda b: [b.full(local.result_shape(), 0, op.dtype())],
+        columns * own_depth, lambda: local.same(*inputs, N=columns, K=own_depth)
     )
 
 
@@ -145,7 +144,7 @@ def _gather(op: Op) -> Rule:
         (found,) = local.same(local.input(), ids)
         if not local.axes(axis):
             return [found]
-        return [local.b.where(local.b.reshape(local.b.GreaterOrEqual(ids, 0), spread), found, 0)]
+        return [as_owned(local.b, found, ids, spread)]
 
     return Rule(
         [table, indices, scales, scales],

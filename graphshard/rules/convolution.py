@@ -147,5 +147,4 @@ def _with_bias_once(local: Local, bias: int | None) -> list[ir.Value | None]:
 
 
 def _own_groups(local: Local) -> dict[str, Any]:
-    # A rank without groups skips the node, which must load all the same.
-    return {"group": maximum(local.size("group"), 1)} if local.axes("group") else {}
+    return {"group": local.loadable_size("group")} if local.axes("group") else {}

@@ -2,12 +2,13 @@
 
 import onnx_ir as ir
 
-from graphshard.graph.facts import shape_of
+from graphshard.graph.facts import known_shape
 from graphshard.graph.op import Op
 from graphshard.rules.collectives import Group
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Rule, dims, rule
 from graphshard.rules.statistics import exchange
+from graphshard.sharding.size import with_length
 
 # The op that joins two runs, and the value of an empty one.
 _ARITHMETIC = {"CumSum": ("Add", 0), "CumProd": ("Mul", 1)}
@@ -53,9 +54,8 @@ def _scan_shard(
     op: Op, local: Local, x: ir.Value, dim: int, exclusive: bool
 ) -> tuple[ir.Value, ir.Value]:
     """The running values and their total. A neutral first element gives an empty shard one."""
-    b, shape, reverse = local.b, shape_of(x), op.attribute("reverse", 0)
-    assert shape is not None
-    neutral = b.full([*shape[:dim], 1, *shape[dim + 1 :]], _ARITHMETIC[op.type][1], x.dtype)
+    b, shape, reverse = local.b, known_shape(x), op.attribute("reverse", 0)
+    neutral = b.full(with_length(shape, dim, 1), _ARITHMETIC[op.type][1], x.dtype)
     padded = b.Concat(*((x, neutral) if reverse else (neutral, x)), axis=dim)
     (runs,) = b.node(op.type, [padded, dim], {"reverse": reverse})
     first, end = int(bool(reverse) == bool(exclusive)), 0 if reverse else shape[dim]

@@ -10,7 +10,7 @@ from graphshard.graph.op import Op
 from graphshard.graph.size_rules import BROADCASTING, Dims, broadcast_shapes, size_rule
 from graphshard.graph.symbols import Symbols
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Rule, dims, rule, trailing
+from graphshard.rules.rule import Rule, broadcasting, dims, rule
 
 UNARY = """
     Abs Acos Acosh Asin Asinh Atan Atanh BitCast BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp
@@ -22,10 +22,7 @@ UNARY = """
 @rule(f"{UNARY} {BROADCASTING} Clip GeGLU PRelu SwiGLU")
 def elementwise(op: Op) -> Rule:
     labels = dims(len(op.result_shape()))
-    operands = [
-        trailing(labels, op.rank(at)) if op.has(at) else None for at in range(len(op.inputs))
-    ]
-    return Rule(operands, [labels])
+    return Rule(broadcasting(op, labels), [labels])
 
 
 @size_rule("GeGLU PRelu SwiGLU")

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from graphshard.graph.facts import constant_of
+from graphshard.graph.builder import Builder
+from graphshard.graph.facts import constant_of, is_floating
 from graphshard.graph.op import NoRule, Op
 from graphshard.graph.size_rules import Dims, size_rule
 from graphshard.graph.symbols import Symbols
@@ -27,7 +28,7 @@ def _gather(op: Op) -> Rule:
     def look_up(local: Local) -> Sequence[ir.Value]:
         ids = own_index(local, local.input(1), "row")
         spread = [*local.shape(1), *[1] * (op.rank() - axis - 1)]
-        return read_own(local, op, ["row"], ids, spread, lambda: local.same(local.input(), ids))
+        return read_own(local, ["row"], ids, spread, lambda: local.same(local.input(), ids))
 
     return Rule(
         [table, indices],
@@ -47,9 +48,7 @@ def _gather_elements(op: Op) -> Rule:
 
     def look_up(local: Local) -> Sequence[ir.Value]:
         ids = own_index(local, local.input(1), axis)
-        return read_own(
-            local, op, [axis], ids, local.shape(1), lambda: local.same(local.input(), ids)
-        )
+        return read_own(local, [axis], ids, local.shape(1), lambda: local.same(local.input(), ids))
 
     reduced = _summable(op, [axis])
     return Rule([data, indices], [indices], reduced=reduced, linear=[0], local=look_up)
@@ -70,7 +69,7 @@ def _gather_nd(op: Op) -> Rule:
         split = [at for at, row in enumerate(rows) if local.axes(row)]
         least = local.b.ReduceMin(local.b.Gather(tuples, split, axis=-1), [-1]) if split else tuples
         spread = [*local.shape(1)[:-1], *[1] * len(rest)]
-        return read_own(local, op, rows, least, spread, lambda: local.same(local.input(), tuples))
+        return read_own(local, rows, least, spread, lambda: local.same(local.input(), tuples))
 
     return Rule(
         [data, [*places, None]],
@@ -92,7 +91,6 @@ def _summable(op: Op, rows: Sequence[Label]) -> Sequence[Label]:
 
 def read_own(
     local: Local,
-    op: Op,
     rows: Sequence[Label],
     ids: ir.Value,
     spread: Sequence[Size],
@@ -107,16 +105,22 @@ def read_own(
         return read()
 
     def read_masked() -> list[ir.Value]:
-        b = local.b
-        owned = b.reshape(b.GreaterOrEqual(ids, b.number(0, ids)), spread)
-        # An id that is not owned reads some row. A product would not hide an infinity there.
-        return [b.where(owned, read()[0], 0)]
+        return [as_owned(local.b, read()[0], ids, spread)]
 
-    return local.unless_empty(
-        product(map(local.size, split)),
-        read_masked,
-        lambda b: [b.full(local.result_shape(), 0, op.dtype())],
-    )
+    count = product(map(local.size, split))
+    return local.unless_empty(count, read_masked, lambda b: [local.filled(b, 0, -0.0)])
+
+
+def as_owned(b: Builder, found: ir.Value, ids: ir.Value, spread: Sequence[Size]) -> ir.Value:
+    """`found` where `ids` are not negative. Elsewhere -0, since adding +0 would change a -0."""
+    foreign = b.reshape(b.Less(ids, b.number(0, ids)), spread)
+    wide = found if found.dtype == ir.DataType.FLOAT16 else b.widen(found)
+    if not is_floating(found):
+        return b.cast(b.Where(foreign, b.number(0, wide), wide), found.dtype)
+    # A product alone would not hide an infinity, and onnxruntime's Where keeps the sign of a zero
+    # only in its last operand.
+    hidden = b.Where(foreign, b.number(-1, wide), wide)
+    return b.cast(b.Mul(hidden, b.cast(b.Not(foreign), wide.dtype)), found.dtype)
 
 
 @rule("Compress")

@@ -111,9 +111,5 @@ def unless_hollow(
     shares = [local.shape()[1], *local.result_shape()[1:]]
     totals = [op.shape()[1], *op.result_shape()[1:]]
     split = [share for share, total in zip(shares, totals, strict=True) if share != total]
-    results = [(at, value) for at, value in enumerate(op.outputs) if value.name]
-    return local.unless_empty(
-        reduce(minimum, split) if split else 1,
-        lambda: build()[: len(results)],
-        lambda b: [b.full(local.result_shape(at), 0, value.dtype) for at, value in results],
-    )
+    count = sum(bool(value.name) for value in op.outputs)
+    return local.unless_empty(reduce(minimum, split) if split else 1, lambda: build()[:count])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from graphshard.rules.rule import Dim, Label, Rule
+from graphshard.rules.rule import Dim, Label, Rule, labels_in
 from graphshard.sharding import ShardingSpec, Split
 from graphshard.sharding.sharing import memoized
 from graphshard.sharding.size import Shape, Size, at_least, divide, product, symbol
@@ -122,7 +122,7 @@ def _label_sizes(terms: _Terms, tensors: Iterable[Tensor]) -> dict[Label, Size]:
     found: list[tuple[tuple[Label, ...], Size]] = []
     for tensor in tensors:
         if tensor.labels is not None and tensor.shape is not None:
-            found += zip(map(_factors, tensor.labels), tensor.shape, strict=True)
+            found += zip(map(labels_in, tensor.labels), tensor.shape, strict=True)
     # Sizes that may have been broadcast come last, and products after their factors.
     for factors, size in sorted(found, key=lambda f: (at_least(1, f[1]), len(f[0]))):
         missing = [label for label in factors if label not in sizes]
@@ -143,11 +143,11 @@ class _Draft:
         """A dimension that its labels do not make up gets a label of its own, which is whole."""
         if tensor.obstacle:
             for dim in tensor.labels or ():
-                self._keep_whole(self._numbered(_factors(dim)), tensor.obstacle)
+                self._keep_whole(self._numbered(labels_in(dim)), tensor.obstacle)
             return ()
         shape, bound = tensor.shape or (), []
         for dim, size in zip(tensor.labels or [None] * len(shape), shape, strict=True):
-            numbers = self._numbered(_factors(dim))
+            numbers = self._numbered(labels_in(dim))
             claimed = product(self.sizes[number] for number in numbers)
             if claimed == _ANY_LENGTH or (numbers and claimed == size and size != 1):
                 bound.append(numbers)
@@ -187,7 +187,3 @@ class _Draft:
         for label in labels:
             self.kinds[label] = Kind.WHOLE
             self.doubts.setdefault(label, reason)
-
-
-def _factors(dim: Dim) -> tuple[Label, ...]:
-    return () if dim is None else dim if isinstance(dim, tuple) else (dim,)

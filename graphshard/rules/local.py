@@ -8,12 +8,12 @@ import onnx_ir as ir
 
 from graphshard.format import ops
 from graphshard.graph.builder import Builder, Operand
-from graphshard.graph.facts import shape_of
+from graphshard.graph.facts import known_shape
 from graphshard.rules.collectives import Group
 from graphshard.rules.rule import Label
 from graphshard.rules.site import Site
 from graphshard.sharding import ShardingSpec
-from graphshard.sharding.size import Expr, Shape, Size, clamp, substitute, symbols
+from graphshard.sharding.size import Expr, Shape, Size, clamp, maximum, substitute, symbols
 from graphshard.sharding.spec import Coordinates, Factor, own_coordinates
 
 
@@ -37,9 +37,7 @@ class Local:
 
     def shape(self, index: int = 0) -> Shape:
         """The local shape of an input."""
-        shape = shape_of(self.input(index))
-        assert shape is not None
-        return shape
+        return known_shape(self.input(index))
 
     def result_shape(self, index: int = 0) -> Shape:
         """The local shape that a result must have."""
@@ -62,6 +60,10 @@ class Local:
     def size(self, label: Label, at: Coordinates | None = None) -> Size:
         """A rank's share of a label that is not resized."""
         return self._layout.local_shape(at or self.me)[self._site.numbers[label]]
+
+    def loadable_size(self, label: Label) -> Size:
+        """The share for an attribute. A node with no heads fails to load, even if it never runs."""
+        return maximum(self.size(label), 1)
 
     def extent(
         self, label: Label, length: Size, at: Coordinates | None = None
@@ -157,9 +159,12 @@ class Local:
         self,
         count: Size,
         build: Callable[[], Sequence[ir.Value]],
-        empty: Callable[[Builder], Sequence[ir.Value]],
+        empty: Callable[[Builder], Sequence[ir.Value]] | None = None,
     ) -> Sequence[ir.Value]:
-        """What `build` makes, or `empty` on a rank where `count` is 0. Neither may communicate."""
+        """What `build` makes, or `empty` on a rank where `count` is 0. Neither may communicate.
+
+        By default, `empty` gives zeros for the node's results.
+        """
         if self._never_zero(count):
             return build()
         outer = self.b
@@ -170,7 +175,32 @@ class Local:
             self.b = outer
             return results
 
-        return outer.branch(outer.Greater(count, 0), build_inside, empty)
+        def zeros(b: Builder) -> list[ir.Value]:
+            return [self.filled(b, port.position) for port in self._site.results]
+
+        return outer.branch(outer.Greater(count, 0), build_inside, empty or zeros)
+
+    def results_unless_empty(
+        self,
+        count: Size,
+        build: Callable[[], Sequence[ir.Value | None]],
+        empty: Callable[[Builder, int], ir.Value] | None = None,
+    ) -> list[ir.Value | None]:
+        """The same for results by position, where the node may leave some out."""
+        used = [port.position for port in self._site.results]
+
+        def build_used() -> list[ir.Value]:
+            return [value for at, value in enumerate(build()) if at in used and value is not None]
+
+        made = self.unless_empty(
+            count, build_used, lambda b: [(empty or self.filled)(b, at) for at in used]
+        )
+        by_position = dict(zip(used, made, strict=True))
+        return [by_position.get(at) for at in range(len(self._site.node.outputs))]
+
+    def filled(self, b: Builder, index: int = 0, number: float = 0) -> ir.Value:
+        """A rank's part of a result, with `number` everywhere."""
+        return b.full(self.result_shape(index), number, self._site.node.outputs[index].dtype)
 
     def _never_zero(self, count: Size) -> bool:
         last = {str(self.me[axis]): size - 1 for axis, size in self.mesh.items()}

@@ -10,7 +10,7 @@ from graphshard.graph.program import replace_value
 from graphshard.graph.size_rules import Dims, size_rule
 from graphshard.graph.symbols import Symbols
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Dim, Rule, dims, rule, trailing
+from graphshard.rules.rule import Dim, Rule, broadcasting, dims, rule
 from graphshard.rules.statistics import Across, along
 from graphshard.sharding.size import Size, maximum, minimum, product
 from graphshard.sharding.spec import Coordinates
@@ -49,7 +49,7 @@ def _layer_normalization(op: Op) -> Rule:
         return _as_results(b, op, y, mean, scale)
 
     statistics = dims(op.rank(), dict.fromkeys(spanned))
-    operands = [trailing(labels, len(shape)) for shape in op.shapes()]
+    operands = broadcasting(op, labels)
     return Rule(operands, [labels, statistics, statistics], crossed=spanned, local=normalize)
 
 
@@ -187,9 +187,7 @@ def _local_response_normalization(op: Op) -> Rule:
             return [local.b.Slice(y, [skipped], [skipped + local.shape()[1]], [1])]
 
         x = local.window(local.input(), 1, 1, channels, with_halo)
-        return local.unless_empty(
-            product(local.shape()), own_channels, lambda b: [b.full(local.shape(), 0, x.dtype)]
-        )
+        return local.unless_empty(product(local.shape()), own_channels)
 
     return Rule([labels], [labels], crossed=[1], resized=[1], local=normalize)
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphshard.graph.facts import constant_of
-from graphshard.graph.geometry import has_sizes
+from graphshard.graph.geometry import has_sizes, named_dims
 from graphshard.graph.op import Op
 from graphshard.graph.size_rules import Dims, size_rule
 from graphshard.graph.symbols import Symbols
@@ -30,20 +30,16 @@ def _pad(op: Op) -> Rule:
     return _bordered(op, borders, linear) if constant else _apart_from(op, borders, linear)
 
 
-def _cropped_dims(op: Op) -> list[int]:
-    return [dim % op.rank() for dim in op.attribute("axes", range(op.rank()))]
-
-
 @size_rule("CenterCropPad")
 def _center_crop_pad_sizes(op: Op, symbols: Symbols) -> list[Dims]:
-    lengths = dict(zip(_cropped_dims(op), op.contents(1).flat, strict=True))
+    lengths = dict(zip(named_dims(op), op.contents(1).flat, strict=True))
     return [[lengths.get(dim, size) for dim, size in enumerate(op.shape())]]
 
 
 @rule("CenterCropPad")
 def _center_crop_pad(op: Op) -> Rule:
     if not has_sizes(op, 1):
-        return _apart_from(op, _cropped_dims(op), linear=True)
+        return _apart_from(op, named_dims(op), linear=True)
     borders = {}
     for dim, (old, new) in enumerate(zip(op.shape(), op.result_shape(), strict=True)):
         if old != new:

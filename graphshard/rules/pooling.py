@@ -100,11 +100,8 @@ def _global_pool(op: Op) -> Rule:
         if not local.axes(*space):
             return unless_hollow(local, op, local.same)
         if not is_mean:
-            return local.unless_empty(
-                product(local.shape()[1:]),
-                local.same,
-                lambda b: [b.full(local.result_shape(), -np.inf, op.dtype())],
-            )
+            count = product(local.shape()[1:])
+            return local.unless_empty(count, local.same, lambda b: [local.filled(b, 0, -np.inf)])
         b = local.b
         total = b.ReduceSum(b.widen(local.input()), list(space))
         return [b.cast(b.Div(total, b.number(product(op.shape()[2:]), total)), op.dtype())]

@@ -73,11 +73,7 @@ def _expand(op: Op) -> Rule:
         # onnxruntime takes an Expand to a constant length of 0 for one that changes nothing.
         shape, totals = local.result_shape(), op.result_shape()
         fixed = [own for own, total in zip(shape, totals, strict=True) if isinstance(total, int)]
-        return local.unless_empty(
-            product(fixed),
-            lambda: local.same(local.input(), shape),
-            lambda b: [b.full(shape, 0, op.dtype())],
-        )
+        return local.unless_empty(product(fixed), lambda: local.same(local.input(), shape))
 
     return Rule([trailing(labels, op.rank())], [labels], local=expand_own_part)
 

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from graphshard.graph.geometry import named_dims
 from graphshard.graph.op import NoRule, Op
 from graphshard.graph.size_rules import Dims, size_rule
 from graphshard.graph.symbols import Symbols
@@ -22,10 +23,6 @@ _EXACT_NUMERATOR = 64
 _SHIFT_INVARIANT = ("asymmetric", "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 # How many rows on each side a mode may read.
 _HALOS = {"nearest": 1, "linear": 1, "cubic": 2}
-
-
-def _named_dims(op: Op) -> list[int]:
-    return [dim % op.rank() for dim in op.attribute("axes", range(op.rank()))]
 
 
 def _by_sizes(op: Op) -> bool:
@@ -44,7 +41,7 @@ def _transformation(op: Op) -> str:
 def _resize_sizes(op: Op, symbols: Symbols) -> list[Dims]:
     if _keeps_aspect(op):
         raise NoRule("its sizes are only bounds")
-    shape, named = op.shape(), _named_dims(op)
+    shape, named = op.shape(), named_dims(op)
     if _by_sizes(op):
         lengths = list(op.contents(_SIZES).flat)
     else:
@@ -62,7 +59,7 @@ def _scaled(length: Size, scale: np.float32) -> Size | None:
 
 def _whole_scales(op: Op) -> dict[int, int | None]:
     """The scale of each dimension that the node names, if that is a whole number."""
-    named = _named_dims(op)
+    named = named_dims(op)
     if _keeps_aspect(op) or _transformation(op) not in (*_SHIFT_INVARIANT, "align_corners"):
         return dict.fromkeys(named)
     if _by_sizes(op):
@@ -102,7 +99,7 @@ def _resize(op: Op) -> Rule:
 
 
 def _given_scales(op: Op) -> dict[int, np.float32]:
-    return {} if _by_sizes(op) else dict(zip(_named_dims(op), op.constant(_SCALES), strict=True))
+    return {} if _by_sizes(op) else dict(zip(named_dims(op), op.constant(_SCALES), strict=True))
 
 
 def _interpolate(op: Op, enlarged: dict[int, int], local: Local) -> Sequence[ir.Value]:
@@ -121,7 +118,7 @@ def _interpolate(op: Op, enlarged: dict[int, int], local: Local) -> Sequence[ir.
         start, stop = read_by(dim, local.me)
         shape[dim] = (stop - start) * enlarged[dim]
         skipped[dim] = local.extent(dim, op.result_shape()[dim])[0] - start * enlarged[dim]
-    sizes = [[shape[dim] for dim in _named_dims(op)]] if _by_sizes(op) else []
+    sizes = [[shape[dim] for dim in named_dims(op)]] if _by_sizes(op) else []
     operands = [x, *local.inputs[1:_SIZES], *sizes]
     (y,) = b.node("Resize", operands, op.node.attributes, like=[(x.dtype, tuple(shape))])
     if not skipped:

@@ -6,7 +6,7 @@ from graphshard.graph.facts import shape_of
 from graphshard.graph.op import NoRule, Op
 from graphshard.graph.size_rules import Dims, size_rule
 from graphshard.graph.symbols import Symbols
-from graphshard.rules.rule import Dim, Label, Rule, RuleFunction, rule
+from graphshard.rules.rule import Dim, Label, Rule, RuleFunction, labels_in, rule
 from graphshard.sharding.size import Size, product
 
 
@@ -27,8 +27,8 @@ def result_sizes(op: Op, described: Rule, symbols: Symbols) -> list[Dims | None]
         value.type = value.type or op.input().type
 
     def size(dim: Dim) -> Size | None:
-        known = dim is not None and all(label in sizes for label in _factors(dim))
-        return product(sizes[label] for label in _factors(dim)) if known else None
+        known = dim is not None and all(label in sizes for label in labels_in(dim))
+        return product(sizes[label] for label in labels_in(dim)) if known else None
 
     return [None if labels is None else list(map(size, labels)) for labels in described.results]
 
@@ -40,7 +40,7 @@ def _label_sizes(op: Op, described: Rule, symbols: Symbols) -> dict[Label, Size]
             continue
         if (shape := shape_of(value)) is None or len(shape) != len(labels):
             raise NoRule(f"its rule gives {value.name!r} {len(labels)} dimensions")
-        found += [(_factors(d), s) for d, s in zip(labels, shape, strict=True) if d is not None]
+        found += [(labels_in(d), s) for d, s in zip(labels, shape, strict=True) if d is not None]
     sizes = dict(described.sizes)
     # A size of 1 may broadcast, so it counts last. Products come after their factors.
     for factors, size in sorted(found, key=lambda each: (each[1] == 1, len(each[0]))):
@@ -51,7 +51,3 @@ def _label_sizes(op: Op, described: Rule, symbols: Symbols) -> dict[Label, Size]
         elif not missing and size != 1 and set(factors).isdisjoint(described.resized):
             symbols.equate(given, size)
     return {label: size for label, size in sizes.items() if label not in list(described.resized)}
-
-
-def _factors(dim: Dim) -> tuple[Label, ...]:
-    return () if dim is None else dim if isinstance(dim, tuple) else (dim,)

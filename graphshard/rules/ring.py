@@ -16,7 +16,7 @@ from graphshard.rules.attention_parts import KEY, VALUE, Attention, AttentionBlo
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Dim, Rule, dims, trailing
 from graphshard.rules.running_softmax import Block, RunningSoftmax, wide_type
-from graphshard.sharding.size import Shape, Size, product
+from graphshard.sharding.size import Shape, Size, product, with_length
 
 TOKEN = "token"
 
@@ -42,9 +42,8 @@ def _go_round(
     sources = [(member + 1) % group.size for member in range(group.size)]
 
     def pass_on(x: ir.Value, index: int, dim: int, count: Size) -> ir.Value:
-        arriving = list(local.shape(index))
-        arriving[dim] = count
-        return group.permute(x, sources, tuple(arriving))
+        own = local.shape(index)
+        return group.permute(x, sources, with_length(own, dim % len(own), count))
 
     running = RunningSoftmax.start(b, shape, wide_type(local.input().dtype))
     keys, values = local.input(KEY), local.input(VALUE)

@@ -9,7 +9,6 @@ from graphshard.graph.size_rules import Dims, size_rule
 from graphshard.graph.symbols import Symbols
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Dim, Rule, rule
-from graphshard.sharding.size import maximum
 
 _POSITIONS = 3
 
@@ -34,7 +33,7 @@ def _rotary_embedding(op: Op) -> Rule:
     table = None if op.has(_POSITIONS) else ["batch", "token", None]
 
     def with_own_heads(local: Local) -> Sequence[ir.Value]:
-        return local.same(num_heads=maximum(local.size("head"), 1) if heads else None)
+        return local.same(num_heads=local.loadable_size("head") if heads else None)
 
     return Rule(
         [x, table, table, ["batch", "token"]],

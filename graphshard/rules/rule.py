@@ -79,6 +79,15 @@ def dims(rank: int, changed: Mapping[int, Dim] | None = None) -> list[Dim]:
     return [(changed or {}).get(dim, dim) for dim in range(rank)]
 
 
+def labels_in(dim: Dim) -> tuple[Label, ...]:
+    return () if dim is None else dim if isinstance(dim, tuple) else (dim,)
+
+
 def trailing(labels: Sequence[Dim], rank: int) -> Sequence[Dim]:
     """The labels of an operand of `rank` that broadcasts against `labels`."""
     return labels[len(labels) - rank :]
+
+
+def broadcasting(op: Op, labels: Sequence[Dim]) -> list[Labels]:
+    """The labels of all operands, where each broadcasts against `labels`."""
+    return [trailing(labels, op.rank(at)) if op.has(at) else None for at in range(len(op.inputs))]

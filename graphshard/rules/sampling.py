@@ -61,7 +61,7 @@ def _roi_align(op: Op) -> Rule:
             known = local.b.Max(images, 0) if local.axes("n") else images
             return local.same(*local.inputs[:2], known)
 
-        return read_own(local, op, ["n"], images, [local.size("region"), 1, 1, 1], read)
+        return read_own(local, ["n"], images, [local.size("region"), 1, 1, 1], read)
 
     operands: list[list[Dim]] = [["n", "c", None, None], ["region", None], ["region"]]
     return Rule(operands, [_POOLED], reduced="n", crossed="n", local=align, fragile=True)

@@ -15,6 +15,7 @@ from graphshard.rules.shard_index import (
     own_index_tuples,
     tuple_length,
 )
+from graphshard.sharding.size import with_length
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
@@ -60,11 +61,7 @@ def _add_own(local: Local, ids: ir.Value, axis: int) -> ir.Value:
     """Adding zero for other ranks' rows saves two copies of a table, such as a gradient's."""
     b, data = local.b, local.once(local.input(), "index")
     updates = b.where(b.GreaterOrEqual(ids, b.number(0, ids)), local.input(2), 0)
-    return local.unless_empty(
-        local.size(axis),
-        lambda: local.same(data, ids, updates),
-        lambda b: [b.full(local.result_shape(), 0, updates.dtype)],
-    )[0]
+    return local.unless_empty(local.size(axis), lambda: local.same(data, ids, updates))[0]
 
 
 @size_rule("TensorScatter")
@@ -102,16 +99,16 @@ def _scatter_own(
     local: Local, op: Op, indices: ir.Value, rows: Sequence[int], places: Sequence[Label]
 ) -> ir.Value:
     """Updates for other ranks' rows have the index -1. They go to a spare row at the end."""
-    b, data, shape = local.b, local.input(), list(local.shape())
+    b, data, shape = local.b, local.input(), local.shape()
     mode = op.attribute("reduction")
     if local.axes(*places) and mode in ("add", "mul"):
         data = b.where(b.Equal(local.group(*places).index(), 0), data, int(mode == "mul"))
     split = [dim for dim in rows if local.axes(dim)]
     for dim in split:
-        spare = b.full([*shape[:dim], 1, *shape[dim + 1 :]], 0, data.dtype)
+        spare = b.full(with_length(shape, dim, 1), 0, data.dtype)
         data = b.Concat(data, spare, axis=dim)
-        shape[dim] += 1
-    like = [(data.dtype, tuple(shape))]
+        shape = with_length(shape, dim, shape[dim] + 1)
+    like = [(data.dtype, shape)]
     (result,) = b.node(op.type, [data, indices, local.input(2)], op.node.attributes, like=like)
     if not split:
         return result

@@ -12,7 +12,7 @@ from graphshard.graph.symbols import Symbols
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Dim, Rule, dims, rule
 from graphshard.rules.statistics import along, extreme, without_late_nan
-from graphshard.sharding.size import Shape, Size, minimum, product
+from graphshard.sharding.size import Size, minimum, product, with_length
 from graphshard.sharding.spec import Coordinates
 
 _INDEX = ir.DataType.INT64
@@ -51,7 +51,7 @@ def _winner(op: Op, local: Local, axis: int, kind: str) -> ir.Value:
     b, group, reduction = local.b, local.group(axis), kind.lower()
     last = op.attribute("select_last_index", 0)
     x = without_late_nan(b, group, b.widen(local.input()), reduction)
-    shape = _with_length(local.shape(), axis, 1)
+    shape = with_length(local.shape(), axis, 1)
 
     def own_candidate() -> list[ir.Value]:
         (at,) = local.b.node(f"Arg{kind}", [x], {"axis": axis, "select_last_index": last})
@@ -82,7 +82,7 @@ def _top_k(op: Op) -> Rule:
         return Rule([labels], [picked, picked], whole=[axis])
 
     def top(local: Local, x: ir.Value, count: Size) -> Sequence[ir.Value]:
-        shape = _with_length(local.shape(), axis, count)
+        shape = with_length(local.shape(), axis, count)
         like = [(x.dtype, shape), (_INDEX, shape)]
         return local.unless_empty(
             product(shape),
@@ -115,7 +115,3 @@ def _top_k(op: Op) -> Rule:
 def _known_k(op: Op) -> Size | None:
     contents = contents_of(op.input(1))
     return None if contents is None else contents.flat[0]
-
-
-def _with_length(shape: Shape, axis: int, length: Size) -> Shape:
-    return (*shape[:axis], length, *shape[axis + 1 :])

@@ -6,6 +6,7 @@ says how the node's work is split, and implies the spec of every operand and res
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -90,6 +91,14 @@ class Site:
         """The splits of a tensor as splits of labels, where one label holds the whole factor."""
         return self._labelling.project(port.dims, spec)
 
+    def free_splits(self, port: Port, spec: ShardingSpec) -> list[Split]:
+        """The projected splits under which the node runs without communication."""
+        return [s for s in self.project(port, spec) if self.kinds[s.dim] is Kind.FREE]
+
+    def allowed_splits(self, port: Port, spec: ShardingSpec) -> list[Split]:
+        """The projected splits under which the node can run at all."""
+        return [s for s in self.project(port, spec) if self.kinds[s.dim] is not Kind.WHOLE]
+
     def lift(self, port: Port, layout: ShardingSpec) -> ShardingSpec:
         """The splits of a tensor under `layout`."""
         assert port.shape is not None
@@ -142,6 +151,25 @@ class Site:
             )
         obstacle = f"{name!r} cannot be split" if port.shape is None else None
         return Tensor(not port.slot, labels, shape, obstacle)
+
+
+PortsByValue = defaultdict[ir.Value, list[tuple[Site, Port]]]
+
+
+def uses_by_value(sites: Iterable[Site]) -> PortsByValue:
+    return _by_value((site, port) for site in sites for port in site.operands)
+
+
+def ports_by_value(sites: Iterable[Site]) -> PortsByValue:
+    """Where each value is made, and its uses."""
+    return _by_value((site, port) for site in sites for port in site.ports)
+
+
+def _by_value(ports: Iterable[tuple[Site, Port]]) -> PortsByValue:
+    found: PortsByValue = defaultdict(list)
+    for site, port in ports:
+        found[port.value].append((site, port))
+    return found
 
 
 def _port(value: ir.Value, position: int, slot: Slot | None = None) -> Port:

@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import onnx_ir as ir
 
-from graphshard.graph.facts import shape_of
+from graphshard.graph.facts import known_shape
 from graphshard.graph.geometry import Span, Window, has_sizes, slice_spans
 from graphshard.graph.op import Op
 from graphshard.rules.halo import fetch, shifted
@@ -124,13 +124,11 @@ def _read_by(local: Local, dim: int, span: Span, at: Coordinates) -> tuple[Size,
 
 
 def _take_spans(local: Local, x: ir.Value, spans: dict[int, Span]) -> Sequence[ir.Value]:
-    shape = shape_of(x)
-    assert shape is not None
     if not spans:
         return [x]
     # Counted from the end, since a backward slice may stop before index 0.
     stops = [
-        start + length * step - (shape[dim] if step < 0 else 0)
+        start + length * step - (known_shape(x)[dim] if step < 0 else 0)
         for dim, (start, length, step) in spans.items()
     ]
     starts, _, steps = zip(*spans.values(), strict=True)

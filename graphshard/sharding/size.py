@@ -10,7 +10,7 @@ import ast
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 from graphshard.sharding.polynomial import Atom as Atom
 from graphshard.sharding.polynomial import Expr as Expr
@@ -30,13 +30,19 @@ def symbol(name: str) -> Expr:
     return Atom(name).size
 
 
+def is_static(sizes: Shape) -> TypeGuard[tuple[int, ...]]:
+    return Expr not in map(type, sizes)
+
+
 def static(sizes: Iterable[Size]) -> tuple[int, ...]:
     """Sizes that have no symbols, as the integers that they are."""
-    given = tuple(sizes)
-    numbers = tuple(size for size in given if isinstance(size, int))
-    if len(numbers) < len(given):
+    if not is_static(given := tuple(sizes)):
         raise ValueError(f"the sizes {given} are not static")
-    return numbers
+    return given
+
+
+def with_length(shape: Shape, dim: int, length: Size) -> Shape:
+    return (*shape[:dim], length, *shape[dim + 1 :])
 
 
 def product(sizes: Iterable[Size]) -> Size:
