@@ -20,6 +20,7 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest --doctest-modules $(DOCTESTED)
 	$(BIN)/pytest -n 2
 

@@ -43,6 +43,7 @@ def test_flags_replace_the_files_own(tmp_path):
         ("[mesh]\nx =\N{NO-BREAK SPACE}2".encode(), "no-break spaces"),
         (b"[mesh]\nx = 0", "plan.toml: mesh axis 'x' has size 0"),
         (b"[mesh]\nx = 2\n[shards]", r"has 'shards', but takes one each of \[mesh\], \[shard\]"),
+        (b"version = 2\n[mesh]\nx = 2", "has version 2, but this graphshard reads version 1"),
         (b"[mesh]\nx = 2\n[shard]\na = 2", "spec of 'a' must be a string"),
         (b"[mesh]\nx = 2\n[shard]\n" + b"a." * 2000 + b"a = 'x'", "over the limit"),
         (b"#" * (MAX_TOML_BYTES + 1), "over the limit of 16 MB"),

@@ -8,7 +8,7 @@ from graphshard.graph.program import Program
 from graphshard.rules.shard_index import shard_index
 from graphshard.sharding import Mesh
 from graphshard.sharding.spec import Factor
-from tests.harness import check, make_model, run_stock
+from tests.harness import check, make_model, run_stock, shard
 from tests.rules.one_node import integers, moved, split_each
 
 SUM = ["AllReduce"]
@@ -117,3 +117,15 @@ def test_one_hot_splits_its_ids_and_its_classes():
 def test_eye_like():
     text = "g (float[n,5] x) => (int32[n,5] y) { y = EyeLike <k = 1, dtype = 6> (x) }"
     assert split_each(text, sizes=[{"n": 2}, {"n": 7}]) == [[], []]
+
+
+@pytest.mark.parametrize("dtype", ["float", "float16", "double"])
+@pytest.mark.parametrize("ids", [[0, 1, 2, 3], [2], 0])
+def test_a_split_table_keeps_the_sign_of_a_zero(dtype, ids):
+    shape = list(np.shape(ids))
+    text = f"g ({dtype}[4, 2] table, int64{shape or ''} ids) => ({dtype}{[*shape, 2]} y) {{ y = Gather (table, ids) }}"
+    table = np.array([[-0.0, 0.0], [-np.inf, 1], [0.0, -0.0], [np.inf, -1]])
+    model, feed = make_model(text, feed={"table": table, "ids": ids})
+    sharded = shard(model, "x=3", "table=x,_")
+    assert sharded.collectives == ["AllReduce"]
+    assert sharded.run_unrolled(feed)["y"].tobytes() == run_stock(model, feed)["y"].tobytes()
