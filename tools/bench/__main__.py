@@ -16,6 +16,7 @@ from tools.bench.workspace import Workspace
 FAMILIES = [
     "inference",
     "rewriting",
+    "training",
 ]
 CORES = 2
 
