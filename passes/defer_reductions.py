@@ -11,7 +11,7 @@ from collections.abc import Container
 import onnx_ir as ir
 
 from graphshard.graph.facts import is_floating
-from graphshard.graph.op import Op
+from graphshard.passes.scatter_in_place import adds_to_zeros
 from graphshard.passes.training_job import TrainingPass
 from graphshard.rules.site import Port, Site, Slot
 
@@ -52,16 +52,7 @@ class DeferReductions(TrainingPass):
 def _linear_operands(site: Site) -> list[Port]:
     if site.node.op_type == "Cast" and all(is_floating(port.value) for port in site.ports):
         return site.operands
-    if site.node.op_type in ("ScatterElements", "ScatterND") and _adds_to_zeros(Op(site.node)):
+    if adds_to_zeros(site.node):
         return site.operands[2:]
     linear = site.rule.linear if site.rule.reduction == "sum" else ()
     return [port for port in site.operands if port.position in linear]
-
-
-def _adds_to_zeros(op: Op) -> bool:
-    """The gradient of a look-up, such as of the positions that a whole batch shares."""
-    fill = op.input().producer()
-    if fill is None or fill.op_type != "ConstantOfShape" or op.attribute("reduction") != "add":
-        return False
-    value = Op(fill).attribute("value")
-    return value is None or not value.numpy().any()

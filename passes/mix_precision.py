@@ -44,7 +44,7 @@ class MixPrecision(TrainingPass):
     def _keep_master(self, weight: ir.Value) -> None:
         tensor, narrow = weight.const_value, weight.dtype
         assert tensor is not None
-        weight.dtype = _FULL
+        weight.dtype, self.job.narrow[weight] = _FULL, tensor
         weight.const_value = ir.LazyTensor(
             lambda: ir.tensor(tensor.numpy().astype("float32")),
             _FULL,

@@ -27,6 +27,8 @@ class TrainingJob(Job):
     extra_inputs: dict[str, str] = field(default_factory=dict)
     # From set_mode: the new value of each running statistic.
     statistics: dict[ir.Value, ir.Value] = field(default_factory=dict)
+    # From mix_precision: the model's own tensor of each weight that has a float32 master.
+    narrow: dict[ir.Value, ir.TensorProtocol] = field(default_factory=dict)
     # From differentiate: the gradient of each weight and forward value that has one.
     gradients: dict[ir.Value, ir.Value] = field(default_factory=dict)
     # From find_dimensions: the model's sites, and those that training has added.

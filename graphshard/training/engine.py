@@ -1,11 +1,15 @@
 """What a Trainer needs of whatever does the arithmetic."""
 
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from graphshard.rewriting import Progress
+from graphshard.runtime.launcher import find_launcher
 from graphshard.runtime.options import Options
 from graphshard.runtime.values import Array
 from graphshard.training.batches import Part
@@ -42,7 +46,8 @@ class Engine(Protocol):
     def evaluate(self, part: Part) -> float:
         """The sum of the loss's terms."""
 
-    def fetch(self, name: str) -> Array: ...
+    def fetch(self, name: str) -> Iterator[Array]:
+        """The weight's elements, in pieces."""
 
     def wait(self) -> None:
         """Return once every rank has come."""
@@ -59,3 +64,18 @@ def engine_class(name: str) -> type[Engine]:
     module, _, attribute = ENGINES[choice("--engine", name, ENGINES)].partition(":")
     found: type[Engine] = getattr(import_module(module), attribute)
     return found
+
+
+def fingerprint(arrays: Sequence[Array]) -> str:
+    """Under a launcher, tells apart the calls of ranks that were given different arrays."""
+    checksum = 0
+    for array in arrays if find_launcher() else ():
+        checksum = zlib.crc32(array.ravel().view(np.uint8).data, checksum)
+    return f"{checksum:08x}"
+
+
+def describe(parts: Sequence[Part], lr: float | None = None) -> str:
+    """The fingerprint of a step, or of an evaluation."""
+    arrays = [a for part in parts for a in (*part.inputs.values(), part.labels) if a is not None]
+    batch = f"the batch {fingerprint(arrays)}"
+    return batch if lr is None else f"lr {lr} and {batch}"

@@ -15,11 +15,11 @@ from graphshard.format.manifest import spec_from_json
 from graphshard.format.stages import stage_count
 from graphshard.runtime.collectives import all_reduce
 from graphshard.runtime.rank import Rank
-from graphshard.runtime.values import Array, Value, to_host
+from graphshard.runtime.values import DTYPES, Array, Value, to_host
 from graphshard.sharding.size import static
-from graphshard.training import checkpoint
+from graphshard.training import shard_files
 from graphshard.training.accumulation import Accumulation, MicroBatch
-from graphshard.training.kernels import Kernels, formula_of, numbers_of
+from graphshard.training.kernels import DeviceKernels, HostKernels, Kernels, formula_of, numbers_of
 from graphshard.training.settings import Settings
 from graphshard.training.shipped import Runner, Shipped
 from graphshard.training.tensors import Tensors
@@ -50,7 +50,8 @@ class Learner:
         """`gradient` gives the loss, the gradients of `trained` and the new `statistics`."""
         self._rank, self._settings = rank, Settings(**settings)
         self._trained, self._statistics = trained, statistics
-        self._formula, self._kernels = formula_of(self._settings), Kernels(rank)
+        self._formula = formula_of(self._settings)
+        self._kernels: Kernels = DeviceKernels(rank) if rank.engine.accelerated else HostKernels()
         self.tensors = Tensors(rank)
         self.gradient = Runner(rank, gradient, self._settings.seed)
         self._update_specs = {
@@ -63,16 +64,17 @@ class Learner:
             for specs, *steps in buckets
         ]
 
-    def load(self, weights: Sequence[tuple[str, Spec, Sequence[int], Array]]) -> None:
-        """Keep this rank's shard of each whole weight, and start its optimizer state."""
-        number = self._rank.number
-        for key, document, stages, whole in weights:
-            spec = spec_from_json(document, self._rank.mesh)
-            self.tensors.put(key, spec, stages, spec.shard(whole, number))
+    def declare(self, weights: Sequence[tuple[str, Spec, Sequence[int], int]]) -> None:
+        """Make room for this rank's shard of each weight, and for its optimizer state."""
+        for key, document, stages, code in weights:
+            self.tensors.add(key, spec_from_json(document, self._rank.mesh), stages, DTYPES[code])
             if finer := self._update_specs.get(key):
                 for state in self._state_of(key):
-                    zeros = np.zeros(static(finer.local_shape(number)), whole.dtype)
-                    self.tensors.put(state, finer, stages, zeros)
+                    self.tensors.add(state, finer, stages, DTYPES[code])
+
+    def load(self, pieces: Sequence[tuple[str, Array, int]]) -> None:
+        for key, piece, start in pieces:
+            self.tensors.fill(key, piece, start)
 
     def add_evaluation(self, program: Shipped) -> None:
         self._evaluation = Runner(self._rank, program, self._settings.seed)
@@ -104,20 +106,20 @@ class Learner:
         if not all(map(math.isfinite, (*losses, norm))):
             return losses, norm, False
         clip = min(1, (self._settings.clip_norm or math.inf) / (norm + _CLIP_EPSILON))
-        self._update(
-            gradients, numbers_of(self._settings, lr, update) | {"factor": clip / loss_scale}
-        )
+        self._update(gradients, numbers_of(self._settings, lr, update, clip / loss_scale))
         self.tensors |= sums.statistics
         return losses, norm, True
 
-    def fetch(self, key: str) -> Array:
-        return self.tensors.whole(key)
+    def fetch(self, key: str, start: int, stop: int) -> Array:
+        return self.tensors.piece(key, start, stop)
 
     def write_shards(self, folder: str) -> list[Any]:
-        return self._rank.share(checkpoint.write_shards(Path(folder), self.tensors, self._changing))
+        return self._rank.share(
+            shard_files.write_shards(Path(folder), self.tensors, self._changing)
+        )
 
-    def read_shards(self, folder: str, contents: checkpoint.Contents) -> None:
-        checkpoint.read_shards(Path(folder), contents, self.tensors, self._changing)
+    def read_shards(self, folder: str, contents: shard_files.Contents) -> None:
+        shard_files.read_shards(Path(folder), contents, self.tensors, self._changing)
 
     def wait(self) -> None:
         """Under a launcher, lets rank 0 finish its writing before the others go on."""
@@ -161,7 +163,7 @@ class Learner:
 
     def _zeros(self, weight: str) -> Array:
         shape = static(self._update_specs[weight].local_shape(self._rank.number))
-        return np.zeros(shape, to_host(self.tensors[weight]).dtype)
+        return np.zeros(shape, self.tensors.dtypes[weight])
 
     def _norm(self, gradients: Mapping[str, Value]) -> float:
         """Every copy of a shard has its say, so that an overflow on any rank reaches all."""

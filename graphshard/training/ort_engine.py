@@ -1,11 +1,8 @@
 """Data-parallel training on the onnxruntime-training package: the caller's side."""
 
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from graphshard.errors import InputError
 from graphshard.rewriting import Progress
@@ -13,7 +10,7 @@ from graphshard.runtime.options import Options
 from graphshard.runtime.ranks import open_ranks
 from graphshard.runtime.values import Array
 from graphshard.training.batches import Part
-from graphshard.training.engine import Outcome
+from graphshard.training.engine import Outcome, describe
 from graphshard.training.ort_engine_artifacts import make_artifacts, require_package
 from graphshard.training.ort_engine_rank import OrtLearner
 from graphshard.training.settings import OUTPUT_LOSS
@@ -52,16 +49,15 @@ class OrtEngine:
     def step(self, parts: Sequence[Part], lr: float, step: int, seed: int) -> Outcome:
         feeds, total = list(map(self._feed, parts)), max(1, sum(part.terms for part in parts))
         arguments = feeds, total, lr, self._task.settings.clip_norm, [seed, step]
-        return Outcome(*self._ranks.call("step", *arguments, fingerprint=_describe(feeds, lr)))
+        return Outcome(*self._ranks.call("step", *arguments, fingerprint=describe(parts, lr)))
 
     def evaluate(self, part: Part) -> float:
         feed = self._feed(part)
-        total: float = self._ranks.call("evaluate", feed, fingerprint=_describe([feed]))
+        total: float = self._ranks.call("evaluate", feed, fingerprint=describe([part]))
         return total
 
-    def fetch(self, name: str) -> Array:
-        array: Array = self._ranks.call("fetch", name, fingerprint=name)
-        return array
+    def fetch(self, name: str) -> Iterator[Array]:
+        yield self._ranks.call("fetch", name, fingerprint=name).ravel()
 
     def wait(self) -> None:
         self._ranks.call("wait")
@@ -98,9 +94,3 @@ def _check_supported(task: Task, options: Options) -> None:
     }
     for what in filter(lacking.get, lacking):
         raise InputError(f"--engine ort-training cannot serve {what}: use --engine graphshard")
-
-
-def _describe(feeds: Sequence[Sequence[Array]], lr: float = 0) -> str:
-    """Under a launcher, tells apart the calls of ranks that were given different batches."""
-    checksums = [zlib.crc32(array.ravel().view(np.uint8).data) for feed in feeds for array in feed]
-    return f"lr {lr} and the batch {sum(checksums):x}"

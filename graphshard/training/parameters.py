@@ -14,12 +14,14 @@ from graphshard.graph.facts import is_floating, reads
 from graphshard.graph.op import op_name
 from graphshard.passes.job import Job
 from graphshard.plan.names import Names
+from graphshard.training.stored import read_pieces
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _QUANTIZED_OP = re.compile(r"[Qq]uantize|Integer|NBits|Bnb4|^Q[A-Z]")
 _MASKED = -1e4
+_CORNER = slice(64), slice(64)  # of a matrix; a look at it maps few pages
 STATISTIC = "running statistic"
 
 # Ops whose result is their first operand in another arrangement.
@@ -99,7 +101,8 @@ def _untied(trained: Sequence[ir.Value]) -> Iterator[str]:
     """The legacy exporter stores a tied table a second time, transposed."""
     for table in (w for w in trained if ("Gather", 0) in _uses(w) and len(_shape(w)) == 2):
         for other in (w for w in trained if w is not table and _shape(w) == _shape(table)[::-1]):
-            if _numbers(table).any() and np.array_equal(_numbers(table).T, _numbers(other)):
+            corner = _numbers(table)[_CORNER]
+            if corner.any() and np.array_equal(corner.T, _numbers(other)[_CORNER]):
                 yield (
                     f"{table.name!r} and {other.name!r} seem to be one tied weight, but are stored "
                     "and trained apart: `graphshard export` keeps ties"
@@ -148,8 +151,9 @@ def _looks_learnt(weight: ir.Value, uses: set[tuple[str, int]]) -> bool:
     array = _numbers(weight)
     if array.size <= 1:
         return array.size == 1 and _is_single_parameter(weight, uses)
-    table = array.squeeze()
-    return not (_is_mask(table) or _is_sinusoid(table))
+    assert weight.const_value is not None
+    masks = any(piece.min() <= _MASKED for piece in read_pieces(weight.const_value))
+    return not (masks or _is_triangle(array.squeeze()) or _is_sinusoid(array.squeeze()))
 
 
 def _is_single_parameter(weight: ir.Value, uses: set[tuple[str, int]]) -> bool:
@@ -165,9 +169,7 @@ def _is_single_parameter(weight: ir.Value, uses: set[tuple[str, int]]) -> bool:
     return in_layer or bool(_shape(weight) and added_to & layers)
 
 
-def _is_mask(table: NDArray[Any]) -> bool:
-    if table.min() <= _MASKED:
-        return True
+def _is_triangle(table: NDArray[Any]) -> bool:
     square = table.ndim == 2 and len(table) == len(table.T) and table[0, 0] == table[-1, 0] == 1
     return square and np.array_equal(table, np.tri(len(table)))
 

@@ -1,6 +1,7 @@
 """The passes that make the gradient program and the evaluation program."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -21,9 +22,11 @@ from graphshard.passes.mix_precision import MixPrecision
 from graphshard.passes.part_gradients import PartGradients
 from graphshard.passes.pipeline import PASSES, snapshot, stored_weights
 from graphshard.passes.place import Place
+from graphshard.passes.scatter_in_place import ScatterInPlace
 from graphshard.passes.set_mode import SetMode
 from graphshard.passes.shard_at_rest import ShardAtRest
 from graphshard.passes.simplify import Simplify
+from graphshard.passes.trace_causes import TraceCauses
 from graphshard.passes.training_job import TrainingJob
 from graphshard.passes.unpack import Unpack
 from graphshard.rewriting import Progress
@@ -39,7 +42,8 @@ _INSTEAD: dict[type[Pass], tuple[type[Pass], ...]] = {
     AssignStages: (AssignStages, AssignBackwardStages),
     ChooseLayouts: (InheritWishes, ChooseLayouts, DeferReductions),
     ShardAtRest: (KeepOnRanks,),
-    Place: (PartGradients, Place),
+    TraceCauses: (),
+    Place: (PartGradients, ScatterInPlace, Place),
 }
 TRAINING_PASSES = tuple(
     each
@@ -48,11 +52,19 @@ TRAINING_PASSES = tuple(
 )
 
 
+class Held(NamedTuple):
+    """A weight as the ranks hold it, and the tensor that it starts from, which may be narrower."""
+
+    spec: ShardingSpec
+    dtype: ir.DataType
+    tensor: ir.TensorProtocol
+
+
 @dataclass
 class Compiled:
     shipped: Shipped
     # The weights that the ranks must be given, by their keys there.
-    weights: dict[str, tuple[ShardingSpec, ir.TensorProtocol]]
+    weights: dict[str, Held]
     # The pipeline stages that need each key, unless all do.
     holders: dict[str, Stages]
 
@@ -66,9 +78,12 @@ def compile_job(job: TrainingJob, progress: Progress, prefix: str = "") -> Compi
     for weight in stored_weights(job):
         name = held[weight.name or ""] = weight.name or ""
         if name not in job.stored_specs:
-            assert weight.const_value is not None
+            tensor = weight.const_value
+            assert tensor is not None
             held[name] = prefix + name
-            weights[prefix + name] = job.spec(weight), weight.const_value
+            weights[prefix + name] = Held(
+                job.spec(weight), tensor.dtype, job.narrow.get(weight, tensor)
+            )
         holders[held[name]] = job.stages(weight)
     return Compiled(
         Shipped.of(snapshot(job), held, job.extra_inputs, _gives(job)), weights, holders

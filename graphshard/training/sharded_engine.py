@@ -1,7 +1,6 @@
 """Training on stock onnxruntime: the caller compiles the programs, and the ranks run them."""
 
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,20 +9,21 @@ import numpy as np
 
 from graphshard.errors import InputError, RunError
 from graphshard.format.manifest import spec_to_json
-from graphshard.format.stages import AXIS, Stages, includes, stage_count
+from graphshard.format.stages import AXIS, includes, stage_count
 from graphshard.plan.syntax import StageEntry
 from graphshard.rewriting import Progress
-from graphshard.runtime.launcher import find_launcher
 from graphshard.runtime.options import Options
 from graphshard.runtime.ranks import open_ranks
 from graphshard.runtime.values import DTYPES, Array
 from graphshard.training.batches import Part
-from graphshard.training.engine import Outcome
+from graphshard.training.engine import Outcome, describe, fingerprint
 from graphshard.training.learner import Learner
-from graphshard.training.programs import Compiled, compile_job
+from graphshard.training.programs import Compiled, Held, compile_job
 from graphshard.training.settings import OUTPUT_LOSS
+from graphshard.training.stored import read_pieces
 from graphshard.training.task import Task
-from graphshard.training.transfers import BUCKET_BYTES, Forms, make_buckets
+from graphshard.training.transfers import Forms, make_buckets
+from graphshard.training.windows import PIECE_ELEMENTS, pieces_of
 
 
 @dataclass
@@ -71,7 +71,6 @@ class ShardedEngine:
         self._scaler = Scaler() if task.settings.amp else None
         self._updates = 0
         self._evaluates = False
-        self._joined = find_launcher() is not None
 
     def start(self) -> None:
         settings, shipped = self._task.settings, self.compiled.shipped
@@ -84,9 +83,9 @@ class ShardedEngine:
             self._statistics,
             mesh=self._task.plan.mesh,
             options=self._options,
-            fingerprint=f"the program {_checksum([shipped.model])} and {settings}",
+            fingerprint=f"the program {fingerprint([shipped.model])} and {settings}",
         )
-        self._load(self.compiled)
+        self._load(self.compiled, self._progress)
 
     def step(self, parts: Sequence[Part], lr: float, step: int, seed: int) -> Outcome:
         total = max(1, sum(part.terms for part in parts))
@@ -101,9 +100,8 @@ class ShardedEngine:
             )
             for number, (part, share) in enumerate(zip(parts, shares, strict=True))
         ]
-        fingerprint = self._describe(parts) and f"lr {lr} and {self._describe(parts)}"
         losses, norm, finite = self.ranks.call(
-            "step", requests, scale, lr, self._updates + 1, fingerprint=fingerprint
+            "step", requests, scale, lr, self._updates + 1, fingerprint=describe(parts, lr)
         )
         self._updates += finite
         if self._scaler:
@@ -114,13 +112,13 @@ class ShardedEngine:
     def evaluate(self, part: Part) -> float:
         if not self._evaluates:
             self._add_evaluation()
-        fingerprint = self._describe([part])
-        loss: float = self.ranks.call("evaluate", part.inputs, part.labels, fingerprint=fingerprint)
+        arguments = part.inputs, part.labels
+        loss: float = self.ranks.call("evaluate", *arguments, fingerprint=describe([part]))
         return loss * self._weight(part)
 
-    def fetch(self, name: str) -> Array:
-        array: Array = self.ranks.call("fetch", name, fingerprint=name)
-        return array
+    def fetch(self, name: str) -> Iterator[Array]:
+        for piece in pieces_of(self.compiled.weights[name].tensor.size):
+            yield self.ranks.call("fetch", name, piece.start, piece.stop, fingerprint=name)
 
     def wait(self) -> None:
         self.ranks.call("wait")
@@ -165,7 +163,7 @@ class ShardedEngine:
     def _add_evaluation(self) -> None:
         job, originals = self._task.evaluation_job(), {w.name for w in self._task.weights}
         held = self.compiled.weights
-        job.stored_specs = {name: spec for name, (spec, _) in held.items() if name in originals}
+        job.stored_specs = {name: each.spec for name, each in held.items() if name in originals}
         stages = self._task.job.named_stages.items()
         job.plan = replace(job.plan, stages=tuple(StageEntry(*s, from_model=True) for s in stages))
         compiled = compile_job(job, lambda label, done, total: None, prefix="evaluation:")
@@ -180,33 +178,30 @@ class ShardedEngine:
         self.ranks.call("add_evaluation", compiled.shipped)
         self._evaluates = True
 
-    def _load(self, compiled: Compiled, progress: Progress | None = None) -> None:
-        """Send the weights a few at a time, so that no rank ever holds the whole model."""
-        pending: list[tuple[str, Any, Stages, Array]] = []
-        filled = 0
-        for done, (key, (spec, tensor)) in enumerate(compiled.weights.items(), start=1):
-            if tensor.dtype not in DTYPES:
-                raise InputError(f"training cannot hold {key!r}, which is of type {tensor.dtype}")
-            pending.append((key, spec_to_json(spec), compiled.holders[key], tensor.numpy()))
-            filled += tensor.nbytes
-            if filled > BUCKET_BYTES or done == len(compiled.weights):
-                arrays = [array for *_, array in pending] if self._joined else []
-                self.ranks.call("load", pending, fingerprint=f"weights {_checksum(arrays)}")
-                (progress or self._progress)("load weights", done, len(compiled.weights))
-                pending, filled = [], 0
-
-    def _describe(self, parts: Sequence[Part]) -> str:
-        """Under a launcher, tells apart the calls of ranks that were given different batches."""
-        if not self._joined:
-            return ""
-        arrays = [
-            a for part in parts for a in (*part.inputs.values(), part.labels) if a is not None
-        ]
-        return f"the batch {_checksum(arrays)}"
+    def _load(self, compiled: Compiled, progress: Progress) -> None:
+        """Send the weights a few pieces at a time, so that no process holds a whole large one."""
+        weights, declared = compiled.weights, []
+        for key, (spec, dtype, _) in weights.items():
+            if dtype not in DTYPES:
+                raise InputError(f"training cannot hold {key!r}, which is of type {dtype}")
+            declared.append((key, spec_to_json(spec), compiled.holders[key], int(dtype)))
+        self.ranks.call("declare", declared)
+        done, total = 0, sum(weight.tensor.size for weight in weights.values())
+        for message in _messages(weights):
+            arrays = [piece for _, piece, _ in message]
+            self.ranks.call("load", message, fingerprint=f"weights {fingerprint(arrays)}")
+            progress("load weights", done := done + sum(map(len, arrays)), total)
 
 
-def _checksum(arrays: Sequence[Array]) -> str:
-    checksum = 0
-    for array in arrays:
-        checksum = zlib.crc32(array.ravel().view(np.uint8).data, checksum)
-    return f"{checksum:08x}"
+def _messages(weights: Mapping[str, Held]) -> Iterator[list[tuple[str, Array, int]]]:
+    """Each piece with its weight's key and its start. Small ones travel together."""
+    message, filled = [], 0
+    for key, weight in weights.items():
+        start = 0
+        for piece in read_pieces(weight.tensor):
+            message.append((key, piece, start))
+            start, filled = start + len(piece), filled + len(piece)
+            if filled >= PIECE_ELEMENTS:
+                yield message
+                message, filled = [], 0
+    yield message

@@ -1,7 +1,6 @@
 """A model with the choice of what to train, and the start of each program that is made from it."""
 
 import hashlib
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -23,6 +22,7 @@ from graphshard.runtime.launcher import find_launcher
 from graphshard.sharding import Mesh
 from graphshard.training.parameters import STATISTIC, choose_weights
 from graphshard.training.settings import OUTPUT_LOSS, Settings
+from graphshard.training.stored import checksum
 
 
 class Task:
@@ -71,7 +71,7 @@ class Task:
         for name, weight in sorted(graph.initializers.items()):
             tensor = weight.const_value
             if tensor is not None and tensor.dtype != ir.DataType.STRING:
-                digest.update(f"{name} {tensor.shape} {zlib.crc32(tensor.tobytes())}".encode())
+                digest.update(f"{name} {tensor.shape} {checksum(tensor)}".encode())
         return digest.hexdigest()[:16]
 
     def _canonical_job(self) -> TrainingJob:

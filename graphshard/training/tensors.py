@@ -1,43 +1,61 @@
 """The tensors that one rank holds between steps: shards of weights and of optimizer state."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from graphshard.format.stages import Stages, includes, on_stage
-from graphshard.runtime.channel import broadcast
+from graphshard.runtime.collectives import all_gather
 from graphshard.runtime.rank import Rank
-from graphshard.runtime.shards import gather_whole, holders, split_axes
+from graphshard.runtime.shards import holders
 from graphshard.runtime.values import Array, Value, to_host
 from graphshard.sharding import ShardingSpec
+from graphshard.sharding.size import static
+from graphshard.training.windows import Window
 
 
 class Tensors(dict[str, Value]):
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
-        # These two know of every key, also those that only other pipeline stages hold.
+        # These know of every key, also those that only other pipeline stages hold.
         self.specs: dict[str, ShardingSpec] = {}
         self.stages: dict[str, Stages] = {}
+        self.dtypes: dict[str, np.dtype[Any]] = {}
 
-    def put(self, key: str, spec: ShardingSpec, stages: Sequence[int], shard: Array) -> None:
-        self.specs[key], self.stages[key] = spec, tuple(stages)
+    def add(
+        self, key: str, spec: ShardingSpec, stages: Sequence[int], dtype: np.dtype[Any]
+    ) -> None:
+        """It starts as zeros."""
+        self.specs[key], self.stages[key], self.dtypes[key] = spec, tuple(stages), dtype
         if includes(stages, self.rank.stage):
-            self[key] = np.array(shard, order="C")
+            self[key] = np.zeros(static(spec.local_shape(self.rank.number)), dtype)
+
+    def fill(self, key: str, piece: Array, start: int) -> None:
+        """Keep this rank's part of a piece of the whole tensor."""
+        if key in self:
+            Window(self.specs[key], self.rank.number).take(piece, start, self[key])
 
     def writers(self, key: str) -> tuple[int, ...]:
         """The first ranks that hold each shard once between them."""
         first = on_stage(self.rank.mesh, 0, min(self.stages[key], default=0))
         return holders(self.specs[key], first)
 
-    def whole(self, key: str) -> Array:
-        """All ranks call this together."""
-        if not (stages := self.stages[key]):
-            return self._gather(key)
-        self.rank.group(split_axes(self.specs[key]))
-        own = self._gather(key) if self.rank.stage == stages[0] else None
-        whole: Array = broadcast(self.rank, stages[0], own)
-        return whole
-
-    def _gather(self, key: str) -> Array:
-        spec, own = self.specs[key], to_host(self[key])
-        return gather_whole(self.rank, spec, own) if spec.splits else own.copy()
+    def piece(self, key: str, start: int, stop: int) -> Array:
+        """A piece of the whole tensor. All ranks call this together."""
+        piece, everyone = np.empty(stop - start, self.dtypes[key]), self.rank.transport.everyone
+        windows = {rank: Window(self.specs[key], rank) for rank in self.writers(key)}
+        runs = [
+            windows[rank].run(piece, start) if rank in windows else slice(0, 0)
+            for rank in range(everyone.size)
+        ]
+        own = piece[:0]
+        if self.rank.number in windows:
+            self[key] = to_host(self[key])  # once for all pieces
+            own = self[key].reshape(-1)[runs[self.rank.number]]
+        counts = [run.stop - run.start for run in runs]
+        (gathered,) = all_gather(everyone, own, counts, dim=0)
+        parts = np.split(gathered, np.cumsum(counts)[:-1])
+        for rank, window in windows.items():
+            window.give(parts[rank], piece, start)
+        return piece

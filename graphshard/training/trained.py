@@ -1,6 +1,6 @@
 """Writing TRAINED: the original model with new weights, in inference mode."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,10 @@ from graphshard.format.files import atomic_together
 from graphshard.graph.modes import stop_training, trains
 from graphshard.graph.publish import IR_VERSION, is_large
 from graphshard.runtime.values import Array
+from graphshard.training.stored import read_bytes
 from graphshard.training.task import Task
+
+_ALIGNMENT = 64
 
 
 def data_file(task: Task, path: Path) -> list[Path]:
@@ -20,9 +23,9 @@ def data_file(task: Task, path: Path) -> list[Path]:
 
 
 def write_trained(
-    task: Task, path: Path, changed: Collection[str], fetch: Callable[[str], Array]
+    task: Task, path: Path, changed: Collection[str], fetch: Callable[[str], Iterable[Array]]
 ) -> None:
-    """Calls `fetch` for each of `changed`, in that order."""
+    """Calls `fetch` for each of `changed`, in that order. External data goes a piece at a time."""
     model = task.model.clone()
     _set_inference_mode(model)
     stored = [weight for graph in model.graphs() for weight in graph.initializers.values()]
@@ -30,19 +33,30 @@ def write_trained(
     new = dict.fromkeys(by_name[name] for name in changed)
     targets = [*data_file(task, path), path]
     with atomic_together(targets) as (*data, scratch):
-        for weight in (*new, *(weight for weight in stored if weight not in new)):
-            if weight in new:
-                assert weight.const_value is not None
-                dtype = weight.const_value.dtype
-                array = fetch(weight.name or "").astype(dtype.numpy(), copy=False)
-                if not np.isfinite(array).all():
-                    raise RunError(f"{weight.name!r} is no longer finite: lower --lr")
-                weight.const_value = ir.Tensor(array, dtype, name=weight.name)
-            if data and is_large(weight):
-                _move_out(weight, data[0], targets[0].name)
         for file in data:
             file.touch()
+        for weight in (*new, *(weight for weight in stored if weight not in new)):
+            name, old = weight.name or "", weight.const_value
+            assert old is not None
+            pieces = _checked(name, fetch(name), old.dtype) if weight in new else None
+            if data and is_large(weight):
+                place = targets[0].name, *_append(data[0], pieces or read_bytes(old))
+                shape = ir.Shape(old.shape.numpy())
+                weight.const_value = ir.ExternalTensor(*place, old.dtype, shape=shape, name=name)
+            elif pieces:
+                array = np.frombuffer(b"".join(pieces), old.dtype.numpy())
+                weight.const_value = ir.Tensor(
+                    array.reshape(old.shape.numpy()), old.dtype, name=name
+                )
         scratch.write_bytes(ir.serde.serialize_model(model).SerializeToString())
+
+
+def _checked(name: str, pieces: Iterable[Array], dtype: ir.DataType) -> Iterator[bytes]:
+    for piece in pieces:
+        stored = piece.astype(dtype.numpy(), copy=False)
+        if not np.isfinite(stored).all():
+            raise RunError(f"{name!r} is no longer finite: lower --lr")
+        yield stored.tobytes()
 
 
 def _set_inference_mode(model: ir.Model) -> None:
@@ -59,18 +73,8 @@ def _set_inference_mode(model: ir.Model) -> None:
             del switch.graph.initializers[switch.name or ""]  # onnxruntime would warn of it
 
 
-def _move_out(weight: ir.Value, file: Path, location: str) -> None:
-    tensor = weight.const_value
-    assert tensor is not None
+def _append(file: Path, pieces: Iterable[bytes]) -> tuple[int, int]:
+    """The offset and the length of what was written."""
     with file.open("ab") as stream:
-        stream.write(bytes(-stream.tell() % 64))
-        offset = stream.tell()
-        length = stream.write(tensor.tobytes())
-    weight.const_value = ir.ExternalTensor(
-        location,
-        offset,
-        length,
-        tensor.dtype,
-        shape=ir.Shape(tensor.shape.numpy()),
-        name=weight.name or "",
-    )
+        stream.write(bytes(-stream.tell() % _ALIGNMENT))
+        return stream.tell(), sum(map(stream.write, pieces))

@@ -1,6 +1,7 @@
 """Training a model from Python, a step at a time."""
 
 import math
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -212,7 +213,7 @@ class Trainer:
                     raise
         else:
             for name in engine.changing:
-                engine.fetch(name)
+                deque(engine.fetch(name), maxlen=0)
         engine.wait()
 
     def checkpoint(self, folder: PathLike) -> None:

@@ -1,5 +1,6 @@
 """Small graphs that take tensors from one spec to another, with one AllReduce for many."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from graphshard.passes.place import Place
 from graphshard.plan.syntax import Plan
 from graphshard.rules.steps import localize_step
 from graphshard.sharding import ShardingSpec, reshard_steps
-from graphshard.sharding.size import evaluate, product
+from graphshard.sharding.size import static
 from graphshard.sharding.spec import own_coordinates
 from graphshard.training.learner import Bucket
 from graphshard.training.shipped import Shipped
@@ -52,16 +53,20 @@ def make_buckets(weights: Sequence[Forms]) -> Iterator[Bucket]:
 
 
 def _fill(weights: Sequence[Forms]) -> Iterator[list[Forms]]:
+    """The largest come first, while the free memory is still in large blocks."""
     group: list[Forms] = []
     filled = 0.0
-    for forms in weights:
-        size = evaluate(product(forms.gradient.local_shape(0)), {}, 0) * element_bytes(forms.weight)
-        if group and filled + size > BUCKET_BYTES:
+    for forms in sorted(weights, key=_gradient_bytes, reverse=True):
+        if group and filled + _gradient_bytes(forms) > BUCKET_BYTES:
             yield group
             group, filled = [], 0
         group.append(forms)
-        filled += size
+        filled += _gradient_bytes(forms)
     yield group
+
+
+def _gradient_bytes(forms: Forms) -> float:
+    return math.prod(static(forms.gradient.local_shape(0))) * element_bytes(forms.weight)
 
 
 def _transfer(moves: Sequence[tuple[ir.Value, ShardingSpec, ShardingSpec]]) -> Shipped | None:

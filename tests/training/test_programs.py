@@ -64,7 +64,7 @@ def test_dp_reduces_all_gradients_in_one_bucket_after_the_micro_batches(decoder,
 def test_buckets_are_bounded(decoder, monkeypatch):
     monkeypatch.setattr(transfers, "BUCKET_BYTES", 5000)
     buckets = compiled(decoder, "dp=2").buckets
-    assert [len(node.input) for b in buckets for node in collectives(b.reduce)] == [2, 2, 2, 1, 3]
+    assert [len(node.input) for b in buckets for node in collectives(b.reduce)] == [1, 1, 2, 2, 4]
 
 
 def test_tp_gathers_nothing_and_reduces_no_gradient(decoder):

@@ -89,7 +89,7 @@ def test_follows_torch(prepared, name, mesh, tmp_path):
     assert {w.name for w in trainer.weights if not w.frozen} == dict(
         expected.named_parameters()
     ).keys()
-    specs = [spec for spec, _ in trainer._engine.compiled.weights.values()]
+    specs = [weight.spec for weight in trainer._engine.compiled.weights.values()]
     sizes = np.array([(math.prod(spec.local_shape(0)), math.prod(spec.shape)) for spec in specs])
     if "fsdp" in mesh:  # all but the weights under 1 KB
         assert all(2 * own == whole for own, whole in sizes if whole >= 256)
