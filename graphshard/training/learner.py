@@ -14,18 +14,19 @@ import numpy as np
 from graphshard.format.manifest import spec_from_json
 from graphshard.format.stages import stage_count
 from graphshard.runtime.collectives import all_reduce
+from graphshard.runtime.providers import arena_bytes
 from graphshard.runtime.rank import Rank
 from graphshard.runtime.values import DTYPES, Array, Value, to_host
 from graphshard.sharding.size import static
 from graphshard.training import shard_files
 from graphshard.training.accumulation import Accumulation, MicroBatch
 from graphshard.training.kernels import DeviceKernels, HostKernels, Kernels, formula_of, numbers_of
-from graphshard.training.settings import Settings
+from graphshard.training.settings import Settings, clip_factor
 from graphshard.training.shipped import Runner, Shipped
 from graphshard.training.tensors import Tensors
 
 Spec = dict[str, Any]
-_CLIP_EPSILON = 1e-6
+_LARGEST_REGION = 1 << 30
 
 
 class Bucket(NamedTuple):
@@ -50,6 +51,7 @@ class Learner:
         """`gradient` gives the loss, the gradients of `trained` and the new `statistics`."""
         self._rank, self._settings = rank, Settings(**settings)
         self._trained, self._statistics = trained, statistics
+        rank.engine.frugal = True
         self._formula = formula_of(self._settings)
         self._kernels: Kernels = DeviceKernels(rank) if rank.engine.accelerated else HostKernels()
         self.tensors = Tensors(rank)
@@ -71,6 +73,11 @@ class Learner:
             if finer := self._update_specs.get(key):
                 for state in self._state_of(key):
                     self.tensors.add(state, finer, stages, DTYPES[code])
+
+    def reserve(self) -> None:
+        """The arena joins free blocks only within a region, so give it a large one, untouched."""
+        held = sum(shard.nbytes for shard in self.tensors.values())
+        arena_bytes(min(2 * held, _LARGEST_REGION))
 
     def load(self, pieces: Sequence[tuple[str, Array, int]]) -> None:
         for key, piece, start in pieces:
@@ -105,7 +112,7 @@ class Learner:
         # All ranks have the same bits here, so they make the same choice.
         if not all(map(math.isfinite, (*losses, norm))):
             return losses, norm, False
-        clip = min(1, (self._settings.clip_norm or math.inf) / (norm + _CLIP_EPSILON))
+        clip = clip_factor(self._settings.clip_norm, norm)
         self._update(gradients, numbers_of(self._settings, lr, update, clip / loss_scale))
         self.tensors |= sums.statistics
         return losses, norm, True

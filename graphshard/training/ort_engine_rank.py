@@ -13,10 +13,10 @@ import onnxruntime as ort
 from graphshard.errors import InputError
 from graphshard.runtime.rank import Rank
 from graphshard.runtime.values import Array
+from graphshard.training.settings import clip_factor
 
 STATE_FILE = "ort-training.checkpoint"
 _BUCKET_ELEMENTS = 1 << 22
-_CLIP_EPSILON = 1e-6
 
 
 class OrtLearner:
@@ -58,7 +58,7 @@ class OrtLearner:
         finite = math.isfinite(loss) and math.isfinite(norm)
         self._settle_statistics(before, self._own_rows(feeds), finite)
         if finite:
-            if (factor := (clip_norm or math.inf) / (norm + _CLIP_EPSILON)) < 1:
+            if (factor := clip_factor(clip_norm, norm)) < 1:
                 for gradient in gradients:
                     gradient *= factor
             self._optimizer.set_learning_rate(lr)

@@ -61,6 +61,11 @@ class Settings:
         )
 
 
+def clip_factor(limit: float | None, norm: float) -> float:
+    """What torch's `clip_grad_norm_` multiplies the gradients by."""
+    return min(1, (limit or math.inf) / (norm + 1e-6))
+
+
 def _loss(text: str) -> str:
     if text.lower().startswith(OUTPUT_LOSS):
         return OUTPUT_LOSS + text[len(OUTPUT_LOSS) :].strip()

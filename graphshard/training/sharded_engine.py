@@ -86,6 +86,7 @@ class ShardedEngine:
             fingerprint=f"the program {fingerprint([shipped.model])} and {settings}",
         )
         self._load(self.compiled, self._progress)
+        self.ranks.call("reserve")
 
     def step(self, parts: Sequence[Part], lr: float, step: int, seed: int) -> Outcome:
         total = max(1, sum(part.terms for part in parts))

@@ -1,5 +1,8 @@
 """Pipelined training against single-process torch."""
 
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import numpy as np
 import onnx
 import pytest
@@ -9,11 +12,14 @@ import graphshard
 from graphshard import InputError, Trainer
 from graphshard.format import ops
 from graphshard.format.stages import stages_of
+from graphshard.training.accumulation import Accumulation
+from graphshard.training.kernels import HostKernels
+from graphshard.training.tensors import Tensors
 from tests.pipeline.samples import plan_file
 from tests.training import test_real_models as real
 from tests.training.reference import assert_agrees, curve, summed_loss, train_in_torch, weights_of
 from tests.training.test_programs import compiled
-from tests.training.test_steps import awkward_text, follow, slow
+from tests.training.test_steps import awkward_text, follow, skip_an_overflow, slow
 from tests.training.toys import Convolutional, Decoder
 
 OPTIONS = {"loss": "causal-lm", "lr": 0.01, "accumulate": 4, "clip_norm": 1.0}
@@ -23,7 +29,6 @@ OPTIONS = {"loss": "causal-lm", "lr": 0.01, "accumulate": 4, "clip_norm": 1.0}
     "plan",
     [
         {"mesh": "pp=2"},
-        slow({"mesh": "dp=2,pp=2"}),
         slow({"mesh": "pp=4"}),
         slow({"mesh": "cp=2,pp=2"}),
         slow({"mesh": "fsdp=2,pp=2", "zero": 1}),
@@ -92,17 +97,46 @@ def test_only_activations_and_their_gradients_travel(mesh, amp, tmp_path):
     assert [program.holders[name] for name in ("wq", "down", "table")] == [(0,), (1,), ()]
 
 
+@pytest.mark.parametrize(
+    ("stage", "parts", "expected"),
+    [
+        (0, 5, "F0 F1 F2 B0 F3 B1 F4 B2 B3 B4"),
+        (1, 5, "F0 F1 B0 F2 B1 F3 B2 F4 B3 B4"),
+        (2, 3, "F0 B0 F1 B1 F2 B2"),
+        (0, 2, "F0 F1 B0 B1"),
+    ],
+)
+def test_a_stage_takes_turns_after_a_forward_pass_for_each_later_stage(stage, parts, expected):
+    order = []
+
+    def begin(held, number, **extra):
+        order.append(f"F{number}")
+        return SimpleNamespace(finish=lambda: order.append(f"B{number}"), values={"g": number})
+
+    runner = Mock(gives={"g": "w"}, begin=begin, loss=lambda run: [])
+    tensors = Tensors(SimpleNamespace(mesh=graphshard.Mesh("dp=2,pp=3"), stage=stage))
+    sums = Accumulation(runner, HostKernels(), ())
+    sums.run(tensors, [(number, None, None, None) for number in range(parts)])
+    assert " ".join(order) == expected
+    assert sums.gradients == {"w": sum(range(parts))}
+
+
+def test_an_overflow_on_the_first_stage_makes_all_stages_skip_the_step(tmp_path):
+    """The last stage's loss and gradients stay finite, since Tanh hides the overflow."""
+    plan = {"mesh": "pp=2", "plan": plan_file(tmp_path, {"o": 1}), "timeout": 120}
+    skip_an_overflow(plan, tmp_path)
+
+
 @pytest.mark.full
 def test_everything_at_once(tmp_path):
-    batches = [Decoder.data(8, seed) for seed in range(5)]
+    batches = [Decoder.data(16, seed) for seed in range(3)]
     source = Decoder().export(tmp_path / "in.onnx")
-    mesh = "pp=2,fsdp=2,tp=2"
+    mesh = "dp=2,pp=2,fsdp=2,tp=2"
     with Trainer(source, mesh=mesh, amp=True, timeout=120, **OPTIONS) as trainer:
+        trainer._engine._scaler.scale = 1024.0
         steps = [vars(trainer.step(batch)) for batch in batches]
-    taken = [at for at, step in enumerate(steps) if not step["skipped"]]
-    _, history = train_in_torch(Decoder(), [batches[at] for at in taken], **OPTIONS)
-    assert len(taken) > 1
-    np.testing.assert_allclose(curve(steps[at] for at in taken), history, rtol=2e-2)
+    _, history = train_in_torch(Decoder(), batches, **OPTIONS)
+    np.testing.assert_allclose(curve(steps), history, rtol=2e-2)
 
 
 @pytest.mark.full

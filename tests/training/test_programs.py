@@ -61,6 +61,14 @@ def test_dp_reduces_all_gradients_in_one_bucket_after_the_micro_batches(decoder,
     assert narrow is widen is None
 
 
+def test_a_tied_tables_gradient_is_made_once_and_last(decoder):
+    graph = onnx.load_from_string(compiled(decoder, "dp=2").compiled.shipped.model.tobytes()).graph
+    shapes = {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in graph.value_info}
+    tables = [at for at, n in enumerate(graph.node) if shapes.get(n.output[0]) == [23, 24]]
+    assert [graph.node[at].op_type for at in tables] == ["Gemm", "ScatterElements"]
+    assert tables[1] == tables[0] + 1
+
+
 def test_buckets_are_bounded(decoder, monkeypatch):
     monkeypatch.setattr(transfers, "BUCKET_BYTES", 5000)
     buckets = compiled(decoder, "dp=2").buckets

@@ -1,5 +1,7 @@
 """Losses, gradients and optimizers against single-process torch."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
@@ -8,8 +10,14 @@ from torch.optim import lr_scheduler
 
 import graphshard
 from graphshard import InputError, RunError, Trainer
+from graphshard.runtime.engine import Engine
+from graphshard.runtime.providers import Provider
+from graphshard.runtime.timeline import Timeline
+from graphshard.training.kernels import DeviceKernels, formula_of, numbers_of
+from graphshard.training.settings import Settings
 from tests.runtime.test_providers import provider  # noqa: F401
 from tests.training.reference import (
+    OPTIMIZERS,
     assert_agrees,
     curve,
     summed_loss,
@@ -53,7 +61,6 @@ def awkward_text():
     "plan",
     [
         {"mesh": "tp=2"},
-        slow({"mesh": "fsdp=2"}),
         slow({"mesh": "cp=2"}),
         slow({"mesh": "cp=2", "cp_attention": "all-to-all"}),
         slow({"mesh": "tp=4"}),
@@ -198,6 +205,10 @@ def test_weights_keep_their_type(kind, tolerance, tmp_path):
 
 @pytest.mark.parametrize("zero", [3, slow(1)])
 def test_an_overflow_on_one_rank_makes_all_skip_the_step(zero, tmp_path):
+    skip_an_overflow({"mesh": "fsdp=2", "zero": zero}, tmp_path)
+
+
+def skip_an_overflow(plan, tmp_path):
     module, batches = Mlp(), [Mlp.data(8, seed) for seed in range(6)]
     # The second rank's rows of the second micro-batch. Tanh hides this from the loss.
     poisoned = Mlp.data(8)
@@ -205,7 +216,7 @@ def test_an_overflow_on_one_rank_makes_all_skip_the_step(zero, tmp_path):
     options = {"optimizer": "sgd", "lr": 0.1, "momentum": 0.9, "accumulate": 2}
     expected, history = train_in_torch(module, batches, **options)
     source = module.export(tmp_path / "in.onnx")
-    with Trainer(source, mesh="fsdp=2", zero=zero, amp=True, **options) as trainer:
+    with Trainer(source, amp=True, **plan, **options) as trainer:
         trainer._engine._scaler.scale = 1024.0
         steps = list(map(trainer.step, [*batches[:3], poisoned, *batches[3:]]))
         assert trainer._engine._scaler.scale == 512
@@ -216,6 +227,27 @@ def test_an_overflow_on_one_rank_makes_all_skip_the_step(zero, tmp_path):
     np.testing.assert_allclose(found, history, rtol=2e-3)
     assert np.abs(found / history - 1).max() > 1e-5, "the products were not in float16"
     assert_agrees(tmp_path / "out.onnx", expected, batches[0], 2e-3)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "adamw"])
+def test_an_accelerators_optimizer_graph_follows_torch(optimizer):
+    tuning = {"lr": 0.1, "weight_decay": 0.2} | ({"momentum": 0.9} if optimizer == "sgd" else {})
+    settings = Settings.checked("mse", optimizer, 1, None, False, 3, 0, **tuning)
+    formula, kernels = (
+        formula_of(settings),
+        DeviceKernels(SimpleNamespace(engine=Engine(Provider(), 1), timeline=Timeline())),
+    )
+    start, *gradients = np.random.default_rng(0).normal(size=(4, 5, 3)).astype("f")
+    weight = torch.tensor(start, requires_grad=True)
+    stepper = OPTIMIZERS[optimizer]([weight], **tuning)
+    tensors = [start, *(np.zeros_like(start) for _ in formula.updated[1:])]
+    for update, g in enumerate(gradients, start=1):
+        weight.grad = torch.tensor(g)
+        stepper.step()
+        doubled = kernels.add(g, g)
+        assert kernels.squares(doubled) == pytest.approx(4 * np.sum(g**2))
+        tensors = kernels.apply(formula, tensors, doubled, numbers_of(settings, 0.1, update, 0.5))
+    np.testing.assert_allclose(tensors[0], weight.detach(), atol=1e-6)
 
 
 def test_running_statistics_are_tracked_when_every_weight_is_named_frozen(tmp_path):
