@@ -76,11 +76,11 @@ def test_ranks_are_private_idle_and_leave_nothing_behind(transport, tmp_path_fac
     [
         ("raises", r"^rank 1: ZeroDivisionError: oops$"),
         ("dies", r"^rank 1 was killed by SIGKILL\n\[1\] last words$"),
-        ("stalls", r"^rank 0: the AllReduce of 'x' over x has waited 1 s for the other ranks"),
+        ("stalls", r"^rank 0: the AllReduce of 'x' over x has waited 3 s for the other ranks"),
     ],
 )
 def test_a_failure_on_one_rank_ends_all(transport, misdeed, message):
-    ranks = start(transport=transport, timeout=1 if misdeed == "stalls" else None)
+    ranks = start(transport=transport, timeout=3 if misdeed == "stalls" else None)
     pids = processes(ranks)
     assert ranks.call("total", ["x"]) == [1]
     began = time.monotonic()
@@ -153,6 +153,7 @@ def test_ranks_share_the_cores_and_are_pinned_only_if_they_fill_them(
     calls = []
     monkeypatch.setattr(cores, "_quota", lambda: 64)
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: calls.append(cpus))
+    monkeypatch.setattr(os, "sched_setscheduler", lambda _, policy, __: calls.append(policy))
     assert cores.default_threads(on_host[1], on_host) == threads
     cores.pin(on_host, 1, threads)
-    assert calls == ([pinned] if pinned else [])
+    assert calls == ([pinned, os.SCHED_BATCH] if pinned else [])
