@@ -39,6 +39,8 @@ def wheel(repository, folder):
     packed = {name for name in zipfile.ZipFile(path).namelist() if ".dist-info/" not in name}
     sources = {str(file.relative_to(repository)) for file in repository.glob("graphshard/**/*.py")}
     sources |= {f"graphshard/passes/{file.name}" for file in repository.glob("passes/*.py")}
+    templates = repository.glob("graphshard/report/templates/*")
+    sources |= {str(file.relative_to(repository)) for file in templates}
     assert packed >= sources | {"graphshard/py.typed"}
     assert all(name.startswith("graphshard/") for name in packed)
     return path
