@@ -51,6 +51,7 @@ def choose_plan(
         objective=objective or "latency",
         cluster=cluster,
         save_plan=save_plan,
+        weights=False,
         **options,
     )
     request.job(progress)
@@ -62,7 +63,7 @@ def choose_plan(
 class Request:
     """A model and its plan as far as it is given. `output` may replace none of their `files`.
 
-    With no output, the model's weights need not be there.
+    Without `weights`, the model's large external tensors need not be there.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Request:
         rules: PathLike | None = None,
         dims: Mapping[str, int] | None = None,
         inputs: Inputs | None = None,
+        weights: bool = True,
         **aims: Any,
     ) -> None:
         given, self._goal = read_goal(
@@ -86,7 +88,7 @@ class Request:
         )
         if rules is not None:
             load_rules(rules)
-        self._model, data_files = load_model(source, weights=output is not None)
+        self._model, data_files = load_model(source, weights=weights)
         read = source, plan, rules, cluster, None if isinstance(inputs, Mapping) else inputs
         self.files: list[PathLike] = [*filter(None, read), *data_files]
         if output is not None:

@@ -138,7 +138,7 @@ def main() -> int:
     parser.add_argument("cluster", type=Path)
     parser.add_argument("names", nargs="*", default=list(SIZES), metavar="MODEL")
     parser.add_argument("--keep", type=Path, help="a folder for the sharded models, to reuse")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     with tempfile.TemporaryDirectory() as folder:
         scratch = arguments.keep or Path(folder)
         fixed = fixed_cost(scratch)

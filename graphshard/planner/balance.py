@@ -1,6 +1,11 @@
 """A quick guess at how evenly a model cuts into pipeline stages."""
 
+import itertools
+from collections import Counter
+from functools import cache
+
 import numpy as np
+import onnx_ir as ir
 
 from graphshard.input_sizes import DEFAULT_SIZE
 from graphshard.passes.assign_stages import MAX_STAGES
@@ -17,24 +22,29 @@ class Balance:
         #: The most stages that the model can be cut into.
         self.most = max(1, min(len(trunk.named), MAX_STAGES))
         behind, first = structure.weight_behind, job.mesh.coordinates(0)
-        loads = [(0.0, 0.0)]
+        self._reads: list[set[ir.Value]] = []
+        work = [0]
         for node in trunk.nodes:
             sites = trunk.sites.get(node, [])
             products = (site for site in sites if site.rule.flops)
             flops = sum(s.flops(ShardingSpec(job.mesh, tuple(s.sizes)), first) for s in products)
-            read = {behind[p.value] for site in sites for p in site.operands if p.value in behind}
-            work = 1 + evaluate(flops, job.typical_sizes, DEFAULT_SIZE)
-            loads.append((work, sum(map(weight_bytes, read))))
-        # The shares of the work and of the weights before each node. A tied weight counts twice.
-        self._before = np.cumsum(np.array(loads, float), 0)
-        self._before /= self._before[-1, 0] or 1, job.weight_bytes or 1
+            work.append(1 + evaluate(flops, job.typical_sizes, DEFAULT_SIZE))
+            operands = (port.value for site in sites for port in site.operands)
+            self._reads.append({behind[value] for value in operands if value in behind})
+        uses = Counter(weight for read in self._reads for weight in read)
+        held = [0, *(sum(weight_bytes(w) / uses[w] for w in read) for read in self._reads)]
+        self._total = job.weight_bytes or 1
+        # The shares that come before each node.
+        self._work = np.cumsum(np.array(work, float)) / (sum(work) or 1)
+        self._progress = self._work + np.cumsum(held) / self._total
+        self.shares = cache(self._shares)
 
-    def shares(self, stages: int) -> tuple[float, float]:
+    def _shares(self, stages: int) -> tuple[float, float]:
         """The largest share of the work on any stage, and of the weights."""
-        if stages == 1 or len(self._before) == 1:
+        if stages == 1 or not self._reads:
             return 1, 1
-        progress = self._before.sum(1)
-        halfway = (progress[:-1] + progress[1:]) / 2
-        cuts = np.searchsorted(halfway, np.linspace(0, progress[-1], stages + 1))
-        work, weights = np.diff(self._before[cuts], axis=0).max(0).tolist()
-        return work, min(weights, 1)
+        halfway = (self._progress[:-1] + self._progress[1:]) / 2
+        cuts = np.searchsorted(halfway, np.linspace(0, self._progress[-1], stages + 1))
+        held = (set().union(*self._reads[a:b]) for a, b in itertools.pairwise(cuts))
+        fullest = max(sum(map(weight_bytes, weights)) for weights in held)
+        return float(np.diff(self._work[cuts]).max()), fullest / self._total

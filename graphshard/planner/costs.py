@@ -19,8 +19,9 @@ from graphshard.sharding.size import Shape, Size, parse
 from graphshard.sharding.spec import own_coordinates
 
 _NO_WEIGHTS = onnx.TensorProto.INT64, onnx.TensorProto.STRING
-# Their result takes over the memory of their operand.
 VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
+# onnxruntime gives their result the memory of an operand that nothing else needs.
+_IN_PLACE = VIEWS | {"Softmax"}
 _COLLECTED_BYTES = 1 << 20
 Tensor = tuple[int, Shape]
 _NOTHING: Tensor = onnx.TensorProto.UINT8, (0,)
@@ -102,7 +103,7 @@ class Costs:
             inner = [live + self.peak_bytes(body) for body in ops.subgraphs(node)]
             during = live + self.total(_made(node))
             live = during - self.total(freed[step])
-            peak = _largest([peak, live if node.op_type in VIEWS else during, *inner])
+            peak = _largest([peak, live if node.op_type in _IN_PLACE else during, *inner])
         return peak
 
     def total(self, names: Iterable[str]) -> ByRank:

@@ -9,6 +9,7 @@ import tomlkit
 from graphshard.errors import InputError
 from graphshard.format.files import PathLike, check_output
 from graphshard.format.toml import write_toml
+from graphshard.plan.syntax import PLAN_VERSION
 from graphshard.planner.candidate import Choice
 from graphshard.planner.units import spell_bytes
 
@@ -30,6 +31,7 @@ def write_choice(path: PathLike, choice: Choice) -> None:
     for (name, dim), length in plan.input_sizes.items():
         lengths[name][dim] = length
     tables = {
+        "version": PLAN_VERSION,
         "mesh": dict(plan.mesh),
         "shard": {entry.name: entry.spec for entry in plan.entries},
         "stage": {e.name: "all" if e.stage is None else e.stage for e in plan.stages},

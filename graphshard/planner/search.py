@@ -20,7 +20,7 @@ Progress = Callable[[str, int, int], None]
 _DOUBT = 1.15  # a sketch may be off by this factor
 # Beyond the first, so many meshes are compiled as have this many nodes in all.
 _SPARE_NODES, _MOST_SPARE = 3000, 4
-_RETRIES = 2  # meshes that may turn out not to fit, or rank counts, before the search gives up
+_RETRIES = 2  # further meshes, or counts of ranks, where the first disappoint
 
 
 def choose(subject: Subject, plan: Plan, goal: Goal, progress: Progress | None = None) -> Choice:
@@ -95,7 +95,7 @@ class _Search:
 
     def _compiled(self, sketched: Iterable[Candidate]) -> Iterator[Candidate]:
         """Those that compile. Once one does not, no other with just its axes is tried."""
-        failed: dict[frozenset[str], str] = {}
+        failed: set[frozenset[str]] = set()
         for mesh in (each.mesh for each in sketched):
             if (axes := busy_axes(mesh)) in failed:
                 continue
@@ -107,7 +107,7 @@ class _Search:
                 except InputError as error:
                     self._failures[mesh] = str(error)
             if mesh in self._failures:
-                failed[axes] = self._failures[mesh]
+                failed.add(axes)
             else:
                 yield self._priced[mesh].candidate
 
@@ -121,12 +121,13 @@ class _Search:
         spare, tried = self._spare, 0
 
         def is_worth_trying(each: Candidate) -> bool:
-            if tried > spare + (0 if fitting else _RETRIES):
-                return False
-            # Where tries are few, and after a miss, a mesh needs room for the sketch's error.
-            room = _DOUBT if tried < spare else 1 if tried == spare else 1 / _DOUBT
             bar = min(map(self._score, fitting), default=math.inf)
-            return each.memory <= self._limit * room and self._score(each) <= bar * _DOUBT
+            if tried <= spare:
+                room = self._limit * (_DOUBT if tried < spare else 1)
+                return each.memory <= room and self._score(each) <= bar * _DOUBT
+            # The sketches have misled, so only one that promises a clear gain gets a retry.
+            clear = each.memory * _DOUBT <= self._limit and self._score(each) * _DOUBT < bar
+            return clear and tried <= spare + _RETRIES
 
         for each in self._compiled(filter(is_worth_trying, sorted(sketched, key=self._score))):
             tried += 1
@@ -179,7 +180,7 @@ class _Search:
         if each.memory > self._limit:
             return "does not fit"
         if self._score(each) < self._score(best):
-            return "not compiled: too near the limit, or like one that failed"
+            return "no clear gain, or like one that did not serve"
         scale = self._score(each) / (each.seconds or 1), self._score(best) / (best.seconds or 1)
         causes = {
             "more work on a rank": each.computing * scale[0] - best.computing * scale[1],

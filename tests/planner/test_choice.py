@@ -105,6 +105,21 @@ def test_any_number_of_ranks_gives_the_right_answer(save, tmp_path, ranks):
     assert_same(run_stock(plain, feed), run_stock(source, feed))
 
 
+@pytest.mark.parametrize("batch", [0, 10**18])
+def test_extreme_sizes(mlp, batch):
+    assert choose_plan(mlp, ranks=4, dims={"batch": batch}, objective="throughput").mesh.size == 4
+
+
+def test_a_strategy_that_raises_is_left_out(mlp, monkeypatch):
+    def refuse(*arguments):
+        raise InputError("no tokens")
+
+    monkeypatch.setattr("graphshard.plan.strategies.seed_context_parallel", refuse)
+    choice = choose_plan(mlp, ranks=2)
+    assert {str(each.mesh) for each in choice.candidates} == {"dp=2", "tp=2", "pp=2"}
+    assert choice.warnings == ["the planner left out cp: no tokens"]
+
+
 def test_a_model_with_nothing_to_split(save):
     source, _ = save("g (float x) => (float y) { y = Relu (x) }")
     assert choose_plan(source, ranks=4).mesh == Mesh("dp=4")

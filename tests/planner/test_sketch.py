@@ -40,3 +40,14 @@ def test_a_70b_model_with_no_weights_on_1024_ranks(decoder):
     shares = best.mesh.get("tp", 1) * best.mesh.get("pp", 1)
     assert 141e9 / shares < best.weight_bytes < best.memory <= 40e9
     assert len(choice.candidates) > 250
+
+
+def test_a_weight_that_every_layer_reads_counts_once_a_stage(save):
+    layers = " ".join(
+        f"h{n} = MatMul (x{n}, w{n}) x{n + 1} = MatMul (h{n}, shared)" for n in range(4)
+    )
+    names = ["shared", *(f"w{n}" for n in range(4))]
+    weights = ", ".join(f"float[64, 64] {name}" for name in names)
+    source, _ = save(f"g (float[1, 64] x0, {weights}) => (float[1, 64] x4) {{ {layers} }}", names)
+    (staged,) = (each for each in choose_plan(source, ranks=2).candidates if "pp" in each.mesh)
+    assert (staged.compiled, staged.weight_bytes) == (False, 3 * 64 * 64 * 4)
