@@ -1,14 +1,16 @@
 """What commands show: results on stdout, and messages and progress on stderr."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import typer
 
 from graphshard.errors import GraphshardError, InputError
+from graphshard.runtime.launcher import is_writer
 
 Progress = Callable[[str, int, int], None]
+_LISTED_NAMES = 4
 
 
 def show(result: object) -> None:
@@ -19,6 +21,20 @@ def complain(message: str) -> None:
     typer.echo(message, err=True)
 
 
+def warn(*warnings: str) -> None:
+    for warning in warnings:
+        complain(f"warning: {warning}")
+
+
+def some(names: Sequence[str]) -> str:
+    """
+    >>> some("abcdef")
+    'a, b, c, d and 2 more'
+    """
+    more = f" and {len(names) - _LISTED_NAMES} more" if names[_LISTED_NAMES:] else ""
+    return ", ".join(names[:_LISTED_NAMES]) + more
+
+
 def exit_status(error: Exception) -> int:
     return 2 if isinstance(error, InputError | OSError) else 1
 
@@ -26,8 +42,6 @@ def exit_status(error: Exception) -> int:
 @contextmanager
 def on_ranks(label: str) -> Iterator[Progress]:
     """`progress` for work that may join a launcher's ranks, of which only rank 0 tells errors."""
-    from graphshard.runtime.launcher import is_writer
-
     if is_writer():
         with progress(label) as update:
             yield update

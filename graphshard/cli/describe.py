@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -11,9 +11,10 @@ from graphshard.cli import options
 from graphshard.cli.console import progress, show
 
 
+@options.takes(*options.SIZES, options.CLUSTER)
 def explain(
     sharded: options.Sharded,
-    as_json: options.JsonOption = False,
+    as_json: options.AsJson = False,
     html: Annotated[
         Path | None,
         Option(metavar="FILE", help="Write the report as a page that needs no network."),
@@ -21,16 +22,12 @@ def explain(
     why: Annotated[
         str | None, Option(metavar="VALUE", help="Trace a value's spec back to the plan.")
     ] = None,
-    dim: options.DimOption = None,
-    inputs: options.SizesOption = None,
-    cluster: options.ClusterOption = None,
+    **shared: Any,
 ) -> None:
     """Show what each rank holds, computes and sends."""
     from graphshard.report.text import full_text, why_text
 
-    report = graphshard.explain(
-        sharded, dims=options.parse_dims(dim), inputs=inputs, cluster=cluster, why=why, html=html
-    )
+    report = graphshard.explain(sharded, why=why, html=html, **shared)
     if as_json:
         show(json.dumps((report.why or report).to_dict()))
     elif report.why:

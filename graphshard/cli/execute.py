@@ -1,50 +1,34 @@
 """Commands that start ranks, or join those of a launcher."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 import graphshard
 from graphshard.cli import options
 from graphshard.cli.console import on_ranks, show
+from graphshard.runtime.launcher import is_writer
 
 
+@options.takes(*options.RUNTIME)
 def run(
     sharded: options.Sharded,
     inputs: Annotated[Path, Option(metavar="FILE", help="The whole inputs, by name (.npz).")],
     outputs: Annotated[Path, Option(metavar="FILE", help="Where to write the whole outputs.")],
     profile: Annotated[
-        Path | None,
-        Option(
-            metavar="FILE", help="Write a Chrome trace of each rank's segments and collectives."
-        ),
+        Path | None, Option(metavar="FILE", help="Write a Chrome trace of what each rank does.")
     ] = None,
-    transport: options.TransportOption = None,
-    provider: options.ProviderOption = None,
-    threads: options.ThreadsOption = None,
-    timeout: options.TimeoutOption = None,
-    hostfile: options.HostfileOption = None,
+    **shared: Any,
 ) -> None:
     """Run a sharded model on its ranks."""
-    from graphshard.runtime.launcher import is_writer
-
     with on_ranks("running"):
-        arrays = graphshard.run(
-            sharded,
-            inputs,
-            outputs,
-            profile=profile,
-            transport=transport,
-            provider=provider,
-            threads=threads,
-            timeout=timeout,
-            hostfile=hostfile,
-        )
+        arrays = graphshard.run(sharded, inputs, outputs, profile=profile, **shared)
     if is_writer():
         show(f"wrote {outputs}: {', '.join(arrays)}")
 
 
+@options.takes(options.DIMS, *options.RUNTIME)
 def verify(
     source: options.Source,
     sharded: options.Sharded,
@@ -54,36 +38,24 @@ def verify(
     expected: Annotated[
         Path | None, Option(metavar="FILE", help="IN's outputs (.npz), if it is too large to run.")
     ] = None,
-    dim: options.DimOption = None,
     rtol: Annotated[
         float | None,
         Option(help="Allowed error, as a share of the largest value; by default 1e-4 for float32."),
     ] = None,
     atol: Annotated[float | None, Option(help="Allowed error on top of that.")] = None,
-    transport: options.TransportOption = None,
-    provider: options.ProviderOption = None,
-    threads: options.ThreadsOption = None,
-    timeout: options.TimeoutOption = None,
-    hostfile: options.HostfileOption = None,
+    **shared: Any,
 ) -> None:
     """Check a sharded model against the original in stock onnxruntime."""
-    from graphshard.runtime.launcher import is_writer
-
     with on_ranks("loading") as update:
         result = graphshard.verify(
             source,
             sharded,
             inputs,
             expected=expected,
-            dims=options.parse_dims(dim),
             rtol=rtol,
             atol=atol,
             progress=update,
-            transport=transport,
-            provider=provider,
-            threads=threads,
-            timeout=timeout,
-            hostfile=hostfile,
+            **shared,
         )
     if is_writer():
         show(result)

@@ -6,9 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import graphshard
-from graphshard.cli.console import complain, progress, show
-
-_SHOWN = 4
+from graphshard.cli.console import progress, show, some, warn
 
 
 def export(
@@ -46,11 +44,6 @@ def export(
             seed=seed,
         )
     if result.new_parameters:
-        complain(f"warning: these start at random, so train them: {_some(result.new_parameters)}")
+        warn(f"these start at random, so train them: {some(result.new_parameters)}")
     show(f"wrote {output}: {result.parameters:,} parameters")
-    show(f"inputs   {_some(result.inputs)}\noutputs  {_some(result.outputs)}")
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    return ", ".join(names[:_SHOWN]) + more
+    show(f"inputs   {some(result.inputs)}\noutputs  {some(result.outputs)}")

@@ -1,15 +1,17 @@
 """The command that streams text from a sharded language model."""
 
 from contextlib import ExitStack
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option, echo
 
 import graphshard
 from graphshard.cli import options
 from graphshard.cli.console import on_ranks
+from graphshard.runtime.launcher import is_writer
 
 
+@options.takes(options.DIMS, *options.RUNTIME)
 def generate(
     sharded: options.Sharded,
     prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue.")],
@@ -27,16 +29,9 @@ def generate(
         list[int] | None,
         Option(metavar="ID", help="End at this token, not at the tokenizer's. Repeatable."),
     ] = None,
-    dim: options.DimOption = None,
-    transport: options.TransportOption = None,
-    provider: options.ProviderOption = None,
-    threads: options.ThreadsOption = None,
-    timeout: options.TimeoutOption = None,
-    hostfile: options.HostfileOption = None,
+    **shared: Any,
 ) -> None:
     """Stream text from a sharded language model."""
-    from graphshard.runtime.launcher import is_writer
-
     started = False
 
     def write(text: str) -> None:
@@ -60,13 +55,8 @@ def generate(
                 top_k=top_k,
                 seed=seed,
                 eos=eos or None,
-                dims=options.parse_dims(dim),
                 on_text=write,
-                transport=transport,
-                provider=provider,
-                threads=threads,
-                timeout=timeout,
-                hostfile=hostfile,
+                **shared,
             )
     finally:
         if started:

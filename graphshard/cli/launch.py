@@ -1,7 +1,7 @@
 """The command that runs a user's script on many ranks."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -12,12 +12,12 @@ from graphshard.cli import options
 SETTINGS = {"allow_interspersed_args": False}
 
 
+@options.takes(options.TRANSPORT, options.HOSTFILE)
 def launch(
     script: Annotated[Path, Argument(metavar="SCRIPT", help="A Python script.")],
     ranks: Annotated[int, Option("-n", "--ranks", metavar="N", help="How many ranks to start.")],
     args: Annotated[list[str] | None, Argument(metavar="ARGS", help="Its arguments.")] = None,
-    transport: options.TransportOption = None,
-    hostfile: options.HostfileOption = None,
+    **shared: Any,
 ) -> None:
     """Run a script on N ranks, which its Sessions join."""
-    graphshard.launch(script, args or [], ranks=ranks, transport=transport, hostfile=hostfile)
+    graphshard.launch(script, args or [], ranks=ranks, **shared)

@@ -13,13 +13,13 @@ from typer import Argument, Option
 
 import graphshard
 from graphshard.cli import options
-from graphshard.cli.console import complain, on_ranks, progress, show
+from graphshard.cli.console import on_ranks, progress, show, some, warn
 from graphshard.cli.plans import show_planning
+from graphshard.runtime.launcher import is_writer
 
 if TYPE_CHECKING:
     from graphshard.training.loop import Training
 
-_LISTED_NAMES = 3
 _RECENT_STEPS = 20
 _SECONDS_BETWEEN_LINES = 10
 
@@ -28,19 +28,11 @@ def _option(metavar: str, text: str) -> Any:
     return Option(metavar=metavar, help=text)
 
 
+@options.takes(*options.PLAN, *options.PLANNER, options.STRICT, *options.RUNTIME)
 def train(
     source: options.Source,
     trained: Annotated[Path, Argument(metavar="TRAINED", help="Where to write the result.")],
     data: Annotated[Path, _option("FILE", "The inputs by name, and labels (.npz, .safetensors).")],
-    mesh: options.MeshOption = None,
-    shard: options.ShardOption = None,
-    plan: options.PlanOption = None,
-    ranks: options.RanksOption = None,
-    memory: options.MemoryOption = None,
-    cluster: options.ClusterOption = None,
-    save_plan: options.SavePlanOption = None,
-    strict: options.StrictOption = False,
-    cp_attention: options.AttentionOption = None,
     zero: Annotated[
         int, _option("1|2|3", "What fsdp splits: optimizer state, gradients too, or weights too.")
     ] = 3,
@@ -78,22 +70,12 @@ def train(
     resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")] = False,
     log: Annotated[Path | None, _option("FILE", "Write a line of JSON for each step.")] = None,
     engine: Annotated[str, _option("graphshard|ort-training", "What computes.")] = "graphshard",
-    transport: options.TransportOption = None,
-    provider: options.ProviderOption = None,
-    threads: options.ThreadsOption = None,
-    timeout: options.TimeoutOption = None,
-    hostfile: options.HostfileOption = None,
+    **shared: Any,
 ) -> None:
     """Train a model on a mesh. TRAINED is an ordinary unsharded model."""
     keywords = dict(locals())
-    del keywords["source"], keywords["trained"]
-    keywords |= {
-        "mesh": mesh and ",".join(mesh),
-        "freeze": freeze or (),
-        "unfreeze": unfreeze or (),
-    }
-    from graphshard.runtime.launcher import is_writer
-
+    keywords |= shared | {"freeze": freeze or (), "unfreeze": unfreeze or ()}
+    del keywords["source"], keywords["trained"], keywords["shared"]
     if not is_writer():
         with on_ranks("training"):
             graphshard.train(source, trained, **keywords)
@@ -146,8 +128,7 @@ class _Display(ExitStack):
         self._task = self._bar.add_task("starting", total=total, completed=training.steps)
 
     def warn(self, training: Training) -> None:
-        for warning in training.warnings[self._warned :]:
-            complain(f"warning: {warning}")
+        warn(*training.warnings[self._warned :])
         self._warned = len(training.warnings)
 
 
@@ -158,9 +139,8 @@ def _weights(training: Training) -> str:
     lines = []
     for title, weights in sorted(groups.items(), reverse=True):
         elements = sum(math.prod(weight.shape) for weight in weights)
-        names = ", ".join(weight.name for weight in weights[:_LISTED_NAMES])
-        more = f" and {len(weights) - _LISTED_NAMES} more" if len(weights) > _LISTED_NAMES else ""
-        lines.append(f"{title}: {elements:,} number{'s' * (elements != 1)} in {names}{more}")
+        names = some([weight.name for weight in weights])
+        lines.append(f"{title}: {elements:,} number{'s' * (elements != 1)} in {names}")
     return "\n".join(lines)
 
 
