@@ -45,7 +45,12 @@ ROWS = [
         calls,
         [Target(LOAD, at_most=3), Target(GRAPHSHARD, at_most=2, subject=MANY_RANKS)],
     ),
-    _row("rewrite-command", "the same as a command, imports included", commands, [Target(LOAD)]),
+    _row(
+        "rewrite-command",
+        "the same as a command, imports included",
+        commands,
+        [Target(LOAD, at_most=3)],
+    ),
     _row(
         "rewrite-nodes",
         f"`rewrite` of {BLOCKS} narrow blocks, tp=2",
