@@ -2,7 +2,7 @@
 
     python tools/benchmark_memory.py
 
-It needs 14 GB of disk under --scratch, and 12 GB of memory for training.
+It needs 14 GB of disk under --scratch, and 9 GB of memory for training.
 """
 
 import argparse
@@ -34,6 +34,8 @@ STOCK = [
     "(logits,) = onnxruntime.InferenceSession(sys.argv[1]).run(None, dict(numpy.load('in.npz')))\n"
     "numpy.savez(sys.argv[2], logits=logits)",
 ]
+TRAIN = """train model.onnx trained.onnx --mesh tp=4 --data data.npz --loss causal-lm --threads 1
+    --optimizer sgd --lr 0.01 --steps 1 --batch-size 1"""
 LAYER = """
     a# = RMSNormalization (x#, gain)
     q# = MatMul (a#, wq#)
@@ -54,6 +56,7 @@ LAYER = """
 
 class Measured(NamedTuple):
     peak: int
+    caller: int  # the peak of the command's own process
     failure: str
 
 
@@ -124,15 +127,16 @@ def measure(command: list[str], folder: Path, cap: int | None = None) -> Measure
 
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, preexec_fn=limit)
-        peak = 0
+        peak = caller = 0
         while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            peak = max([peak, *peaks(process.pid)])
+            found = list(peaks(process.pid))
+            peak, caller = max([peak, *found]), max([caller, *found[:1]])
             time.sleep(0.05)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         log.seek(0)
         last_line = log.read().strip().rpartition("\n")[2] or f"status {process.returncode}"
-    return Measured(max(peak, 1024 * usage.ru_maxrss), last_line if status else "")
+    return Measured(max(peak, 1024 * usage.ru_maxrss), caller, last_line if status else "")
 
 
 def benchmark(folder: Path, layers: int, cap: int) -> None:
@@ -140,9 +144,12 @@ def benchmark(folder: Path, layers: int, cap: int) -> None:
     print(f"weights {size / 1e6:,.0f} MB; the largest, {4 * VOCABULARY * WIDTH / 1e6:.0f} MB")
 
     def step(title: str, command: list[str], cap: int | None = None) -> int:
-        peak, failure = measure(command, folder, cap)
+        peak, caller, failure = measure(command, folder, cap)
         require(not failure, f"{title}: {failure}")
-        print(f"{title:34}{peak / 1e6:8,.0f} MB {peak / size:7.1%}", flush=True)
+        print(
+            f"{title:34}{peak / 1e6:8,.0f} MB {peak / size:7.1%}   caller {caller / 1e6:,.0f} MB",
+            flush=True,
+        )
         return peak
 
     def graphshard(arguments: str, cap: int | None = None) -> int:
@@ -174,8 +181,7 @@ def benchmark(folder: Path, layers: int, cap: int) -> None:
     step("onnxruntime, annotated", [*STOCK, "annotated.onnx", "annotated.npz"])
     check("annotated.npz")
     remove("annotated.*")
-    training = "--data data.npz --loss causal-lm --optimizer sgd --lr 0.01 --steps 1 --batch-size 1"
-    graphshard(f"train model.onnx trained.onnx --mesh tp=4 {training} --threads 1")
+    graphshard(TRAIN)
     step("onnxruntime, trained", [*STOCK, "trained.onnx", "trained.npz"])
     before, after = (loss(folder, name) for name in ("expected.npz", "trained.npz"))
     require(after < before, f"training took the loss from {before} to {after}")
