@@ -14,6 +14,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 from onnx import helper
 
+from models import build
 from models.exported import BATCH, TOKENS
 from models.feeds import GPT2, SMOLLM, TEXTS, Feed, MakeFeed, tokenizer
 
@@ -117,7 +118,7 @@ def distilgpt2_kv(path: Path, takes_past: bool = True) -> MakeFeed:
 
 def distilgpt2_merged(path: Path) -> MakeFeed:
     """The layout of Optimum's merged decoders: one If, with the weights in the outer graph."""
-    later, first = _exported(takes_past=True), _exported(takes_past=False)
+    later, first = onnx.load(build("distilgpt2_kv") / "model.onnx"), _without_past()
     weights: dict[object, onnx.TensorProto] = {}
     choice = helper.make_node(
         "If",
@@ -134,9 +135,9 @@ def distilgpt2_merged(path: Path) -> MakeFeed:
     return partial(decode_step, GPT2, path)
 
 
-def _exported(takes_past: bool) -> onnx.ModelProto:
+def _without_past() -> onnx.ModelProto:
     with tempfile.TemporaryDirectory() as folder:
-        distilgpt2_kv(path := Path(folder, "model.onnx"), takes_past)
+        distilgpt2_kv(path := Path(folder, "model.onnx"), takes_past=False)
         return onnx.load(path)
 
 
