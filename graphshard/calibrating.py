@@ -18,7 +18,7 @@ import onnx
 
 from graphshard.errors import InputError
 from graphshard.format.files import PathLike, check_output
-from graphshard.planner.cluster import Cluster, Link, Processor, write_cluster
+from graphshard.planner.cluster import Cluster, Link, Processor, read_cluster, write_cluster
 from graphshard.planner.goal import checked_ranks
 from graphshard.rewriting import Progress, rewrite
 from graphshard.runtime.cores import available_cores
@@ -62,7 +62,7 @@ def calibrate(
     progress("timing collectives", 2, 3)
     together = timed(_sums(count), {"x0": "x,_"}, [1, _SUM_LENGTH])
     cluster = replace(
-        Cluster(),
+        _earlier(output),
         ranks_per_host=count,
         rank=_processor(products, alone[0]),
         within_host=_link(count, *np.subtract(together, alone) / _SUMS),
@@ -74,6 +74,14 @@ def calibrate(
     )
     write_cluster(output, cluster, heading)
     return cluster
+
+
+def _earlier(path: PathLike) -> Cluster:
+    """The user may have described the network in a file that is now measured again."""
+    try:
+        return read_cluster(path)
+    except InputError:
+        return Cluster()
 
 
 def _processor(products: Sequence[float], small_nodes: float) -> Processor:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from graphshard.errors import InputError
-from graphshard.format.stages import stage_count, stage_graph, stage_of
+from graphshard.format.stages import AXIS, stage_count, stage_graph, stage_of
 from graphshard.garbage import paused_collection
 from graphshard.passes.assign_stages import AssignStages
 from graphshard.passes.job import Job
@@ -12,6 +12,7 @@ from graphshard.plan.syntax import Plan
 from graphshard.planner.candidate import Candidate, Spent, pipelined
 from graphshard.planner.costs import rank_loads
 from graphshard.planner.goal import Goal, refuse_fallbacks
+from graphshard.planner.meshes import busy_axes
 from graphshard.planner.program import Batching, Priceable, batch_symbol, training_bytes
 from graphshard.planner.subject import Subject
 from graphshard.planner.work import Work
@@ -24,6 +25,7 @@ class Priced:
     sizes: dict[str, int]  # of the symbols that it depends on
     assumed: list[str]
     ungathered: int  # the bytes of the outputs that only ranks under a launcher hold whole
+    idle: list[str]  # the axes that split nothing
 
 
 @paused_collection()
@@ -50,6 +52,7 @@ def price(subject: Subject, plan: Plan, goal: Goal) -> Priced:
         sizes,
         [name for name in sizes if name not in program.given],
         max(costs.total(costs.collected)),
+        sorted(busy_axes(job.mesh).difference([AXIS], *(s.axes for s in job.layouts.values()))),
     )
 
 

@@ -47,11 +47,14 @@ class Costs:
         self._tensors: dict[str, Tensor] = {}
         self._local_shape = cache(_local_shape)
         self._bytes: dict[Tensor, ByRank] = {}
-        #: The outputs that a Session takes from its ranks in shards, each with its shard.
+        fed = {end.spec.shape for end in manifest.inputs if end.spec and end.shard}
+        #: The outputs that a Session takes in shards or keeps on its ranks, each with its shard.
         self.collected = {
             end.name: end.shard
             for end in manifest.outputs
-            if end.shard and max(self.value_bytes(end.name)) >= _COLLECTED_BYTES
+            if end.shard and end.spec
+            if max(self.value_bytes(end.name)) >= _COLLECTED_BYTES
+            or any(_is_cache(past, end.spec.shape) for past in fed)
         }
 
     def tensor(self, name: str) -> Tensor:
@@ -152,6 +155,17 @@ def stage_load(
     shards = (costs.shard_bytes(weight.dtype, weight.spec) for weight in weights)
     held = sum(shards, same(sum(map(byte_count, small))))
     return held, costs.peak_bytes(graph), costs.flops(graph)
+
+
+def _is_cache(past: Shape, present: Shape) -> bool:
+    """Whether an output is an input of [batch, heads, tokens, width] with more tokens."""
+    if not len(past) == len(present) == 4:
+        return False
+    return past[:2] == present[:2] and isinstance(present[3], int) and _grows(past[2], present[2])
+
+
+def _grows(before: Size, after: Size) -> bool:
+    return before != after and not isinstance(before, int)
 
 
 def _local_shape(spec: ShardingSpec) -> Shape:

@@ -66,7 +66,7 @@ class Priceable:
 
     def batching(self, mesh: Mesh, objective: str) -> Batching:
         """For throughput, the batch is rounded up so that no replica idles."""
-        rows = self.sizes.get(self.batch or "", 1)
+        rows = self.sizes.get(self.batch or "", self._fixed_rows())
         if self.step:
             return Batching(rows, max(1, min(self.step.micro_batches, rows)) if self.batch else 1)
         if objective == "throughput" and self.batch:
@@ -78,6 +78,10 @@ class Priceable:
         ]
         stream = Stream(replace(self.manifest, mesh=mesh, inputs=ends))
         return Batching(rows, stream.count(self.sizes | {self.manifest.batch: rows}))
+
+    def _fixed_rows(self) -> int:
+        leading = (size for end in self.manifest.inputs if end.spec for size in end.spec.shape[:1])
+        return rows if isinstance(rows := next(leading, 1), int) else 1
 
     def costs(
         self,

@@ -51,6 +51,11 @@ class _Search:
                 f"under a launcher each rank also gets the whole outputs, of "
                 f"{spell_bytes(priced.ungathered)}, which do not fit: `keep` leaves them sharded"
             )
+        if idle := [axis for axis in priced.idle if axis not in self._space.named]:
+            self._warnings.append(
+                f"fewer ranks are as fast at these sizes: those along {' and '.join(idle)} only "
+                "repeat the work"
+            )
         known = (self._priced[c.mesh].candidate if c.mesh in self._priced else c for c in sketched)
         others = sorted((each for each in known if each != best), key=self._score)
         judged = [replace(each, verdict=self._verdict(each, best)) for each in (best, *others)]

@@ -81,7 +81,7 @@ def test_the_axis_that_sends_most_stays_within_a_host(save, tmp_path):
 def test_what_would_fit_does(mlp, tmp_path):
     out, plan = tmp_path / "out.onnx", tmp_path / "plan.toml"
     with pytest.raises(
-        InputError, match=r"no plan for 2 ranks fits in 600KB .* \(assumed"
+        InputError, match=r"no plan for 2 ranks fits in 600kB .* \(assumed"
     ) as error:
         graphshard.rewrite(mlp, out, ranks=2, memory=600_000, save_plan=plan)
     assert list(tmp_path.iterdir()) == [mlp]
@@ -122,7 +122,21 @@ def test_a_strategy_that_raises_is_left_out(mlp, monkeypatch):
 
 def test_a_model_with_nothing_to_split(save):
     source, _ = save("g (float x) => (float y) { y = Relu (x) }")
-    assert choose_plan(source, ranks=4).mesh == Mesh("dp=4")
+    choice = choose_plan(source, ranks=4)
+    assert choice.mesh == Mesh("dp=4")
+    assert choice.warnings[0].startswith("fewer ranks are as fast")
+
+
+def test_a_fixed_batch_counts_its_rows(save):
+    source, _ = save("g (float[6, 4] x) => (float[6, 4] y) { y = Relu (x) }")
+    assert choose_plan(source, ranks=4, objective="throughput").candidates[0].batch == 6
+
+
+def test_a_cache_stays_on_the_ranks(save):
+    text = """g (float[b, 2, past, 8] old, float[b, 2, 1, 8] new) => (float[b, 2, total, 8] all) {
+        all = Concat <axis = 2> (old, new) }"""
+    source, _ = save(text, b=1, past=1)
+    assert choose_plan(source, mesh="dp=2").candidates[0].communicating == 0
 
 
 @pytest.mark.parametrize(

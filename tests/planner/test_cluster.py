@@ -93,10 +93,12 @@ def test_calibration_recovers_the_machine_that_gave_the_timings():
 
 
 @pytest.mark.full
-def test_calibrate_writes_what_it_measured(tmp_path):
+def test_calibrate_writes_what_it_measured_and_keeps_the_network(tmp_path, monkeypatch):
+    monkeypatch.setattr("graphshard.calibrating._ROUNDS", 1)
+    write_cluster(tmp_path / "c.toml", TWO_LINKS)
     measured = graphshard.calibrate(tmp_path / "c.toml", ranks=2)
     written = read_cluster(tmp_path / "c.toml")
-    assert (written.ranks_per_host, written.between_hosts) == (2, Cluster().between_hosts)
+    assert (written.ranks_per_host, written.between_hosts) == (2, TWO_LINKS.between_hosts)
     assert vars(written.rank) == pytest.approx(vars(measured.rank), rel=1e-3)
     assert vars(written.within_host) == pytest.approx(vars(measured.within_host), rel=1e-3)
 
