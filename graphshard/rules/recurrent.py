@@ -6,6 +6,7 @@ from graphshard.graph.op import Op
 from graphshard.graph.size_rules import Dims, size_rule
 from graphshard.graph.symbols import Symbols
 from graphshard.rules.rule import Dim, Rule, rule
+from graphshard.sharding.size import product
 
 _T = TypeVar("_T")
 _LENGTHS, _STATES = 4, (5, 6)
@@ -33,4 +34,6 @@ def _recurrent(op: Op) -> Rule:
     batch: Dim = "batch"
     results = _arranged(op, None, None, batch, None)
     x = [batch, None, None] if op.attribute("layout") else [None, batch, None]
-    return Rule([x, None, None, None, [batch], *results[1:]], results, fragile=True)
+    steps = op.shape()[1 if op.attribute("layout") else 0]
+    flops = 2 * steps * (product(op.shape(1)) + product(op.shape(2)))
+    return Rule([x, None, None, None, [batch], *results[1:]], results, fragile=True, flops=flops)

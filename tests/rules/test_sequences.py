@@ -5,7 +5,7 @@ import onnx.reference
 import pytest
 
 from graphshard import unroll
-from tests.harness import assert_same, make_model, shard
+from tests.harness import assert_same, check, make_model, shard
 from tests.rules.one_node import moved, split_each
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -59,3 +59,13 @@ def test_short_time_fourier_transform_of_any_length():
     text = """g (float[n,t,1] x, float[8] window) => (float[n,?,5,2] y) <int64 step = {3}>
         { y = STFT (x, step, window) }"""
     assert split_each(text, only=[0], sizes=[{"n": 2, "t": 21}, {"n": 5, "t": 8}]) == [[]]
+
+
+def test_a_recurrent_layer_counts_its_products():
+    text = """
+    g (float[5, 4, 3] x, float[1, 24, 3] w, float[1, 24, 6] r) => (float[5, 1, 4, 6] y) {
+        y = LSTM <hidden_size = 6> (x, w, r)
+    }"""
+    sharded = check(text, "a=2", "x=_,a,_", weights="w r")
+    assert sharded.model.manifest.flops == 2 * 5 * 4 * (24 * 3 + 24 * 6)
+    assert sharded.flop_share({}) == 0.5
