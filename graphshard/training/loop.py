@@ -66,12 +66,12 @@ def train(
     with checking(transport, provider):
         course = Course(batch_size, steps, epochs, warmup, schedule, eval_every, checkpoint_every)
         _check_needs(course, eval_data is not None, checkpoint is not None, resume)
-        read = [
-            f for f in (data, eval_data, options.get("plan")) if isinstance(f, str | os.PathLike)
-        ]
+        given = data, eval_data, options.get("plan"), options.get("cluster")
+        read = [each for each in given if isinstance(each, str | os.PathLike)]
         if is_writer():
             _check_files(Path(output), log, [source, *read])
-            check_plan_output(options.get("save_plan"), output, read)
+            for other in output, log:
+                check_plan_output(options.get("save_plan"), other, read)
         resumed = None if checkpoint is None else _to_resume(Path(checkpoint), resume)
         contents = [(each, read_source(each)) for each in (data, eval_data) if each is not None]
         if isinstance(table := contents[0][1], Mapping):

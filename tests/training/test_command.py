@@ -177,3 +177,13 @@ def test_bad_models(cli, no_ranks):
 def test_bad_iterables(no_ranks, options, message):
     with pytest.raises(InputError, match=message):
         graphshard.train("in.onnx", "out.onnx", **options)
+
+
+@pytest.mark.parametrize("option", ["cluster", "save_plan"])
+def test_the_log_replaces_no_file_of_the_planners(option, tmp_path):
+    source, file = Mlp().export(tmp_path / "in.onnx"), tmp_path / "mine.toml"
+    file.write_text("# mine")
+    options = {"data": Mlp.data(4), "ranks": 1, "log": file, option: file}
+    with pytest.raises(graphshard.InputError, match="choose another name"):
+        graphshard.train(source, tmp_path / "out.onnx", **options)
+    assert file.read_text() == "# mine"
