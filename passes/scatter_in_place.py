@@ -16,6 +16,8 @@ from graphshard.graph.op import Op, op_name
 from graphshard.graph.phases import given_phases
 from graphshard.graph.program import remove_node, replace_value
 from graphshard.passes.training_job import TrainingPass
+from graphshard.sharding.size import substitute
+from graphshard.sharding.spec import COORDINATE_PREFIX
 
 
 class ScatterInPlace(TrainingPass):
@@ -23,7 +25,7 @@ class ScatterInPlace(TrainingPass):
 
     def run(self) -> None:
         for node in filter(adds_to_zeros, list(self.graph.all_nodes())):
-            if not self._join_sum(node) and not self.job.evaluates:
+            if not self._join_sum(node) and self._fills_a_table(node):
                 self._fill_late(node)
         self.program.remove_unused()
 
@@ -46,6 +48,15 @@ class ScatterInPlace(TrainingPass):
         replace_value(total, b.node(scatter.op_type, operands, scatter.attributes, like=like)[0])
         remove_node(add)
         return True
+
+    def _fills_a_table(self, scatter: ir.Node) -> bool:
+        """As a weight's gradient does: with wide floats, in a shape that is constant on a rank."""
+        zeros = Op(scatter).input()
+        wide = zeros.dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE)
+        if scatter.op_type != "ScatterElements" or not wide or (shape := shape_of(zeros)) is None:
+            return False
+        first = {COORDINATE_PREFIX + axis: 0 for axis in self.job.mesh}
+        return all(isinstance(substitute(size, first), int) for size in shape)
 
     def _fill_late(self, scatter: ir.Node) -> None:
         zeros, updates = Op(scatter).input(), Op(scatter).input(2)

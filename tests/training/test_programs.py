@@ -69,6 +69,22 @@ def test_a_tied_tables_gradient_is_made_once_and_last(decoder):
     assert tables[1] == tables[0] + 1
 
 
+def test_only_a_tables_zeros_are_filled_at_run_time(tmp_path):
+    text = """g (int64[batch] ids, float gain) => (float[batch, 4] y)
+    <int64[1] four = {4}, int64[1] two = {2}, uint8[1] one = {1}> {
+        zeros = ConstantOfShape (four)  shift = ScatterND <reduction = "add"> (zeros, two, gain)
+        none = ConstantOfShape <value = uint8[1] {0}> (four)
+        count = ScatterElements <reduction = "add"> (none, two, one)  mask = Cast <to = 1> (count)
+        rows = Gather (table, ids)  masked = Mul (rows, mask)  y = Mul (masked, shift)
+    }"""
+    source = save(tmp_path / "in.onnx", text, {"table": np.ones((9, 4), np.float32)})
+    program = compiled(source, "dp=2", loss="mse").compiled.shipped
+    nodes = onnx.load_from_string(program.model.tobytes()).graph.node
+    made_by = {node.output[0]: node.op_type for node in nodes}
+    starts = [made_by[n.input[0]] for n in nodes if n.op_type in ("ScatterND", "ScatterElements")]
+    assert starts == ["ConstantOfShape", "ConstantOfShape", "Expand"]
+
+
 def test_buckets_are_bounded(decoder, monkeypatch):
     monkeypatch.setattr(transfers, "BUCKET_BYTES", 5000)
     buckets = compiled(decoder, "dp=2").buckets
