@@ -92,7 +92,8 @@ def test_follows_torch(prepared, name, mesh, tmp_path):
     specs = [weight.spec for weight in trainer._engine.compiled.weights.values()]
     sizes = np.array([(math.prod(spec.local_shape(0)), math.prod(spec.shape)) for spec in specs])
     if "fsdp" in mesh:  # all but the weights under 1 KB
-        assert all(2 * own == whole for own, whole in sizes if whole >= 256)
+        uneven = {(own, whole) for own, whole in sizes if whole >= 256 and 2 * own != whole}
+        assert uneven <= {(51 * 48, VOCABULARY * 48)}  # a table is cut between its rows
     if "tp" in mesh:
         assert sizes[:, 0].sum() <= 0.8 * sizes[:, 1].sum()
 
