@@ -48,7 +48,7 @@ SIZES = {
 
 
 class Memory(NamedTuple):
-    peak: int  # resident, since it was last reset
+    peak: int  # resident since it was last reset, without the code that all ranks share
     unread: int  # the part of the mapped weights that is not resident
 
 
@@ -77,8 +77,10 @@ class Ranks:
 
 def _memory(process: psutil.Process) -> Memory:
     (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-    weights = [each for each in process.memory_maps() if each.path.endswith(".safetensors")]
-    return Memory(1024 * int(peak), sum(each.size - each.rss for each in weights))
+    maps = process.memory_maps()
+    code = sum(each.rss for each in maps if ".so" in Path(each.path).suffixes)
+    unread = sum(each.size - each.rss for each in maps if each.path.endswith(".safetensors"))
+    return Memory(1024 * int(peak) - code, unread)
 
 
 def fixed_cost(scratch: Path) -> int:

@@ -26,6 +26,8 @@ def run(
         arrays = graphshard.run(sharded, inputs, outputs, profile=profile, **shared)
     if is_writer():
         show(f"wrote {outputs}: {', '.join(arrays)}")
+        if profile:
+            show(f"wrote {profile}: a trace for Perfetto or chrome://tracing")
 
 
 @options.takes(options.DIMS, *options.RUNTIME)

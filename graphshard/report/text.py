@@ -48,7 +48,7 @@ def why_text(answer: Answer) -> str:
 
 
 def _account(account: Account) -> str:
-    sections = [f"{account.value}: {account.spec}\n{account.about}"]
+    sections = [printable(f"{account.value}: {account.spec}") + f"\n{printable(account.about)}"]
     for axis, steps in account.steps.items():
         sections.append(f"{steps[0].state} along {axis}\n{indent(_steps(steps), '  ')}")
     if account.moves:

@@ -18,8 +18,17 @@ def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[li
     return list(groups.values())
 
 
+def printable(text: str) -> str:
+    r"""A model's names must not break a line, or steer the terminal.
+
+    >>> print(printable("é\n\x1b[2J"))
+    é\n\x1b[2J
+    """
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
 def as_table(rows: Iterable[Sequence[str]]) -> str:
-    rows = list(rows)
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

@@ -1,5 +1,6 @@
 """The main loop of a rank that graphshard started. While it waits it uses no CPU."""
 
+import ctypes
 import os
 import traceback
 from collections.abc import Callable
@@ -43,6 +44,8 @@ class Worker:
         rank = Rank(Mesh(mesh), self._transport, options, started=True)
         self._object = getattr(import_module(module), name)(rank, *arguments)
         self._transport.timeout = options.timeout
+        with suppress(AttributeError):  # glibc keeps what loading has freed, unless it is told
+            ctypes.CDLL(None).malloc_trim(0)
 
     def _call(self, method: str, arguments: list[Any], resets: int) -> Any:
         if self._transport and self._transport.resets < resets:
