@@ -8,7 +8,17 @@ from rich.filesize import decimal
 from graphshard.report.balance import imbalances
 from graphshard.report.explain import Explanation, RankShare
 from graphshard.report.why import Account, Answer, Step
-from graphshard.report.words import as_table, count, duration, grouped, percent, plural, ranks, some
+from graphshard.report.words import (
+    as_table,
+    count,
+    duration,
+    grouped,
+    percent,
+    plural,
+    printable,
+    ranks,
+    some,
+)
 
 MAX_RANK_ROWS = 16
 MAX_STEPS = 24
