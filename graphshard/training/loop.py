@@ -78,7 +78,7 @@ def train(
             arrays = {name: a for name, a in table.items() if getattr(a, "ndim", 0)}
             options.setdefault("typical_batch", take(arrays, slice(batch_size)))
 
-    with Trainer(source, resume=resumed, **options) as trainer:
+    with _Unchecked(source, resume=resumed, **options) as trainer:
         with checking(transport, provider):
             examples, *held_out = (
                 open_data(*each, trainer._batches, batch_size, shuffle) for each in contents
@@ -87,6 +87,7 @@ def train(
             if is_writer():
                 trainer._check_output(Path(output))
                 run.prepare_files()
+                Trainer._save_plan(trainer, options.get("save_plan"))
         training = Training(
             Path(output),
             trainer.weights,
@@ -100,6 +101,13 @@ def train(
         run.go(training, watch)
         trainer.save(output)
     return training
+
+
+class _Unchecked(Trainer):
+    """Writes no plan while its data may yet be refused."""
+
+    def _save_plan(self, path: PathLike | None) -> None:
+        pass
 
 
 class _Run:

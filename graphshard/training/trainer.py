@@ -140,8 +140,7 @@ class Trainer:
             self._engine = make_engine(self._task, options, progress or (lambda *_: None))
             self.fallbacks = self._task.job.fallbacks
             self.warnings = [*self._engine.warnings, *_of_fallbacks(self.fallbacks, strict)]
-            if self.choice and save_plan is not None and is_writer():
-                write_choice(save_plan, self.choice)
+            self._save_plan(save_plan)
         #: Each weight with its shape and, unless it is trained, why it is frozen.
         self.weights = self._task.weights
         self.mesh = self._task.plan.mesh
@@ -247,6 +246,10 @@ class Trainer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _save_plan(self, path: PathLike | None) -> None:
+        if self.choice and path is not None and is_writer():
+            write_choice(path, self.choice)
 
     def _check_open(self) -> None:
         if self._closed:

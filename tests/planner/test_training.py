@@ -46,6 +46,9 @@ def test_train_follows_the_choice(mlp, tmp_path):
     random, plan = np.random.default_rng(0), tmp_path / "plan.toml"
     data = {"x": random.standard_normal((12, 256), "f") / 256, "labels": np.arange(12)}
     options = {"data": data, "batch_size": 4, "shuffle": False}
+    with pytest.raises(graphshard.InputError, match="labels"):
+        graphshard.train(mlp, tmp_path / "a.onnx", ranks=2, save_plan=plan, data={"x": data["x"]})
+    assert not plan.exists()
     chosen = graphshard.train(
         mlp, tmp_path / "a.onnx", ranks=2, memory="6MB", save_plan=plan, **options
     )

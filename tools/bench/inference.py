@@ -70,6 +70,7 @@ def decoding(workspace: Workspace) -> dict[str, Contender]:
     return {
         ONE_THREAD: Contender(partial(stock.decode, source, *work)),
         GRAPHSHARD: Contender(partial(sharded.decode, workspace.sharded(source, "tp=2"), *work)),
+        TWO_THREADS: Contender(partial(stock.decode, source, *work, threads=2)),
     }
 
 
@@ -99,7 +100,7 @@ ROWS = [
         "decode",
         f"distilgpt2, tp=2, decoding {NEW_TOKENS} tokens",
         decoding,
-        [Target(ONE_THREAD, 1.5)],
+        [Target(ONE_THREAD, 1.5), Target(TWO_THREADS)],
     ),
     Row(
         "long-context",

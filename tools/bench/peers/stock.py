@@ -27,9 +27,9 @@ def forward(model: Path, feed: Feed, **options: Any) -> Iterator[Run]:
 
 
 @contextmanager
-def decode(model: Path, prompt: list[int], count: int) -> Iterator[Run]:
+def decode(model: Path, prompt: list[int], count: int, threads: int = 1) -> Iterator[Run]:
     """With I/O binding, so that the cache stays in onnxruntime's own memory."""
-    session = open_session(model)
+    session = open_session(model, threads)
     outputs = [output.name for output in session.get_outputs()]
 
     def step(feed: Feed, past: dict[str, Any]) -> list[Any]:
