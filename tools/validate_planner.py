@@ -44,6 +44,8 @@ SIZES = {
     "bert": [(1, 16), (2, 128)],
     "resnet50": [(1, 3, 224, 224), (4, 3, 224, 224)],
     "wan_t2d": [_video(1, 4, 32), _video(2, 8, 32)],
+    "smollm2": [(1, 16), (2, 256)],
+    "distilgpt2_opset23": [(1, 64), (4, 128)],
 }
 
 
@@ -116,10 +118,10 @@ def validate(name: str, cluster: Path, scratch: Path, fixed: int) -> Iterator[bo
             rounds = [[each.seconds(feed) for each in running.values()] for _ in range(1 + ROUNDS)]
             medians = map(statistics.median, zip(*rounds[1:], strict=True))
             times = dict(zip(MESHES, medians, strict=True))
-            best, mesh = choice.candidates[0], str(choice.mesh)
+            mesh = str(choice.mesh)
             memory = running[mesh].memory()
             slower, measured = times[mesh] / min(times.values()) - 1, sum(memory) - fixed
-            error = best.memory / measured - 1
+            error = choice.peak / measured - 1
             predicted = {str(each.mesh): each.seconds for each in choice.candidates}
             cells = [
                 f"`{name}`",
@@ -127,7 +129,7 @@ def validate(name: str, cluster: Path, scratch: Path, fixed: int) -> Iterator[bo
                 *(f"{1e3 * times[each]:.3g} ({1e3 * predicted[each]:.3g})" for each in MESHES),
                 f"`{mesh}`",
                 f"{slower:.0%}",
-                *(f"{each / 1e6:.0f}" for each in (best.memory, measured, memory.unread)),
+                *(f"{each / 1e6:.0f}" for each in (choice.peak, measured, memory.unread)),
                 f"{error:+.0%}",
                 f"{(running[mesh].loading - fixed) / 1e6:.0f}",
             ]

@@ -37,6 +37,9 @@ class Choice:
 
     plan: Plan
     candidates: list[Candidate]
+    peak: (
+        int  # predicted for the fullest rank: its memory and onnxruntime's own, beyond the process
+    )
     objective: str
     memory: int | None
     cluster: PathLike | None

@@ -13,6 +13,7 @@ from graphshard.planner.candidate import Candidate, Spent, pipelined
 from graphshard.planner.costs import rank_loads
 from graphshard.planner.goal import Goal, refuse_fallbacks
 from graphshard.planner.meshes import busy_axes
+from graphshard.planner.overhead import overhead_bytes, tied_bytes
 from graphshard.planner.program import Batching, Priceable, batch_symbol, training_bytes
 from graphshard.planner.subject import Subject
 from graphshard.planner.work import Work
@@ -22,6 +23,7 @@ from graphshard.sharding.size import evaluate, symbols
 @dataclass(frozen=True)
 class Priced:
     candidate: Candidate
+    peak: int  # the candidate's memory, and onnxruntime's own
     sizes: dict[str, int]  # of the symbols that it depends on
     assumed: list[str]
     ungathered: int  # the bytes of the outputs that only ranks under a launcher hold whole
@@ -44,11 +46,15 @@ def price(subject: Subject, plan: Plan, goal: Goal) -> Priced:
     weights, peaks, _ = rank_loads(costs, program.graph, program.manifest).tolist()
     if subject.step:
         weights, peaks = _with_training(program, batching, weights, peaks)
-    held = max(zip(weights, peaks, strict=True), key=sum)
+    fullest = max(range(job.mesh.size), key=lambda rank: weights[rank] + peaks[rank])
+    held = weights[fullest], peaks[fullest]
+    own = stage_graph(program.graph, stage_of(job.mesh, fullest))
+    tied = 0 if subject.step else tied_bytes(costs, own, fullest)
     times = _times(program, batching, goal)
     sizes = {name: size for name, size in program.sizes.items() if name in costs.sizes.used}
     return Priced(
         Candidate(job.mesh, *times, *held, batching.rows, compiled=True),
+        sum(held) + tied + overhead_bytes(peaks[fullest]),
         sizes,
         [name for name in sizes if name not in program.given],
         max(costs.total(costs.collected)),

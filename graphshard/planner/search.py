@@ -62,6 +62,7 @@ class _Search:
         return Choice(
             replace(self._plan, mesh=best.mesh),
             judged,
+            priced.peak,
             goal.objective,
             goal.memory,
             goal.cluster_file,

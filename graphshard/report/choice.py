@@ -18,6 +18,8 @@ def choice_text(choice: Choice) -> str:
     notes = [f"and {rest:,} more"] if (rest := len(choice.candidates) - len(shown)) else []
     if not all(each.compiled for each in shown):
         notes.append("~ sketched, not compiled")
+    over = ", which is over --memory" if choice.memory and choice.peak > choice.memory else ""
+    notes.append(f"with onnxruntime's own, the choice peaks at {spell_bytes(choice.peak)}{over}")
     return "\n".join([_heading(choice), "", as_table(table), *notes])
 
 

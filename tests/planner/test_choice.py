@@ -65,6 +65,16 @@ def test_memory_rules_out_the_fastest(mlp, tmp_path):
     assert best.memory == fullest(result.path, batch=128) <= 1.9e6
 
 
+@pytest.mark.parametrize(("head", "again"), [("table", 1), ("other", 0)])
+def test_the_peak_counts_a_tied_table_twice(save, head, again):
+    text = f"""g (int64[n] ids, float[8192, 256] table, float[8192, 256] other) => (float[n, 8192] y) {{
+        rows = Gather (table, ids)  y = Gemm <transB = 1> (rows, {head}) }}"""
+    source, _ = save(text, "table other", n=1)
+    choice = choose_plan(source, mesh="tp=2", dims={"n": 1})
+    beyond = choice.peak - choice.candidates[0].memory
+    assert beyond == pytest.approx(5e6 + again * 4096 * 256 * 4, rel=0.01)
+
+
 def test_the_axis_that_sends_most_stays_within_a_host(save, tmp_path):
     text = """g (float[batch, 256] x, float[256, 64] up, float[64, 256] down) => (float[batch, 256] y) {
         h = MatMul (x, up)  z = MatMul (h, down)  y = Relu (z) }"""
