@@ -158,8 +158,9 @@ class Collective:
     def _sum_in_place(self, values: dict[str, Value]) -> None:
         """Tensor parallelism's usual collective, in half the time."""
         total = values[self.writes[0]] = values[self.reads[0]]
-        if total.size:
-            self._rank.group(self._axes).sum(total.reshape(-1))
+        flat, group = total.reshape(-1), self._rank.group(self._axes)
+        for run in _runs(flat, len(flat)):
+            group.sum(flat[run])
 
     def _run(self, values: dict[str, Value]) -> None:
         data = [values[name] for name in self._data]

@@ -8,8 +8,9 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from graphshard.errors import InputError, RunError
@@ -47,7 +48,6 @@ class StartedRanks:
         self._close = weakref.finalize(self, self._job.close)
         self._calling = threading.Lock()
         self._timeout = options.timeout
-        self._readers = ThreadPoolExecutor(thread_name_prefix="graphshard reader")
         self._resets = 0
         self.closed = False
         worker = [sys.executable, "-P", "-m", "graphshard.runtime.worker"]
@@ -80,7 +80,6 @@ class StartedRanks:
     def close(self) -> None:
         self.closed = True
         self._close()
-        self._readers.shutdown(wait=False)
 
     def _ask(self, title: str, request: object, timeout: float) -> Any:
         message = messages.encode(request)
@@ -125,7 +124,7 @@ class StartedRanks:
                     deadline = deadline or time.monotonic() + timeout
                     document, length = link.receive()
                     if length >= _LARGE_REPLY:
-                        large[rank] = self._readers.submit(messages.decode, document, link, wholes)
+                        large[rank] = _in_thread(partial(messages.decode, document, link, wholes))
                         continue
                     _, failure = replies[rank] = messages.decode(document, link, wholes)
                     if failure and Failure(*failure).kind in (Kind.RUN, Kind.STALLED):
@@ -144,3 +143,17 @@ class StartedRanks:
 
     def _with_output(self, message: str) -> RunError:
         return RunError("\n".join([message, *self._output]))
+
+
+def _in_thread(work: Callable[[], Any]) -> Future[Any]:
+    """A ThreadPoolExecutor would refuse a caller whose main thread has ended."""
+    future = Future[Any]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="graphshard reader", daemon=True).start()
+    return future

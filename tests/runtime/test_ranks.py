@@ -128,6 +128,20 @@ def test_busy_ranks_end_when_the_caller_is_killed_though_its_fork_lives():
         assert not Path(folder).exists()
 
 
+def test_a_large_reply_reaches_a_thread_that_outlives_the_main_one():
+    script = """if True:
+        import threading, numpy as np
+        from tests.runtime.test_ranks import start
+        ranks = start()
+        def late():
+            threading.main_thread().join()
+            print(ranks.call("echo", np.arange(1 << 20))[-1])
+        threading.Thread(target=late).start()
+    """
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == f"{(1 << 20) - 1}\n", done.stderr
+
+
 def test_a_listener_admits_only_who_has_its_token():
     listener = Listener("127.0.0.1")
     address, token = json.loads(listener.invitation)
