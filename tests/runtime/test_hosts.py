@@ -72,6 +72,9 @@ class Hosts:
             self.do(number, "ip", "address", "add", f"{address}/24", "dev", "wire")
             for device in "lo", "wire":
                 self.do(number, "ip", "link", "set", device, "up")
+        for number in 0, 1:  # a link takes up to a second to run, and until then MPI ignores it
+            wait = "until ip link show wire | grep -q 'state UP'; do sleep 0.05; done"
+            self.do(number, "timeout", "60", "sh", "-c", wait)
         # Hydra calls it as `ssh -x HOST COMMAND`. Like a real remote command, it outlives its ssh.
         ssh = root / "ssh"
         ssh.write_text(f'#!/bin/sh\nshift 2\nexec setsid -fw {" ".join(self.on(1))} sh -c "$*"\n')
