@@ -5,10 +5,12 @@ Its process groups are its own, so a script may have a default group too, or non
 
 from __future__ import annotations
 
+import atexit
 import itertools
 import os
 import socket
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -34,6 +36,8 @@ from graphshard.runtime.values import ELEMENT_TYPES, Value, capi
 dist: Any = torch.distributed  # its backends are only partly typed
 _SLICE = timedelta(seconds=0.1)  # how long a rank waits between two looks at the alarm
 _NEVER = timedelta(days=365)  # graphshard keeps its own timeout
+_LOAN_SECONDS = 2  # an unfinished collective never gives its arrays back
+_LOANS = weakref.WeakValueDictionary[int, Any]()  # the arrays that torch holds
 
 
 class TorchTransport(Transport):
@@ -201,9 +205,19 @@ class TorchMemory:
 
 def _tensor(buffer: Tensor) -> torch.Tensor:
     if isinstance(buffer, np.ndarray):
-        return torch.from_numpy(buffer if buffer.flags.writeable else buffer.copy())
+        loan = buffer.view() if buffer.flags.writeable else buffer.copy()
+        _LOANS[id(loan)] = loan
+        return torch.from_numpy(loan)
     assert isinstance(buffer, torch.Tensor)
     return buffer
+
+
+@atexit.register
+def _await_loans() -> None:
+    """gloo's threads free an array after its collective. During Python's shutdown, that aborts."""
+    deadline = time.monotonic() + _LOAN_SECONDS
+    while _LOANS and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def _await_gloo(work: Any) -> bool:

@@ -142,6 +142,22 @@ def test_a_large_reply_reaches_a_thread_that_outlives_the_main_one():
     assert done.stdout == f"{(1 << 20) - 1}\n", done.stderr
 
 
+@pytest.mark.full
+def test_python_does_not_shut_down_while_a_thread_of_torch_holds_an_array():
+    script = """if True:
+        import atexit, threading, numpy as np
+        atexit.register(lambda: print(len(held)))
+        from graphshard.runtime import torch_transport
+        torch_transport._LOAN_SECONDS = 600
+        held = [torch_transport._tensor(np.ones(3))[1:]]
+        late = threading.Timer(1, held.clear)
+        late.daemon = True
+        late.start()
+    """
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "0\n", done.stderr
+
+
 def test_a_listener_admits_only_who_has_its_token():
     listener = Listener("127.0.0.1")
     address, token = json.loads(listener.invitation)
