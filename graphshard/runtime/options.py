@@ -13,7 +13,7 @@ from graphshard.runtime.transport import DEFAULT_TIMEOUT
 
 TRANSPORTS = ("mpi", "torch")
 MAX_THREADS = 4096
-MAX_TIMEOUT = 10_000_000
+MAX_TIMEOUT = 2_000_000  # seconds; poll takes its milliseconds in 32 bits
 
 
 @dataclass(frozen=True)

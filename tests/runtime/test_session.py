@@ -110,6 +110,11 @@ def test_bad_options(path, options, message):
         Session(path, **options)
 
 
+def test_an_endless_timeout(path):
+    with Session(path, threads=1, timeout=float("inf")) as session:
+        check_decoder(session.run(None, decoder_feed([1])), decoder_feed([1]))
+
+
 def test_handles_carry_a_cache_from_run_to_run(session):
     feed = decoder_feed([5, 6, 7], length=0)
     past = feed["past"]
