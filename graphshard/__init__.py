@@ -4,23 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from graphshard.annotating import annotate as annotate
-    from graphshard.calibrating import calibrate as calibrate
+    from graphshard.api.annotate import annotate as annotate
+    from graphshard.api.calibrate import calibrate as calibrate
+    from graphshard.api.choose_plan import choose_plan as choose_plan
+    from graphshard.api.rewrite import rewrite as rewrite
     from graphshard.errors import GraphshardError as GraphshardError
     from graphshard.errors import InputError as InputError
     from graphshard.errors import RunError as RunError
     from graphshard.exporting import export as export
     from graphshard.format.unroll import unroll as unroll
     from graphshard.generation import generate as generate
-    from graphshard.planning import choose_plan as choose_plan
     from graphshard.report.diff import diff as diff
     from graphshard.report.explain import explain as explain
     from graphshard.report.inspect import inspect as inspect
     from graphshard.report.verify import verify as verify
-    from graphshard.rewriting import rewrite as rewrite
     from graphshard.rules.custom import register_rule as register_rule
     from graphshard.rules.rule import Rule as Rule
-    from graphshard.runtime.launch import launch as launch
+    from graphshard.runtime.launch.run_script import launch as launch
     from graphshard.runtime.session import Session as Session
     from graphshard.runtime.session import run as run
     from graphshard.sharding import Mesh as Mesh
@@ -39,17 +39,17 @@ _HOMES = {
     "RunError": "errors",
     "Session": "runtime.session",
     "ShardingSpec": "sharding",
-    "annotate": "annotating",
-    "calibrate": "calibrating",
-    "choose_plan": "planning",
+    "annotate": "api.annotate",
+    "calibrate": "api.calibrate",
+    "choose_plan": "api.choose_plan",
     "diff": "report.diff",
     "explain": "report.explain",
     "register_rule": "rules.custom",
     "export": "exporting",
     "generate": "generation",
-    "rewrite": "rewriting",
+    "rewrite": "api.rewrite",
     "inspect": "report.inspect",
-    "launch": "runtime.launch",
+    "launch": "runtime.launch.run_script",
     "run": "runtime.session",
     "unroll": "format.unroll",
     "verify": "report.verify",

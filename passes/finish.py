@@ -3,7 +3,7 @@
 import onnx
 
 from graphshard.format.manifest import Manifest, Weight
-from graphshard.passes.job import Job
+from graphshard.passes.context import Job
 from graphshard.passes.pipeline import snapshot, stored_weights
 
 

@@ -3,31 +3,31 @@
 import onnx
 import onnx_ir as ir
 
+from graphshard.analysis.dimensions import Dimension
 from graphshard.format import ops
 from graphshard.graph.facts import values
 from graphshard.graph.publish import is_large, publish
-from graphshard.passes.annotate import Annotate
-from graphshard.passes.assign_stages import AssignStages
-from graphshard.passes.canonicalize import Canonicalize
-from graphshard.passes.choose_layouts import ChooseLayouts
-from graphshard.passes.connect_stages import ConnectStages
-from graphshard.passes.find_dimensions import FindDimensions
-from graphshard.passes.fold_sizes import FoldSizes
-from graphshard.passes.infer_sizes import InferSizes
-from graphshard.passes.insert_reshards import InsertReshards
-from graphshard.passes.job import Job, Pass
-from graphshard.passes.localize import Localize
-from graphshard.passes.lower_collectives import LowerCollectives
-from graphshard.passes.place import Place
-from graphshard.passes.propagate import Propagate
-from graphshard.passes.route_attention import RouteAttention
-from graphshard.passes.schedule import Schedule
-from graphshard.passes.seed_random import SeedRandom
-from graphshard.passes.shard_at_rest import ShardAtRest
-from graphshard.passes.simplify import Simplify
-from graphshard.passes.trace_causes import TraceCauses
-from graphshard.passes.unpack import Unpack
-from graphshard.plan.dimensions import Dimension
+from graphshard.passes.context import Job, Pass
+from graphshard.passes.partition.connect_stages import ConnectStages
+from graphshard.passes.partition.insert_reshards import InsertReshards
+from graphshard.passes.partition.localize import Localize
+from graphshard.passes.partition.lower_collectives import LowerCollectives
+from graphshard.passes.partition.place import Place
+from graphshard.passes.partition.schedule import Schedule
+from graphshard.passes.partition.seed_random import SeedRandom
+from graphshard.passes.prepare.canonicalize import Canonicalize
+from graphshard.passes.prepare.find_dimensions import FindDimensions
+from graphshard.passes.prepare.fold_sizes import FoldSizes
+from graphshard.passes.prepare.infer_sizes import InferSizes
+from graphshard.passes.prepare.simplify import Simplify
+from graphshard.passes.prepare.unpack import Unpack
+from graphshard.passes.propagate.annotate import Annotate
+from graphshard.passes.propagate.assign_stages import AssignStages
+from graphshard.passes.propagate.choose_layouts import ChooseLayouts
+from graphshard.passes.propagate.propagate import Propagate
+from graphshard.passes.propagate.route_attention import RouteAttention
+from graphshard.passes.propagate.shard_at_rest import ShardAtRest
+from graphshard.passes.propagate.trace_causes import TraceCauses
 
 PASSES: tuple[type[Pass], ...] = (
     Canonicalize,

@@ -18,13 +18,13 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
+from graphshard.api.rewrite import run_passes
 from graphshard.format import ops
 from graphshard.format.unroll import unroll_model
 from graphshard.graph.program import Program
+from graphshard.passes.context import Job
 from graphshard.passes.finish import finish
-from graphshard.passes.job import Job
 from graphshard.plan.syntax import read_plan
-from graphshard.rewriting import run_passes
 from tests.harness import assert_same, run_stock
 
 CACHE = Path(__file__).parents[1] / ".cache" / f"node_cases_{onnx.__version__}"

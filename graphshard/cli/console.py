@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import typer
 
 from graphshard.errors import GraphshardError, InputError
-from graphshard.runtime.launcher import is_writer
+from graphshard.runtime.launch.launcher import is_writer
 
 Progress = Callable[[str, int, int], None]
 _LISTED_NAMES = 4

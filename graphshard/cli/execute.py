@@ -8,7 +8,7 @@ from typer import Exit, Option
 import graphshard
 from graphshard.cli import options
 from graphshard.cli.console import on_ranks, show
-from graphshard.runtime.launcher import is_writer
+from graphshard.runtime.launch.launcher import is_writer
 
 
 @options.takes(*options.RUNTIME)

@@ -8,7 +8,7 @@ from typer import Option, echo
 import graphshard
 from graphshard.cli import options
 from graphshard.cli.console import on_ranks
-from graphshard.runtime.launcher import is_writer
+from graphshard.runtime.launch.launcher import is_writer
 
 
 @options.takes(options.DIMS, *options.RUNTIME)

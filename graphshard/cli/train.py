@@ -15,7 +15,7 @@ import graphshard
 from graphshard.cli import options
 from graphshard.cli.console import on_ranks, progress, show, some, warn
 from graphshard.cli.plans import show_planning
-from graphshard.runtime.launcher import is_writer
+from graphshard.runtime.launch.launcher import is_writer
 
 if TYPE_CHECKING:
     from graphshard.training.loop import Training

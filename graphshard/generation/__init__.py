@@ -13,7 +13,7 @@ from graphshard.errors import InputError, RunError
 from graphshard.format.files import PathLike
 from graphshard.format.sharded import ShardedModel
 from graphshard.generation.decoder import Decoder
-from graphshard.runtime.ranks import checking
+from graphshard.runtime.rpc.ranks import checking
 from graphshard.runtime.session import Session
 from graphshard.runtime.values import Array
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from graphshard.format import ops
 from graphshard.graph.facts import all_nodes, set_shape, shape_of, subgraphs, values
-from graphshard.graph.infer import Inference
+from graphshard.graph.shapes.infer import Inference
 
 KEPT = "kept"  # marks a node whose result the runtime reads
 

@@ -1,1 +1,1 @@
-"""Plans: what users write, and the strategies that mesh axes bring."""
+"""What a user asks for: a plan's syntax, its names and its annotations."""

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from graphshard.analysis.layers import STYLES, Layers
 from graphshard.errors import InputError
 from graphshard.graph.torch_names import owner
-from graphshard.plan.layers import STYLES, Layers, style_axis
+from graphshard.plan.axes import style_axis
 from graphshard.plan.names import Names, Target
 from graphshard.plan.syntax import Entry, Plan
 from graphshard.rules.site import shardable_shape

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from graphshard.analysis.trunk import Trunk, nested, readers_by_value, sources
 from graphshard.errors import InputError
 from graphshard.graph.facts import is_arithmetic
 from graphshard.plan.names import Names
 from graphshard.plan.syntax import StageEntry
-from graphshard.plan.trunk import Trunk, nested, readers_by_value, sources
 
 ALL = -1
 

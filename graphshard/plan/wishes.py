@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from graphshard.analysis.dimensions import Dimension, Dimensions
 from graphshard.format.causes import Cause, Why
-from graphshard.plan.dimensions import Dimension, Dimensions
 from graphshard.rules.site import Site, shardable_shape
 from graphshard.sharding import Mesh, ShardingSpec, Split
 from graphshard.sharding.size import product

@@ -7,11 +7,11 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
+from graphshard.analysis.structure import Structure, weight_bytes
+from graphshard.analysis.trunk import Trunk
 from graphshard.input_sizes import DEFAULT_SIZE
-from graphshard.passes.assign_stages import MAX_STAGES
-from graphshard.passes.job import Job
-from graphshard.plan.structure import Structure, weight_bytes
-from graphshard.plan.trunk import Trunk
+from graphshard.passes.context import Job
+from graphshard.passes.propagate.assign_stages import MAX_STAGES
 from graphshard.sharding import ShardingSpec
 from graphshard.sharding.size import evaluate
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from graphshard.analysis.structure import Structure
 from graphshard.errors import InputError
 from graphshard.format.stages import AXIS, stage_count, stage_graph, stage_of
 from graphshard.garbage import paused_collection
-from graphshard.passes.assign_stages import AssignStages
-from graphshard.passes.job import Job
-from graphshard.plan.structure import Structure
+from graphshard.passes.context import Job
+from graphshard.passes.propagate.assign_stages import AssignStages
 from graphshard.plan.syntax import Plan
 from graphshard.planner.candidate import Candidate, Spent, pipelined
 from graphshard.planner.costs import rank_loads

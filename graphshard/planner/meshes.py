@@ -5,8 +5,8 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from graphshard.analysis.layers import STYLES
 from graphshard.format.stages import AXIS as STAGES
-from graphshard.plan.layers import STYLES
 from graphshard.plan.syntax import Plan
 from graphshard.sharding.mesh import Mesh, axis_name
 

@@ -6,20 +6,20 @@ from typing import NamedTuple
 
 import onnx
 
+from graphshard.analysis.structure import Structure
 from graphshard.format.manifest import Manifest
 from graphshard.format.stages import includes
 from graphshard.input_sizes import DEFAULT_SIZE
+from graphshard.passes.context import Job
 from graphshard.passes.finish import finish
-from graphshard.passes.job import Job
-from graphshard.plan.data_parallel import find_batch
-from graphshard.plan.structure import Structure
 from graphshard.planner.costs import Costs
 from graphshard.planner.ranks import ByRank, RankSizes, same
 from graphshard.planner.subject import Step, Update
 from graphshard.planner.work import Work
-from graphshard.runtime.streaming import Stream
+from graphshard.runtime.execute.streaming import Stream
 from graphshard.sharding import Mesh, ShardingSpec, reshard_steps
 from graphshard.sharding.size import product, symbols
+from graphshard.strategies.data_parallel import find_batch
 
 _FIRST_RANK = Mesh("x=1")  # under it every coordinate counts as 0
 

@@ -17,15 +17,14 @@ from typing import cast
 
 import onnx_ir as ir
 
+from graphshard.analysis.structure import Structure
 from graphshard.format import ops
 from graphshard.format.stages import AXIS as STAGES
 from graphshard.garbage import paused_collection
 from graphshard.graph.facts import set_shape
-from graphshard.passes.assign_stages import AssignStages
-from graphshard.passes.job import Job
-from graphshard.passes.localize import Localize
-from graphshard.plan.micro_batches import free_batch
-from graphshard.plan.structure import Structure
+from graphshard.passes.context import Job
+from graphshard.passes.partition.localize import Localize
+from graphshard.passes.propagate.assign_stages import AssignStages
 from graphshard.plan.syntax import Plan
 from graphshard.planner.balance import Balance
 from graphshard.planner.candidate import Candidate, Spent, pipelined
@@ -39,6 +38,7 @@ from graphshard.planner.work import Work, at
 from graphshard.sharding import Mesh, ShardingSpec
 from graphshard.sharding.size import Shape, Size, substitute, symbol
 from graphshard.sharding.spec import COORDINATE_PREFIX
+from graphshard.strategies.micro_batches import free_batch
 
 _PRIMES = 11, 13, 17, 19, 23, 29, 31, 37, 41, 43
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphshard.format.stages import Stages
-from graphshard.passes.job import Job, Pass
+from graphshard.passes.context import Job, Pass
 from graphshard.passes.pipeline import PASSES
-from graphshard.passes.trace_causes import TraceCauses
+from graphshard.passes.propagate.trace_causes import TraceCauses
 from graphshard.plan.syntax import Plan
 from graphshard.sharding import ShardingSpec
 

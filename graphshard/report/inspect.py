@@ -8,23 +8,23 @@ from typing import Any
 
 import onnx_ir as ir
 
+from graphshard.analysis.dimensions import Dimension
+from graphshard.analysis.structure import Structure, weight_bytes
+from graphshard.api.rewrite import load_job, run_passes_before
 from graphshard.format.files import PathLike
 from graphshard.graph.facts import shape_of
 from graphshard.graph.op import op_name
 from graphshard.graph.packed import PART_OF
 from graphshard.graph.publish import is_large
 from graphshard.graph.torch_names import Parameter, TorchNames, owner
-from graphshard.passes.annotate import Annotate
-from graphshard.passes.infer_sizes import InferSizes
-from graphshard.plan.dimensions import Dimension
-from graphshard.plan.purposes import Purposes
-from graphshard.plan.strategies import seed_strategies
-from graphshard.plan.structure import Structure, weight_bytes
+from graphshard.passes.prepare.infer_sizes import InferSizes
+from graphshard.passes.propagate.annotate import Annotate
 from graphshard.plan.syntax import Plan
 from graphshard.plan.wishes import Wishes
-from graphshard.rewriting import load_job, run_passes_before
 from graphshard.sharding import Mesh
 from graphshard.sharding.size import Size, divide, product
+from graphshard.strategies.purposes import Purposes
+from graphshard.strategies.table import seed_strategies
 
 _AXES = ("dp", "cp", "tp")
 

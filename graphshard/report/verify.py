@@ -19,7 +19,7 @@ from graphshard.report.compare import Comparison, Tolerance, compare
 from graphshard.report.inputs import given_sizes, made_inputs
 from graphshard.report.mismatch import first_difference
 from graphshard.report.stock import Stock
-from graphshard.runtime.ranks import checking
+from graphshard.runtime.rpc.ranks import checking
 from graphshard.runtime.session import run
 
 MIN_BATCH = 4

@@ -1,8 +1,8 @@
-"""A file for each op family: how its dimensions correspond, and its local form."""
+"""How each op's dimensions correspond, and what a rank runs in its place."""
 
 import pkgutil
 from importlib import import_module
 
 # Importing a family registers its rules.
-for _module in pkgutil.iter_modules(__path__):
-    import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    import_module(_module.name)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from graphshard.graph.facts import shape_of
 from graphshard.graph.op import NoRule, Op
-from graphshard.graph.size_rules import Dims, size_rule
-from graphshard.graph.symbols import Symbols
+from graphshard.graph.shapes.size_rules import Dims, size_rule
+from graphshard.graph.shapes.symbols import Symbols
 from graphshard.rules.rule import Dim, Label, Rule, RuleFunction, labels_in, rule
 from graphshard.sharding.size import Size, product
 

@@ -7,9 +7,9 @@ from importlib.util import find_spec
 
 from graphshard.errors import InputError
 from graphshard.format.files import PathLike
-from graphshard.runtime.launcher import find_launcher
+from graphshard.runtime.comm.transport import DEFAULT_TIMEOUT
+from graphshard.runtime.launch.launcher import find_launcher
 from graphshard.runtime.providers import PROVIDERS, Cuda
-from graphshard.runtime.transport import DEFAULT_TIMEOUT
 
 TRANSPORTS = ("mpi", "torch")
 MAX_THREADS = 4096

@@ -9,13 +9,13 @@ from typing import Any
 
 from graphshard.errors import InputError
 from graphshard.format.stages import AXIS, on_stage, stage_of
-from graphshard.runtime import cores
-from graphshard.runtime.engine import Engine
-from graphshard.runtime.launcher import ONE_HOST_SETTINGS, Launcher
+from graphshard.runtime.comm.transport import Group, Transport
+from graphshard.runtime.execute.engine import Engine
+from graphshard.runtime.launch import cores
+from graphshard.runtime.launch.launcher import ONE_HOST_SETTINGS, Launcher
 from graphshard.runtime.options import Options
 from graphshard.runtime.providers import PROVIDERS
 from graphshard.runtime.timeline import Timeline
-from graphshard.runtime.transport import Group, Transport
 from graphshard.sharding import Mesh
 
 
@@ -68,12 +68,12 @@ class Rank:
 def connect(launcher: Launcher, transport: str) -> Transport:
     """This process's transport among the ranks of `launcher`."""
     if transport == "torch":
-        from graphshard.runtime.torch_transport import TorchTransport
+        from graphshard.runtime.comm.torch_transport import TorchTransport
 
         return TorchTransport(launcher, lambda: connect(launcher, "mpi"))
     if launcher.on_one_host:
         os.environ.update(ONE_HOST_SETTINGS | dict(os.environ))
-    from graphshard.runtime.mpi_transport import MpiTransport
+    from graphshard.runtime.comm.mpi_transport import MpiTransport
 
     mpi = MpiTransport()
     if mpi.size != launcher.size:

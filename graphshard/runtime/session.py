@@ -19,10 +19,10 @@ from graphshard.errors import InputError
 from graphshard.format.files import PathLike, check_output
 from graphshard.format.sharded import ShardedModel
 from graphshard.runtime.arrays import read_arrays, write_arrays
-from graphshard.runtime.inference import Inference, identify
-from graphshard.runtime.launcher import find_launcher, is_writer
+from graphshard.runtime.execute.inference import Inference, identify
+from graphshard.runtime.launch.launcher import find_launcher, is_writer
 from graphshard.runtime.options import Options
-from graphshard.runtime.ranks import Ranks, checking, open_ranks
+from graphshard.runtime.rpc.ranks import Ranks, checking, open_ranks
 from graphshard.runtime.signature import Argument, Signature
 from graphshard.runtime.timeline import write_trace
 from graphshard.runtime.values import Array

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from graphshard.rewriting import Progress
-from graphshard.runtime.launcher import find_launcher
+from graphshard.api.rewrite import Progress
+from graphshard.runtime.launch.launcher import find_launcher
 from graphshard.runtime.options import Options
 from graphshard.runtime.values import Array
-from graphshard.training.batches import Part
+from graphshard.training.compile.task import Task
+from graphshard.training.data.batches import Part
 from graphshard.training.settings import choice
-from graphshard.training.task import Task
 
 ENGINES = {
     "graphshard": "graphshard.training.sharded_engine:ShardedEngine",
-    "ort-training": "graphshard.training.ort_engine:OrtEngine",
+    "ort-training": "graphshard.training.ort_engine.engine:OrtEngine",
 }
 
 

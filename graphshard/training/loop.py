@@ -13,14 +13,21 @@ from graphshard.errors import InputError
 from graphshard.format.files import PathLike, check_output, writing
 from graphshard.planner.candidate import Choice
 from graphshard.planner.saving import check_plan_output
-from graphshard.runtime.launcher import is_writer
-from graphshard.runtime.ranks import checking
-from graphshard.training.batches import Batch, rows_of, take
-from graphshard.training.checkpoint import saved_steps
+from graphshard.runtime.launch.launcher import is_writer
+from graphshard.runtime.rpc.ranks import checking
+from graphshard.training.checkpoint.folders import saved_steps
+from graphshard.training.compile.parameters import Weight
 from graphshard.training.course import Course, is_due
-from graphshard.training.data import Data, Position, Source, batches_from, open_data, read_source
+from graphshard.training.data.batches import Batch, rows_of, take
+from graphshard.training.data.stream import (
+    Data,
+    Position,
+    Source,
+    batches_from,
+    open_data,
+    read_source,
+)
 from graphshard.training.log import append_line, start_log
-from graphshard.training.parameters import Weight
 from graphshard.training.trainer import Trainer, not_finite
 
 

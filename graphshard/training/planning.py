@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from graphshard.passes.job import Job
-from graphshard.passes.training_job import TrainingJob
+from graphshard.api.choose_plan import typical_lengths
+from graphshard.passes.context import Job
+from graphshard.passes.training.context import TrainingJob
 from graphshard.plan.syntax import Plan
 from graphshard.planner.candidate import Choice
 from graphshard.planner.goal import Goal
 from graphshard.planner.search import Progress, choose
 from graphshard.planner.subject import Step, Subject, Update
-from graphshard.planning import typical_lengths
-from graphshard.training.programs import TRAINING_PASSES
+from graphshard.training.compile.programs import TRAINING_PASSES
+from graphshard.training.compile.task import Task
 from graphshard.training.settings import Settings
-from graphshard.training.task import Task
 
 
 def choose_for(

@@ -7,23 +7,23 @@ from typing import Any
 
 import numpy as np
 
+from graphshard.api.rewrite import Progress
 from graphshard.errors import InputError, RunError
 from graphshard.format.manifest import spec_to_json
 from graphshard.format.stages import AXIS, includes, stage_count
 from graphshard.plan.syntax import StageEntry
-from graphshard.rewriting import Progress
 from graphshard.runtime.options import Options
-from graphshard.runtime.ranks import open_ranks
+from graphshard.runtime.rpc.ranks import open_ranks
 from graphshard.runtime.values import DTYPES, Array
-from graphshard.training.batches import Part
+from graphshard.training.compile.programs import Compiled, Held, compile_job
+from graphshard.training.compile.stored import read_pieces
+from graphshard.training.compile.task import Task
+from graphshard.training.compile.transfers import Forms, make_buckets
+from graphshard.training.data.batches import Part
 from graphshard.training.engine import Outcome, describe, fingerprint
-from graphshard.training.learner import Learner
-from graphshard.training.programs import Compiled, Held, compile_job
 from graphshard.training.settings import OUTPUT_LOSS
-from graphshard.training.stored import read_pieces
-from graphshard.training.task import Task
-from graphshard.training.transfers import Forms, make_buckets
-from graphshard.training.windows import PIECE_ELEMENTS, pieces_of
+from graphshard.training.worker.learner import Learner
+from graphshard.training.worker.windows import PIECE_ELEMENTS, pieces_of
 
 
 @dataclass

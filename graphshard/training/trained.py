@@ -11,8 +11,8 @@ from graphshard.format.files import atomic_together
 from graphshard.graph.modes import stop_training, trains
 from graphshard.graph.publish import IR_VERSION, is_large
 from graphshard.runtime.values import Array
-from graphshard.training.stored import read_bytes
-from graphshard.training.task import Task
+from graphshard.training.compile.stored import read_bytes
+from graphshard.training.compile.task import Task
 
 _ALIGNMENT = 64
 

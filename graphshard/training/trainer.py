@@ -8,21 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from graphshard.api.rewrite import Progress
 from graphshard.errors import GraphshardError, InputError, RunError
 from graphshard.format.files import PathLike, check_output
 from graphshard.format.manifest import Fallback
 from graphshard.planner.goal import read_goal
 from graphshard.planner.saving import check_plan_output, write_choice
-from graphshard.rewriting import Progress
-from graphshard.runtime.launcher import is_writer
+from graphshard.runtime.launch.launcher import is_writer
 from graphshard.runtime.options import Options
-from graphshard.runtime.ranks import checking
-from graphshard.training import checkpoint
-from graphshard.training.batches import Batch, Batches
+from graphshard.runtime.rpc.ranks import checking
+from graphshard.training.checkpoint import folders
+from graphshard.training.compile.task import Task
+from graphshard.training.data.batches import Batch, Batches
 from graphshard.training.engine import ENGINES, engine_class
 from graphshard.training.planning import choose_for
 from graphshard.training.settings import Settings, amount, choice
-from graphshard.training.task import Task
 from graphshard.training.trained import data_file, write_trained
 
 # Under --amp, one batch may overflow float16 in the forward pass. So many in a row are no accident.
@@ -221,7 +221,7 @@ class Trainer:
         with self._checking():
             self._check_open()
             if is_writer():
-                checkpoint.begin(root, self.steps, self._task.identity)
+                folders.begin(root, self.steps, self._task.identity)
         state = {
             "model": self._task.identity,
             "optimizer": self._task.settings.optimizer,
@@ -229,11 +229,11 @@ class Trainer:
             "step": self.steps,
             "seed": self.seed,
             "position": self.position,
-            "engine": self._engine.write_state(checkpoint.scratch_in(root)),
+            "engine": self._engine.write_state(folders.scratch_in(root)),
         }
         with self._checking():
             if is_writer():
-                checkpoint.commit(root, self.steps, state)
+                folders.commit(root, self.steps, state)
         self._engine.wait()
 
     def close(self) -> None:
@@ -261,10 +261,10 @@ class Trainer:
 
     def _find_checkpoint(self, root: Path) -> tuple[Path, dict[str, Any]]:
         """`root` is one checkpoint, or a folder of them."""
-        folder = [root, *checkpoint.saved_steps(root).values()][-1]
-        if folder is root and not (root / checkpoint.MANIFEST).exists():
+        folder = [root, *folders.saved_steps(root).values()][-1]
+        if folder is root and not (root / folders.MANIFEST).exists():
             raise InputError(f"{root} holds no checkpoint to resume")
-        state = checkpoint.read_manifest(folder)
+        state = folders.read_manifest(folder)
         if state["model"] != self._task.identity:
             raise InputError(
                 f"the checkpoint {folder} is another model's: resume with the model that its run "

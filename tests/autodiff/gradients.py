@@ -10,11 +10,11 @@ from graphshard.graph.builder import Builder
 from graphshard.graph.facts import is_floating, shape_of
 from graphshard.graph.program import Program
 from graphshard.graph.publish import publish
-from graphshard.passes.canonicalize import Canonicalize
-from graphshard.passes.fold_sizes import FoldSizes
-from graphshard.passes.infer_sizes import InferSizes
-from graphshard.passes.job import Job
-from graphshard.passes.simplify import Simplify
+from graphshard.passes.context import Job
+from graphshard.passes.prepare.canonicalize import Canonicalize
+from graphshard.passes.prepare.fold_sizes import FoldSizes
+from graphshard.passes.prepare.infer_sizes import InferSizes
+from graphshard.passes.prepare.simplify import Simplify
 from graphshard.plan.syntax import read_plan
 from tests.harness import assert_same, make_model, run_stock
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import graphshard
-from graphshard.graph.size_rules import SIZE_RULES
+from graphshard.graph.shapes.size_rules import SIZE_RULES
 from graphshard.rules.rule import RULES
 from tests.docs.pages import COMMANDS, PAGES, ROOT, Block, blocks, commands, flags, run
 

@@ -9,9 +9,9 @@ import pytest
 import graphshard
 from graphshard.graph.facts import shape_of
 from graphshard.graph.program import Program
-from graphshard.passes.canonicalize import Canonicalize
-from graphshard.passes.infer_sizes import InferSizes
-from graphshard.passes.job import Job
+from graphshard.passes.context import Job
+from graphshard.passes.prepare.canonicalize import Canonicalize
+from graphshard.passes.prepare.infer_sizes import InferSizes
 from graphshard.plan.syntax import read_plan
 from graphshard.sharding.size import evaluate
 from tests.harness import check, make_model, run_stock

@@ -1,6 +1,6 @@
 import pytest
 
-from graphshard.runtime.link import Link
+from graphshard.runtime.rpc.link import Link
 from tests.large.watched import Watched
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from graphshard import Mesh, ShardingSpec, Trainer
 from graphshard.training import sharded_engine
-from graphshard.training.windows import Window
+from graphshard.training.worker.windows import Window
 from tests.large.watched import WatchedLearner, growth
 from tests.training.reference import weights_of
 from tests.training.toys import save

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from graphshard.runtime.inference import Inference
-from graphshard.training.learner import Learner
+from graphshard.runtime.execute.inference import Inference
+from graphshard.training.worker.learner import Learner
 
 
 class Watched(Inference):

@@ -10,7 +10,7 @@ import pytest
 
 import graphshard
 from graphshard import InputError
-from graphshard.runtime.streaming import Stream
+from graphshard.runtime.execute.streaming import Stream
 from tests.harness import assert_same, make_model, run_stock, shard
 from tests.pipeline.samples import blocks, plan_file, sent
 from tests.runtime.samples import TRANSPORTS

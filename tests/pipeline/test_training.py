@@ -12,9 +12,9 @@ import graphshard
 from graphshard import InputError, Trainer
 from graphshard.format import ops
 from graphshard.format.stages import stages_of
-from graphshard.training.accumulation import Accumulation
-from graphshard.training.kernels import HostKernels
-from graphshard.training.tensors import Tensors
+from graphshard.training.worker.accumulation import Accumulation
+from graphshard.training.worker.optimizers import HostKernels
+from graphshard.training.worker.tensors import Tensors
 from tests.pipeline.samples import plan_file
 from tests.training import test_real_models as real
 from tests.training.reference import assert_agrees, curve, summed_loss, train_in_torch, weights_of

@@ -2,7 +2,7 @@ import pytest
 
 import graphshard
 from graphshard import InputError
-from graphshard.graph.size_rules import SIZE_RULES
+from graphshard.graph.shapes.size_rules import SIZE_RULES
 from graphshard.rules.rule import RULES
 from tests.harness import check
 

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from graphshard import InputError
+from graphshard.api.rewrite import load_job, run_passes_before
 from graphshard.format.toml import MAX_TOML_BYTES
-from graphshard.passes.choose_layouts import ChooseLayouts
+from graphshard.passes.propagate.choose_layouts import ChooseLayouts
 from graphshard.plan.syntax import read_plan
-from graphshard.rewriting import load_job, run_passes_before
 from tests.harness import make_model
 from tests.plan.exports import planned
 

@@ -124,7 +124,7 @@ def test_a_strategy_that_raises_is_left_out(mlp, monkeypatch):
     def refuse(*arguments):
         raise InputError("no tokens")
 
-    monkeypatch.setattr("graphshard.plan.strategies.seed_context_parallel", refuse)
+    monkeypatch.setattr("graphshard.strategies.table.seed_context_parallel", refuse)
     choice = choose_plan(mlp, ranks=2)
     assert {str(each.mesh) for each in choice.candidates} == {"dp=2", "tp=2", "pp=2"}
     assert choice.warnings == ["the planner left out cp: no tokens"]

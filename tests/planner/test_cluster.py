@@ -2,7 +2,7 @@ import pytest
 
 import graphshard
 from graphshard import InputError
-from graphshard.calibrating import _MATRICES, _ROWS, _SUM_LENGTH, _SUMS, _WIDTH, _link, _processor
+from graphshard.api.calibrate import _MATRICES, _ROWS, _SUM_LENGTH, _SUMS, _WIDTH, _link, _processor
 from graphshard.planner.cluster import Cluster, Link, Processor, read_cluster, write_cluster
 from graphshard.planner.units import read_bytes, spell_bytes
 
@@ -94,7 +94,7 @@ def test_calibration_recovers_the_machine_that_gave_the_timings():
 
 @pytest.mark.full
 def test_calibrate_writes_what_it_measured_and_keeps_the_network(tmp_path, monkeypatch):
-    monkeypatch.setattr("graphshard.calibrating._ROUNDS", 1)
+    monkeypatch.setattr("graphshard.api.calibrate._ROUNDS", 1)
     write_cluster(tmp_path / "c.toml", TWO_LINKS)
     measured = graphshard.calibrate(tmp_path / "c.toml", ranks=2)
     written = read_cluster(tmp_path / "c.toml")

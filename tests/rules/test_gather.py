@@ -5,7 +5,7 @@ import pytest
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import set_shape
 from graphshard.graph.program import Program
-from graphshard.rules.shard_index import shard_index
+from graphshard.rules.forms.shard_index import shard_index
 from graphshard.sharding import Mesh
 from graphshard.sharding.spec import Factor
 from tests.harness import check, make_model, run_stock, shard

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnxruntime
 
 import graphshard
-from graphshard.runtime.launcher import find_launcher
+from graphshard.runtime.launch.launcher import find_launcher
 from tests.format.handmade import parse
 from tests.runtime.samples import PLAIN_DECODER, check_decoder, decoder_feed
 

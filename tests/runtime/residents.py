@@ -11,10 +11,10 @@ import onnx
 from graphshard import InputError
 from graphshard.format import ops
 from graphshard.format.sharded import ShardedModel
-from graphshard.runtime import collectives
-from graphshard.runtime.executor import Executor
-from graphshard.runtime.inference import Inference, identify
-from graphshard.runtime.segment import Segment
+from graphshard.runtime.comm import collectives
+from graphshard.runtime.execute.executor import Executor
+from graphshard.runtime.execute.inference import Inference, identify
+from graphshard.runtime.execute.segment import Segment
 from graphshard.runtime.values import is_numeric, to_host
 
 
@@ -56,7 +56,7 @@ class Probe:
         """The path of CUDA memory, on torch's CPU device."""
         import torch
 
-        from graphshard.runtime.torch_transport import TorchMemory
+        from graphshard.runtime.comm.torch_transport import TorchMemory
 
         memory = TorchMemory(torch.device("cpu"))
         data = [memory.borrow(array) for array in inputs[:results]]

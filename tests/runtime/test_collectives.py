@@ -6,7 +6,7 @@ import pytest
 
 from graphshard import InputError, Mesh
 from graphshard.runtime.options import Options
-from graphshard.runtime.ranks import open_ranks
+from graphshard.runtime.rpc.ranks import open_ranks
 from tests.runtime.residents import Probe
 from tests.runtime.samples import TRANSPORTS
 

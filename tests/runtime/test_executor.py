@@ -10,7 +10,7 @@ from graphshard.format import ops
 from graphshard.format.manifest import Boundary, Manifest
 from graphshard.format.save import save_sharded
 from graphshard.runtime.options import Options
-from graphshard.runtime.ranks import open_ranks
+from graphshard.runtime.rpc.ranks import open_ranks
 from tests.format.handmade import parse, run_stock
 from tests.runtime.residents import Probe
 from tests.runtime.samples import MESH, decoder_feed, save_decoder

@@ -14,9 +14,9 @@ import pytest
 
 import graphshard
 from graphshard import InputError, Mesh, RunError
-from graphshard.runtime.hosts import place_ranks
-from graphshard.runtime.job import _mpiexec
-from graphshard.runtime.launcher import Launcher, find_launcher, is_writer
+from graphshard.runtime.launch.hosts import place_ranks
+from graphshard.runtime.launch.job import _mpiexec
+from graphshard.runtime.launch.launcher import Launcher, find_launcher, is_writer
 from tests.format.handmade import run_stock
 from tests.runtime.samples import (
     GRAPHSHARD,
@@ -105,7 +105,7 @@ def test_a_rank_that_leaves_hangs_no_other(launcher, scene, message, folder):
 
 def test_a_rank_does_not_abort_before_its_output_is_read():
     text = """
-from graphshard.runtime import joined
+from graphshard.runtime.rpc import joined
 joined._DELIVERY_SECONDS = 600
 print("why")
 joined._deliver_output()

@@ -14,7 +14,7 @@ from graphshard.format import ops
 from graphshard.format.sharded import ShardedModel
 from graphshard.runtime import providers
 from graphshard.runtime.options import Options
-from graphshard.runtime.ranks import open_ranks
+from graphshard.runtime.rpc.ranks import open_ranks
 from graphshard.runtime.session import _check_feed
 from graphshard.runtime.signature import Signature
 from tests.format.handmade import parse, run_stock

@@ -16,10 +16,10 @@ import numpy as np
 import pytest
 
 from graphshard import Mesh, RunError
-from graphshard.runtime import cores
-from graphshard.runtime.link import Listener
+from graphshard.runtime.launch import cores
 from graphshard.runtime.options import Options
-from graphshard.runtime.ranks import open_ranks
+from graphshard.runtime.rpc.link import Listener
+from graphshard.runtime.rpc.ranks import open_ranks
 from tests.runtime.residents import Probe
 from tests.runtime.samples import ROOT, TRANSPORTS, all_end
 
@@ -147,7 +147,7 @@ def test_python_does_not_shut_down_while_a_thread_of_torch_holds_an_array():
     script = """if True:
         import atexit, threading, numpy as np
         atexit.register(lambda: print(len(held)))
-        from graphshard.runtime import torch_transport
+        from graphshard.runtime.comm import torch_transport
         torch_transport._LOAN_SECONDS = 600
         held = [torch_transport._tensor(np.ones(3))[1:]]
         late = threading.Timer(1, held.clear)

@@ -10,7 +10,7 @@ import onnx
 
 import graphshard
 from graphshard.format import ops
-from graphshard.runtime.segment import Segment
+from graphshard.runtime.execute.segment import Segment
 
 folder, mesh = Path(sys.argv[1]), sys.argv[2]
 data = dict(np.load(folder / "data.npz"))

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from graphshard import Trainer
 from graphshard.cli import main
-from graphshard.training import checkpoint
+from graphshard.training.checkpoint import folders
 
 moment, pids_file = sys.argv.pop(1), Path(sys.argv.pop(1))
-step, begin = Trainer.step, checkpoint.begin
+step, begin = Trainer.step, folders.begin
 
 
 def descendants(pid):
@@ -40,5 +40,5 @@ def kill_within_checkpoint_10(root, steps, model):
 if moment == "step":
     Trainer.step = kill_before_step_8
 else:
-    checkpoint.begin = kill_within_checkpoint_10
+    folders.begin = kill_within_checkpoint_10
 main()

@@ -11,7 +11,7 @@ import safetensors.numpy
 
 import graphshard
 from graphshard import InputError, RunError
-from graphshard.training.checkpoint import read_manifest
+from graphshard.training.checkpoint.folders import read_manifest
 from tests.runtime.samples import ROOT, all_end
 from tests.training.reference import curve, weights_of
 from tests.training.toys import Decoder, Mlp

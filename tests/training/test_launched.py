@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from graphshard.runtime.job import _mpiexec
+from graphshard.runtime.launch.job import _mpiexec
 from tests.runtime.samples import GRAPHSHARD
 from tests.runtime.test_launchers import run
 from tests.training.reference import assert_agrees, curve, train_in_torch

@@ -13,10 +13,10 @@ import graphshard
 from graphshard.format import ops
 from graphshard.format.manifest import spec_from_json
 from graphshard.plan.syntax import read_plan
-from graphshard.training import transfers
+from graphshard.training.compile import transfers
+from graphshard.training.compile.task import Task
 from graphshard.training.settings import Settings
 from graphshard.training.sharded_engine import ShardedEngine
-from graphshard.training.task import Task
 from tests.runtime.samples import ROOT
 from tests.training.reference import assert_agrees
 from tests.training.toys import Decoder, Mlp, save
@@ -210,7 +210,7 @@ def test_a_tie_that_an_exporter_has_cut_is_noticed(tmp_path):
 
 
 def test_ranks_import_no_compiler():
-    script = "import sys, graphshard.training.learner; print(*sys.modules)"
+    script = "import sys, graphshard.training.worker.learner; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
-    assert "graphshard.runtime.executor" in loaded
+    assert "graphshard.runtime.execute.executor" in loaded
     assert not {"onnx_ir", "torch", "graphshard.passes", "graphshard.graph"}.intersection(loaded)

@@ -10,11 +10,11 @@ from torch.optim import lr_scheduler
 
 import graphshard
 from graphshard import InputError, RunError, Trainer
-from graphshard.runtime.engine import Engine
+from graphshard.runtime.execute.engine import Engine
 from graphshard.runtime.providers import Provider
 from graphshard.runtime.timeline import Timeline
-from graphshard.training.kernels import DeviceKernels, formula_of, numbers_of
 from graphshard.training.settings import Settings
+from graphshard.training.worker.optimizers import DeviceKernels, formula_of, numbers_of
 from tests.runtime.test_providers import provider  # noqa: F401
 from tests.training.reference import (
     OPTIMIZERS,

@@ -6,7 +6,7 @@ import sys
 from fnmatch import fnmatch
 from importlib import import_module
 
-from graphshard.runtime.cores import available_cores
+from graphshard.runtime.launch.cores import available_cores
 from tools.bench import results, table
 from tools.bench.measure import measure
 from tools.bench.row import BenchError, Row

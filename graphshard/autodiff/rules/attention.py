@@ -7,7 +7,7 @@ import onnx_ir as ir
 from graphshard.autodiff.backward import Backward, BackwardBuilder, definition, gradient
 from graphshard.autodiff.rules.contraction import flip
 from graphshard.graph.op import NoRule, Op
-from graphshard.rules.attention_parts import (
+from graphshard.rules.ops.attention_parts import (
     KEY,
     LENGTHS,
     MASK,

@@ -11,8 +11,8 @@ from graphshard.autodiff.backward import Backward, BackwardBuilder, gradient, kn
 from graphshard.autodiff.rules.contraction import flip
 from graphshard.autodiff.rules.indexing import scatter_add
 from graphshard.autodiff.rules.layout import pad
-from graphshard.graph.geometry import Window, windows
 from graphshard.graph.op import NoRule, Op
+from graphshard.graph.shapes.geometry import Window, windows
 from graphshard.sharding.size import Size, product
 
 

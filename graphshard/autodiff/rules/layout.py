@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from graphshard.autodiff.backward import Backward, BackwardBuilder, gradient, known_shape
 from graphshard.autodiff.rules.indexing import add_at
-from graphshard.graph.geometry import slice_spans
 from graphshard.graph.op import NoRule
+from graphshard.graph.shapes.geometry import slice_spans
 from graphshard.sharding.size import Size
 
 gradient("Reshape Flatten Squeeze Unsqueeze")(lambda op: [op.b.reshape(op.dy, op.shape())])

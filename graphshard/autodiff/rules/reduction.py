@@ -5,8 +5,8 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from graphshard.autodiff.backward import Backward, BackwardBuilder, definition, gradient
-from graphshard.graph.geometry import reduced_dims
 from graphshard.graph.op import Op
+from graphshard.graph.shapes.geometry import reduced_dims
 from graphshard.sharding.size import product
 
 # The gradient of x, from the result and its gradient with the reduced dimensions kept.

@@ -1,0 +1,1 @@
+"""What a graph is, whatever the plan: its dimensions, attention, layers and trunk."""

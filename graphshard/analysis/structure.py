@@ -1,0 +1,85 @@
+"""What strategies read in a graph: its weights, its products and its attention."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from graphshard.analysis.dimensions import Dimension, Dimensions
+from graphshard.graph.facts import is_arithmetic
+from graphshard.rules.site import Site
+
+
+def weight_bytes(value: ir.Value) -> int:
+    tensor = value.const_value
+    return 0 if tensor is None or tensor.dtype == ir.DataType.STRING else tensor.nbytes
+
+
+@dataclass
+class Usage:
+    """What the graph does with one dimension. Sites go by their place in the graph."""
+
+    produced_at: list[int] = field(default_factory=list)  # by a product with a weight
+    contracted_at: list[int] = field(default_factory=list)
+    contracted_with: set[ir.Value | None] = field(default_factory=set)  # None: an activation
+    tables: set[ir.Value] = field(default_factory=set)  # weights looked up along it
+    reduced: bool = False  # other than by a product or a look-up
+
+
+class Structure:
+    def __init__(self, graph: ir.Graph, sites: Sequence[Site], dimensions: Dimensions) -> None:
+        self.graph, self.sites, self.dimensions = graph, sites, dimensions
+        # For each value that depends on weights alone, the largest of them.
+        self.weight_behind = {value: value for value in graph.initializers.values()}
+        self.usage: defaultdict[Dimension, Usage] = defaultdict(Usage)
+        self._bytes_along: dict[Dimension, int] = {}
+        for place, site in enumerate(sites):
+            self._note(place, site)
+
+    def bytes_along(self, factor: Dimension) -> int:
+        """The size of the weights that have this factor."""
+        if factor not in self._bytes_along:
+            self._bytes_along[factor] = sum(map(weight_bytes, factor.holders))
+        return self._bytes_along[factor]
+
+    def attention_sites(self) -> Iterator[tuple[Site, set[int], set[int]]]:
+        """Fused attention and products of two activations, with their head and query labels."""
+        for site in self.sites:
+            if site.rule.heads or site.rule.queries:
+                yield site, site.numbered(site.rule.heads), site.numbered(site.rule.queries)
+                continue
+            activations = [port for port in site.operands if port.value not in self.weight_behind]
+            if site.rule.flops and len(activations) == 2:
+                first, second = (port.labels & site.results[0].labels for port in activations)
+                yield site, first & second, first - second
+
+    def _note(self, place: int, site: Site) -> None:
+        weights = {p: self.weight_behind.get(p.value) for p in site.operands}
+        constant = {port: weight for port, weight in weights.items() if weight is not None}
+        varying = [p for p in weights if p not in constant and not _is_size(p.value)]
+        if constant and not varying:
+            largest = max(constant.values(), key=weight_bytes)
+            self.weight_behind |= {port.value: largest for port in site.results}
+            return
+        from_activations = {label for port in varying for label in port.labels}
+        for label in site.numbers.values():
+            having = [weight for port, weight in constant.items() if label in port.labels]
+            weight = max(having, key=weight_bytes) if len(having) > 1 else next(iter(having), None)
+            for factor in self.dimensions.of_label(site, label):
+                usage = self.usage[factor]
+                if label not in site.reduced:
+                    if site.rule.flops and weight and label not in from_activations:
+                        usage.produced_at.append(place)
+                elif site.rule.flops:
+                    usage.contracted_at.append(place)
+                    usage.contracted_with.add(weight)
+                elif weight and label not in from_activations:
+                    usage.tables.add(weight)
+                else:
+                    usage.reduced = True
+
+
+def _is_size(value: ir.Value) -> bool:
+    producer = value.producer()
+    return producer is not None and is_arithmetic(producer)

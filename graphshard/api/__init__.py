@@ -1,0 +1,1 @@
+"""From flags to files: `rewrite`, `annotate`, `choose_plan` and `calibrate`."""

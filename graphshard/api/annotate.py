@@ -1,0 +1,121 @@
+"""`annotate`: store a plan in a model, and change nothing else."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from graphshard.api.choose_plan import Request
+from graphshard.api.rewrite import run_passes_before
+from graphshard.errors import InputError
+from graphshard.format.external import byte_count, external_tensors, read_external
+from graphshard.format.files import (
+    MAX_MODEL_BYTES,
+    PathLike,
+    atomic_together,
+    check_output,
+    read_model,
+)
+from graphshard.input_sizes import Inputs
+from graphshard.passes.propagate.annotate import Annotate
+from graphshard.passes.propagate.assign_stages import AssignStages, named_stages
+from graphshard.plan.annotations import write_plan
+from graphshard.planner.candidate import Choice
+from graphshard.sharding import Mesh
+
+_PAGE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Annotated:
+    """What `annotate` wrote: each annotated value's spec by name, and any warnings."""
+
+    path: Path
+    mesh: Mesh
+    specs: dict[str, str]
+    warnings: list[str]
+    choice: Choice | None = None  # the planner's, if it was called for
+
+
+def annotate(
+    source: PathLike,
+    output: PathLike,
+    *,
+    mesh: str | Mapping[str, int] | None = None,
+    shard: Mapping[str, str] | Iterable[str] | None = None,
+    plan: PathLike | None = None,
+    ranks: int | None = None,
+    memory: int | str | None = None,
+    objective: str | None = None,
+    cluster: PathLike | None = None,
+    save_plan: PathLike | None = None,
+    cp_attention: str | None = None,
+    rules: PathLike | None = None,
+    dims: Mapping[str, int] | None = None,
+    inputs: Inputs | None = None,
+) -> Annotated:
+    """Copy the model at `source` to `output`, with the plan as ONNX's multi-device annotations.
+
+    The plan is given as for `rewrite`. External data is copied to `output` + ".data".
+    """
+    output = Path(output)
+    check_output(output, source)
+    request = Request(
+        source,
+        output,
+        mesh=mesh,
+        shard=shard,
+        plan=plan,
+        ranks=ranks,
+        memory=memory,
+        objective=objective,
+        cluster=cluster,
+        save_plan=save_plan,
+        cp_attention=cp_attention,
+        rules=rules,
+        dims=dims,
+        inputs=inputs,
+    )
+    job = request.job()
+    run_passes_before(job, Annotate)
+    (step := Annotate(job)).run()
+    AssignStages(job).run()
+    specs = {
+        value.name or "": spec
+        for value, spec in job.wishes.specs.items()
+        if value in step.asked or (spec.splits and value.name in job.original_names)
+    }
+    model = read_model(source)
+    write_plan(
+        model, job.plan, specs, [value.name or "" for value in step.asked], named_stages(job)
+    )
+    _save(model, Path(source).parent, output, request.files)
+    request.save_plan()
+    spelled = {name: str(spec) for name, spec in specs.items()}
+    return Annotated(output, job.mesh, spelled, job.warnings, request.choice)
+
+
+def _save(model: onnx.ModelProto, folder: Path, output: Path, sources: Iterable[PathLike]) -> None:
+    stored = external_tensors(model)
+    data = output.with_name(f"{output.name}.data")
+    if stored:
+        check_output(data, *sources)
+    with atomic_together([data, output] if stored else [output]) as scratches:
+        if stored:
+            _copy_data(stored, folder, scratches[0], data.name)
+        if model.ByteSize() > MAX_MODEL_BYTES:
+            raise InputError(f"{output} would pass ONNX's 2 GB limit: use external data")
+        scratches[-1].write_bytes(model.SerializeToString())
+
+
+def _copy_data(tensors: Iterable[onnx.TensorProto], folder: Path, path: Path, name: str) -> None:
+    with path.open("wb") as file:
+        for tensor in tensors:
+            if byte_count(tensor) >= _PAGE_BYTES:  # aligned, so that a runtime can map it
+                file.write(bytes(-file.tell() % _PAGE_BYTES))
+            place = {"location": name, "offset": file.tell(), "length": byte_count(tensor)}
+            file.writelines(read_external(tensor, folder))
+            del tensor.external_data[:]
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))

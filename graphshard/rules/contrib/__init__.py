@@ -1,0 +1,1 @@
+"""Rules for onnxruntime's own ops, a file for each family."""

@@ -1,0 +1,1 @@
+"""Parts of local forms that several families of ops share."""

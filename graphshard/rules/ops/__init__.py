@@ -1,0 +1,1 @@
+"""Rules for ONNX's ops, a file for each family."""

@@ -1,0 +1,71 @@
+"""Ops whose every result element depends on the operands' elements at the same place."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from graphshard.graph.facts import constant_of
+from graphshard.graph.op import Op
+from graphshard.graph.shapes.size_rules import BROADCASTING, Dims, broadcast_shapes, size_rule
+from graphshard.graph.shapes.symbols import Symbols
+from graphshard.rules.local import Local
+from graphshard.rules.rule import Rule, broadcasting, dims, rule
+
+UNARY = """
+    Abs Acos Acosh Asin Asinh Atan Atanh BitCast BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp
+    Expm1 Floor Gelu HardSigmoid HardSwish IsInf IsNaN LeakyRelu Log Log1p Mish Not Reciprocal Relu
+    Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu
+"""
+
+
+@rule(f"{UNARY} {BROADCASTING} Clip GeGLU PRelu SwiGLU")
+def elementwise(op: Op) -> Rule:
+    labels = dims(len(op.result_shape()))
+    return Rule(broadcasting(op, labels), [labels])
+
+
+@size_rule("GeGLU PRelu SwiGLU")
+def _gated_sizes(op: Op, symbols: Symbols) -> list[Dims]:
+    pairs = zip(op.shape(), broadcast_shapes(symbols, op.shapes()), strict=True)
+    return [[symbols.equate(own, broadcast) for own, broadcast in pairs]]
+
+
+@rule("Add Sub Sum Neg Identity")
+def _additive(op: Op) -> Rule:
+    return replace(elementwise(op), linear=range(len(op.inputs)))
+
+
+@rule("Mul")
+def _multiply(op: Op) -> Rule:
+    # Only a finite factor passes a partial sum: a rank's 0 times infinity would be NaN.
+    factors = [constant_of(op.input(at)) for at in (1, 0)]
+    scaled = [at for at, f in enumerate(factors) if f is not None and np.isfinite(f).all()]
+    return replace(elementwise(op), linear=scaled[:1])
+
+
+@rule("CastLike")
+def _cast_like(op: Op) -> Rule:
+    labels = dims(op.rank())
+    unread = [f"like {dim}" for dim in range(op.rank(1))]
+    return Rule(
+        [labels, unread],
+        [labels],
+        crossed=unread,
+        local=lambda local: local.b.cast(local.input(), op.dtype(1)),
+    )
+
+
+@rule("Trilu")
+def _triangle(op: Op) -> Rule:
+    labels, row, column = dims(op.rank()), op.rank() - 2, op.rank() - 1
+
+    def mask_by_global_place(local: Local) -> ir.Value:
+        if not local.axes(row, column):
+            return local.same()[0]
+        b = local.b
+        diagonals = b.Sub(local.positions(column), b.Unsqueeze(local.positions(row), [1]))
+        compare = b.GreaterOrEqual if op.attribute("upper", 1) else b.LessOrEqual
+        return b.where(compare(diagonals, local.input(1) if op.has(1) else 0), local.input(), 0)
+
+    return Rule([labels], [labels], local=mask_by_global_place)

@@ -1,0 +1,1 @@
+"""Communication among ranks: the transports, and the collectives on them."""

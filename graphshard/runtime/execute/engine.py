@@ -1,0 +1,133 @@
+"""A rank's onnxruntime: sessions on one provider that share an arena and a thread pool."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnx import helper
+
+from graphshard.errors import InputError
+from graphshard.runtime.execute.cpu_kernels import DISABLED_OPTIMIZERS
+from graphshard.runtime.providers import Provider
+from graphshard.runtime.values import Value, borrow, capi, is_numeric, parse_type, to_host
+
+# Node metadata by which onnxruntime keeps a node on the CPU.
+KEEP_ON_HOST = {"key": "layer_ann", "value": "host"}
+_NO_KERNEL = re.compile(r"\S+ is not a registered function/op|Could not find an implementation .*")
+_FATAL_ONLY = 4  # failures are raised; logging them too would show them twice
+
+
+class Engine:
+    def __init__(self, provider: Provider, threads: int, *, owns_process: bool = False) -> None:
+        """Once the process-wide pool exists, every session must use it: hence `owns_process`."""
+        self.provider = provider
+        self.threads = threads
+        self.accelerated = provider.name != Provider.name
+        #: Whether sessions run nodes in the given order, and free each value at its last use.
+        self.frugal = False
+        self.run_options = ort.RunOptions()
+        self.run_options.log_severity_level = _FATAL_ONLY
+        can_share = hasattr(ort, "set_global_thread_pool_sizes")  # onnxruntime-training cannot
+        self._global_pool = owns_process and threads > 1 and can_share
+        if self._global_pool:
+            ort.set_global_thread_pool_sizes(threads, 1)
+
+    def open(
+        self, model: onnx.ModelProto, folder: Path | None = None, *, on_host: bool = False
+    ) -> ort.InferenceSession:
+        """A session for `model`, whose external data lies in `folder`."""
+        provider = Provider() if on_host else self.provider
+        options = self._options(folder)
+        if self.accelerated and not on_host:
+            rule = f"cpu(={KEEP_ON_HOST['value']})"
+            options.add_session_config_entry("session.layer_assignment_settings", rule)
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        try:
+            session = ort.InferenceSession(
+                model.SerializeToString(), options, provider.select(options), enable_fallback=False
+            )
+        except RuntimeError as error:
+            if self._global_pool or "global thread pool" not in str(error):
+                raise
+            self._global_pool = True  # the user has made one
+            return self.open(model, folder, on_host=on_host)
+        except (capi.Fail, capi.NotImplemented) as error:
+            if not (lacking := _NO_KERNEL.search(str(error))):
+                raise
+            raise InputError(f"onnxruntime cannot run this model: {lacking[0]}") from None
+        if provider.ort_name not in session.get_providers():
+            raise InputError(f"onnxruntime could not start the {provider.name} provider")
+        return session
+
+    def _options(self, folder: Path | None) -> ort.SessionOptions:
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        # A pattern is kept for each shape ever seen, and saves nothing on an arena.
+        options.enable_mem_pattern = False
+        if self.frugal:
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+            options.enable_mem_reuse = False
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        if not self.accelerated:
+            key = "optimization.disable_specified_optimizers"
+            options.add_session_config_entry(key, DISABLED_OPTIMIZERS)
+        if self._global_pool:
+            options.use_per_session_threads = False
+        else:
+            options.intra_op_num_threads = self.threads
+            # One segment's threads must not spin while the next one's work.
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+        if folder:
+            key = "session.model_external_initializers_file_folder_path"
+            options.add_session_config_entry(key, str(folder))
+        return options
+
+    def from_python(self, item: Any, kind: onnx.TypeProto) -> Value:
+        """The value for what a user gives. Only a graph can make strings and sequences."""
+        if item is None or is_numeric(item):
+            return item
+        feeds = {}
+        if isinstance(item, np.ndarray):
+            strings = onnx.numpy_helper.from_array(item.astype(object))
+            node = helper.make_node("Constant", [], ["value"], value=strings)
+        elif item:
+            feeds = {str(index): array for index, array in enumerate(item)}
+            node = helper.make_node("SequenceConstruct", list(feeds), ["value"])
+        else:
+            sequence = kind.optional_type.elem_type if kind.HasField("optional_type") else kind
+            code = sequence.sequence_type.elem_type.tensor_type.elem_type
+            node = helper.make_node("SequenceEmpty", [], ["value"], dtype=code)
+        inputs = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None)
+            for name, array in feeds.items()
+        ]
+        values = {
+            name: borrow(array) if is_numeric(array) else self.from_python(array, kind)
+            for name, array in feeds.items()
+        }
+        session = self._converter([node], inputs, onnx.ValueInfoProto(name="value"))
+        return session._sess.run_with_ort_values(values, ["value"], self.run_options)[0]
+
+    def to_python(self, value: Value) -> Any:
+        """What `InferenceSession.run` would give for `value`."""
+        if is_numeric(value):
+            return to_host(value)
+        if not isinstance(value, capi.OrtValue):
+            return value
+        if value.is_tensor():
+            return value.numpy()
+        info = helper.make_value_info("value", parse_type(value.data_type()))
+        return self._converter([], [info], info).run(None, {"value": ort.OrtValue(value)})[0]
+
+    def _converter(
+        self,
+        nodes: list[onnx.NodeProto],
+        inputs: list[onnx.ValueInfoProto],
+        output: onnx.ValueInfoProto,
+    ) -> ort.InferenceSession:
+        graph = helper.make_graph(nodes, "convert", inputs, [output])
+        model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)])
+        return self.open(model, on_host=True)

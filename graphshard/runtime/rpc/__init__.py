@@ -1,0 +1,1 @@
+"""Calling an object that lives on every rank."""

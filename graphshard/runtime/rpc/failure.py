@@ -1,0 +1,49 @@
+"""What went wrong on each rank, and the one error that tells the user."""
+
+import traceback
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from graphshard.errors import GraphshardError, InputError, RunError
+from graphshard.runtime.comm.transport import PeerError, StalledError
+
+
+class Kind(IntEnum):
+    """Causes come before their consequences."""
+
+    INPUT = 0
+    RUN = 1
+    STALLED = 2
+    PEER = 3
+
+
+_KINDS = {InputError: Kind.INPUT, StalledError: Kind.STALLED, PeerError: Kind.PEER}
+
+
+class Failure(NamedTuple):
+    """Travels as JSON."""
+
+    kind: int
+    rank: int
+    message: str
+    trace: str
+
+    @classmethod
+    def of(cls, error: Exception, rank: int) -> "Failure":
+        kind = next((kind for base, kind in _KINDS.items() if isinstance(error, base)), Kind.RUN)
+        if isinstance(error, GraphshardError):
+            return cls(kind, rank, str(error), "")
+        trace = "".join(traceback.format_exception(error))
+        return cls(kind, rank, f"{type(error).__name__}: {error}", trace)
+
+
+def first_cause(failures: Sequence[Failure], ranks: int) -> GraphshardError:
+    cause = min(failures)
+    error: GraphshardError = RunError(f"rank {cause.rank}: {cause.message}")
+    if cause.kind == Kind.INPUT:
+        everywhere = sum(other.message == cause.message for other in failures) == ranks
+        error = InputError(cause.message if everywhere else f"{cause.message} (rank {cause.rank})")
+    if cause.trace:
+        error.add_note(cause.trace)
+    return error

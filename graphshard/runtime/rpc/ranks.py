@@ -1,0 +1,60 @@
+"""An object that lives on every rank, whether graphshard starts the ranks or joins them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from graphshard.runtime.launch.launcher import find_launcher
+from graphshard.runtime.options import Options, choose_transport
+from graphshard.runtime.rpc.joined import JoinedRanks, world
+from graphshard.runtime.rpc.started import StartedRanks
+from graphshard.sharding import Mesh
+
+
+class Ranks(Protocol):
+    """Arguments and results are JSON's types and arrays, nested at will. Tuples may become lists.
+    On started ranks, a result that is a list may also hold a `messages.Part` of an array.
+
+    An InputError on any rank is raised in the caller, and leaves the ranks usable. After a
+    RunError or an interrupt they may be `closed`.
+    """
+
+    closed: bool
+
+    def call(self, method: str, *arguments: Any, fingerprint: str = "") -> Any:
+        """Call `method` on every rank. Returns rank 0's result, or under a launcher this rank's.
+
+        Under a launcher, ranks whose `fingerprint` of the arguments differs are refused.
+        """
+
+    def tell(self, method: str, *arguments: Any) -> None:
+        """Call a method that neither communicates nor fails, and do not wait for it."""
+
+    def close(self) -> None: ...
+
+
+def open_ranks(
+    factory: Callable[..., object],
+    *arguments: Any,
+    mesh: Mesh,
+    options: Options,
+    fingerprint: str = "",
+) -> Ranks:
+    """Make `factory(rank, *arguments)` on every rank. It must be importable by its name."""
+    if launcher := find_launcher():
+        return JoinedRanks(launcher, factory, arguments, mesh, options, fingerprint)
+    return StartedRanks(factory, arguments, mesh, options)
+
+
+@contextmanager
+def checking(transport: str | None, provider: str | None = None) -> Iterator[None]:
+    """Goes around the checks that come before `open_ranks` or a `call`. Does not nest.
+
+    Under a launcher, an error within it on one rank is raised on all, so that none is left waiting.
+    """
+    try:
+        yield
+    except Exception as error:
+        if launcher := find_launcher():
+            world(launcher, choose_transport(transport, provider)).refuse(error)
+        raise

@@ -1,0 +1,1 @@
+"""What each mesh axis splits: a file for each, in one table."""

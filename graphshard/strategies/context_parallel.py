@@ -1,0 +1,51 @@
+"""The `cp` strategy: split the tokens, which are whatever attention takes as its queries."""
+
+from collections.abc import Iterator
+
+from graphshard.analysis.attention import find_attention
+from graphshard.analysis.dimensions import Dimension
+from graphshard.analysis.structure import Structure
+from graphshard.graph.op import Op, op_name
+from graphshard.plan.wishes import Wishes
+from graphshard.sharding.size import product
+
+AXIS = "cp"
+Run = tuple[Dimension, ...]
+
+
+def seed_context_parallel(structure: Structure, wishes: Wishes) -> None:
+    runs = dict.fromkeys(filter(None, _attended(structure))) or dict.fromkeys(_sequence(structure))
+    for run in [*runs, *_joined_into(structure, set(runs))]:
+        wishes.seed(structure.dimensions, run, [AXIS])
+
+
+def _attended(structure: Structure) -> Iterator[Run]:
+    """Each attention's queries, and its keys where they are as many."""
+    for attention in find_attention(structure):
+        queries, keys = (
+            [
+                tuple(structure.dimensions.of_label(attention.site, label))
+                for label in sorted(labels)
+            ]
+            for labels in (attention.queries, attention.keys)
+        )
+        for run in queries[-1:]:  # an earlier label counts the heads of a group
+            yield run
+            length = product(factor.size for factor in run)
+            yield from (other for other in keys if product(f.size for f in other) == length)
+
+
+def _sequence(structure: Structure) -> list[Run]:
+    """In a model without attention, the middle of an output such as [batch, tokens, width]."""
+    tables = map(structure.dimensions.of, structure.graph.outputs)
+    return [tuple(table[-2]) for table in tables if len(table) > 2 and table[-2]][:1]
+
+
+def _joined_into(structure: Structure, runs: set[Run]) -> Iterator[Run]:
+    """The streams, such as text and image, that are concatenated to be attended together."""
+    of = structure.dimensions.of
+    for site in structure.sites:
+        if op_name(site.node) == "Concat" and (table := of(site.results[0].value)):
+            axis = Op(site.node).attribute("axis")
+            if tuple(table[axis]) in runs:
+                yield from (tuple(of(p.value)[axis]) for p in site.operands if of(p.value))

@@ -1,0 +1,31 @@
+"""The `dp` strategy: split the batch."""
+
+from graphshard.analysis.dimensions import Dimension
+from graphshard.analysis.structure import Structure
+
+
+def find_batch(structure: Structure) -> list[Dimension]:
+    """The leading factors of an input that reach the outputs.
+
+    Where an op needs those whole and the next dimension is dynamic, the model is time-major.
+    """
+    graph, dimensions = structure.graph, structure.dimensions
+    tables = [table for value in graph.inputs if (table := dimensions.of(value))]
+    leading = [table[0] for table in tables if table[0]]
+    second = [t[1] for t in tables if len(t) > 1 and t[0] and t[0][0].whole and _is_dynamic(t[1])]
+
+    def merit(run: list[Dimension]) -> tuple[bool, bool, bool]:
+        reaches_outputs = any(value in run[0].holders for value in graph.outputs)
+        return not run[0].whole, reaches_outputs, _is_dynamic(run)
+
+    best = max(leading + second, key=merit, default=[])
+    # Of (2)(batch), as where the halves of a batch are told apart, only the batch.
+    return (
+        [factor for factor in best if not factor.whole][:1]
+        if any(f.whole for f in best[:-1])
+        else best
+    )
+
+
+def _is_dynamic(run: list[Dimension]) -> bool:
+    return any(not isinstance(factor.size, int) for factor in run)

@@ -1,0 +1,1 @@
+"""From a model to the graphs that the ranks train with."""

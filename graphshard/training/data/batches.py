@@ -1,0 +1,187 @@
+"""Checking a batch against the model, and cutting it into micro-batches."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from graphshard.errors import InputError
+from graphshard.graph.facts import shape_of
+from graphshard.graph.op import Op, op_name
+from graphshard.passes.training.add_loss import IGNORED_LABEL
+from graphshard.runtime.values import DTYPES, Array
+from graphshard.sharding.size import Shape, substitute
+from graphshard.training.compile.task import Task
+from graphshard.training.settings import OUTPUT_LOSS
+
+LABELS = "labels"
+Batch = Mapping[str, Any]
+
+
+class Part(NamedTuple):
+    """A micro-batch. Labels are aligned with the output, and `terms` of them count in the loss."""
+
+    inputs: dict[str, Array]
+    labels: Array | None
+    terms: int
+
+
+class _Expected(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: Shape | None
+
+
+class Batches:
+    def __init__(self, task: Task) -> None:
+        program, self._loss = task.job.program, task.settings.loss
+        graph, self._accumulate = program.graph, task.settings.accumulate
+        self._origins = {
+            symbol: (value.name or "", dim)
+            for symbol, (value, dim) in program.symbols.origins.items()
+            if value in graph.inputs and dim is not None
+        }
+        measured = {name for name, _ in self._origins.values()}
+        self._inputs = {
+            value.name or "": _expected(value)
+            for value in graph.inputs
+            if _is_read(value) or value.name in measured
+        }
+        self._tables = [(value.name or "", n) for value in graph.inputs for n in _looked_up(value)]
+        self._output = _expected(graph.outputs[0])
+        self._labelled = not self._loss.startswith(OUTPUT_LOSS)
+        self.names = list(dict.fromkeys([*self._inputs, *[LABELS] * self._labelled]))
+
+    def arrays(self, batch: Batch, where: str = "the batch") -> dict[str, Array]:
+        """The arrays that training reads, which all have the same number of rows."""
+        if not isinstance(batch, Mapping):
+            raise InputError(f"{where} is a {type(batch).__name__}: give a dict of arrays by name")
+        if missing := [name for name in self.names if name not in batch]:
+            raise InputError(
+                f"{where} lacks {_listed(missing)}: it has {_listed(list(batch)) or 'nothing'}"
+            )
+        found = {name: _array(f"{name!r} in {where}", batch[name]) for name in self.names}
+        rows = {name: len(array) for name, array in found.items() if array.ndim}
+        if len(set(rows.values())) > 1:
+            told = ", ".join(f"{name!r} has {count}" for name, count in rows.items())
+            raise InputError(f"the arrays in {where} differ in their numbers of rows: {told}")
+        if not any(rows.values()):
+            raise InputError(f"{where} has no rows")
+        return found
+
+    def parts(self, batch: Batch) -> list[Part]:
+        """The micro-batches. There are fewer than asked for where some would be empty."""
+        arrays = self.arrays(batch)
+        rows = rows_of(arrays)
+        cuts = np.array_split(np.arange(rows), min(self._accumulate, rows))
+        return [self._part(take(arrays, slice(cut[0], cut[-1] + 1))) for cut in cuts]
+
+    def _part(self, arrays: dict[str, Array]) -> Part:
+        inputs = {n: _convert(n, arrays[n], want.dtype) for n, want in self._inputs.items()}
+        sizes = {
+            symbol: inputs[name].shape[dim]
+            for symbol, (name, dim) in self._origins.items()
+            if dim < inputs[name].ndim
+        }
+        for name, want in self._inputs.items():
+            if want.shape is not None:
+                _check_shape(name, inputs[name], _known(want.shape, sizes))
+        for name, length in self._tables:
+            if (wrong := inputs[name][(inputs[name] < -length) | (inputs[name] >= length)]).size:
+                raise InputError(
+                    f"{name!r} holds {wrong[0]}, which is out of range for a table of {length} rows"
+                )
+        if not self._labelled:
+            return Part(inputs, None, rows_of(arrays))
+        labels, shape = arrays[LABELS], _known(self._output.shape or (), sizes)
+        if self._loss == "mse":
+            wide = np.promote_types(self._output.dtype, np.float32)
+            labels = _convert(LABELS, labels, wide)
+            if labels.shape == shape[:-1] and shape[-1:] == (1,):
+                labels = labels[..., None]
+            _check_shape(LABELS, labels, shape)
+            return Part(inputs, labels, labels.size)
+        labels = _convert(LABELS, labels, np.dtype(np.int64))
+        _check_shape(LABELS, labels, shape[:-1])
+        _check_classes(labels, shape[-1])
+        if self._loss == "causal-lm":
+            labels = np.roll(labels, -1, axis=-1)
+            labels[..., -1:] = IGNORED_LABEL
+        return Part(inputs, labels, int(np.count_nonzero(labels != IGNORED_LABEL)))
+
+
+def rows_of(arrays: Mapping[str, Array]) -> int:
+    return max(len(array) for array in arrays.values() if array.ndim)
+
+
+def take(arrays: Mapping[str, Array], rows: slice | Array) -> dict[str, Array]:
+    """Some rows of each array. A scalar belongs to all rows."""
+    return {name: array[rows] if array.ndim else array for name, array in arrays.items()}
+
+
+def _is_read(value: ir.Value) -> bool:
+    """Training sets the switch of a Dropout itself."""
+    return any((user.op_type, position) != ("Dropout", 2) for user, position in value.uses())
+
+
+def _looked_up(ids: ir.Value) -> Iterator[int]:
+    """The lengths of the weights that `ids` index as they are."""
+    for user, position in ids.uses():
+        if user.op_type in ("Identity", "Reshape") and not position:
+            yield from _looked_up(user.outputs[0])
+        elif op_name(user) == "Gather" and (table := Op(user).input().const_value) and position:
+            yield table.shape.numpy()[Op(user).axis()]
+
+
+def _expected(value: ir.Value) -> _Expected:
+    if not isinstance(value.type, ir.TensorType) or value.type.dtype not in DTYPES:
+        raise InputError(f"training takes only tensors of numbers, but {value.name!r} is none")
+    return _Expected(DTYPES[value.type.dtype], shape_of(value))
+
+
+def _array(what: str, item: Any) -> Array:
+    try:
+        array = np.asarray(item)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{what} is not an array, or its rows are ragged: {error}") from None
+    if array.dtype.kind not in "biuf" and array.dtype not in DTYPES.values():
+        raise InputError(f"{what} holds {array.dtype}: give numbers, in rows of one length")
+    return array
+
+
+def _convert(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
+    with np.errstate(all="ignore"):
+        converted = np.asarray(array, dtype, "C")
+    if dtype.kind in "biu" and array.dtype != dtype and not np.array_equal(converted, array):
+        raise InputError(f"{name!r} must be {dtype}, but holds {array.dtype} values that are not")
+    return converted
+
+
+def _known(shape: Shape, sizes: Mapping[str, int]) -> Shape:
+    return tuple(substitute(size, sizes) for size in shape)
+
+
+def _check_shape(name: str, array: Array, shape: Shape) -> None:
+    pairs = zip(shape, array.shape, strict=False)
+    if len(shape) == array.ndim and not any(isinstance(s, int) and s != n for s, n in pairs):
+        return
+    fixed_rows = array.shape[1:] == shape[1:] and bool(shape)
+    advice = ": export the model with a dynamic batch size" if fixed_rows else ""
+    raise InputError(
+        f"{name!r} has shape {list(array.shape)} in a batch, but must have {list(shape)}{advice}"
+    )
+
+
+def _check_classes(labels: Array, classes: object) -> None:
+    wrong = (labels < 0) & (labels != IGNORED_LABEL)
+    if isinstance(classes, int):
+        wrong |= labels >= classes
+    if wrong.any():
+        raise InputError(
+            f"{LABELS!r} holds {labels[wrong][0]}, which is out of range: the model has {classes} "
+            f"classes, counted from 0, and {IGNORED_LABEL} is ignored"
+        )
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(repr, names))

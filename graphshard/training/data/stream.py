@@ -1,0 +1,114 @@
+"""Training data as a stream of batches that can be taken up again anywhere."""
+
+import itertools
+import operator
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from graphshard.errors import InputError
+from graphshard.format.files import PathLike
+from graphshard.runtime.arrays import read_arrays
+from graphshard.runtime.values import Array
+from graphshard.training.data.batches import Batch, Batches, rows_of, take
+
+Source: TypeAlias = PathLike | Batch | Iterable[Batch]
+Arrays: TypeAlias = dict[str, Array]
+
+
+class Position(NamedTuple):
+    epoch: int = 0
+    rows: int = 0  # done in that epoch
+
+
+class Table:
+    """Arrays with a row for each example."""
+
+    runs_out = False
+
+    def __init__(self, arrays: Arrays, batch_size: int, shuffle: bool) -> None:
+        self._arrays, self._batch_size, self._shuffle = arrays, batch_size, shuffle
+        self._rows = rows_of(arrays)
+        self.batches_per_epoch = -(-self._rows // batch_size)
+        order = "shuffled" if shuffle else "unshuffled"
+        self.description = f"{self._rows} {order} rows in batches of {batch_size}"
+
+    def epoch(self, start: Position, seed: int | None) -> Iterator[Arrays]:
+        """The rest of an epoch. Without a seed, the rows come in their order."""
+        order = np.arange(self._rows)
+        if self._shuffle and seed is not None:
+            np.random.default_rng([seed, start.epoch]).shuffle(order)
+        for first in range(start.rows, self._rows, self._batch_size):
+            yield take(self._arrays, order[first : first + self._batch_size])
+
+
+class Stream:
+    """Any iterable of batches, which is iterated anew for each epoch."""
+
+    description = "an iterable of batches"
+
+    def __init__(self, source: Iterable[Batch], batches: Batches) -> None:
+        self._source, self._batches = source, batches
+        self.runs_out = isinstance(source, Iterator)
+        self.batches_per_epoch = operator.length_hint(source)  # 0 if unknown
+
+    def epoch(self, start: Position, seed: int | None) -> Iterator[Arrays]:
+        passed = 0
+        for batch in self._source:
+            # Copies, since a run looks one batch ahead and a loader may reuse its memory.
+            arrays = {name: a.copy() for name, a in self._batches.arrays(batch).items()}
+            passed += rows_of(arrays)
+            if passed > start.rows:
+                yield arrays
+        if not passed:
+            raise InputError("the data has no batch")
+
+
+Data: TypeAlias = Table | Stream
+
+
+def read_source(source: Source) -> Batch | Iterable[Batch]:
+    if isinstance(source, str | os.PathLike):
+        return read_arrays(source)
+    if not isinstance(source, Iterable):
+        raise InputError(
+            f"the data is a {type(source).__name__}: give a file, arrays by name, or batches"
+        )
+    return source
+
+
+def open_data(
+    source: Source,
+    content: Batch | Iterable[Batch],
+    batches: Batches,
+    batch_size: int,
+    shuffle: bool,
+) -> Data:
+    """Arrays are checked in full here, and an iterable's batches as they come."""
+    if not isinstance(content, Mapping):
+        return Stream(content, batches)
+    where = "the data" if source is content else str(source)
+    table = Table(batches.arrays(content, where), batch_size, shuffle)
+    try:
+        terms = sum(
+            p.terms for batch in table.epoch(Position(), None) for p in batches.parts(batch)
+        )
+    except InputError as error:
+        raise InputError(f"in {where}, {error}") from None
+    if not terms:
+        raise InputError(f"{where} has only ignored labels")
+    return table
+
+
+def batches_from(
+    data: Data, start: Position, epochs: int | None, seed: int
+) -> Iterator[tuple[Arrays, Position]]:
+    """Each batch, with the position after it."""
+    epochs = start.epoch + 1 if data.runs_out else epochs
+    for epoch in itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs):
+        rows = start.rows if epoch == start.epoch else 0
+        for batch in data.epoch(Position(epoch, rows), seed):
+            rows += rows_of(batch)
+            yield batch, Position(epoch, rows)

@@ -1,0 +1,96 @@
+"""Data-parallel training on the onnxruntime-training package: the caller's side."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from graphshard.api.rewrite import Progress
+from graphshard.errors import InputError
+from graphshard.runtime.options import Options
+from graphshard.runtime.rpc.ranks import open_ranks
+from graphshard.runtime.values import Array
+from graphshard.training.compile.task import Task
+from graphshard.training.data.batches import Part
+from graphshard.training.engine import Outcome, describe
+from graphshard.training.ort_engine.artifacts import make_artifacts, require_package
+from graphshard.training.ort_engine.rank import OrtLearner
+from graphshard.training.settings import OUTPUT_LOSS
+
+
+class OrtEngine:
+    def __init__(self, task: Task, options: Options, progress: Progress) -> None:
+        _check_supported(task, options)
+        require_package()
+        progress("generate artifacts", 0, 0)
+        self._task, self._options = task, options
+        self._artifacts = artifacts = make_artifacts(task.job, task.settings)
+        self.changing = [*artifacts.trained, *artifacts.statistics]
+        self.warnings = warnings = task.job.warnings
+        self._own_loss = task.settings.loss.startswith(OUTPUT_LOSS)
+        if task.plan.mesh.size > 1 and artifacts.statistics:
+            warnings.append("ort-training normalizes each rank's rows by their own statistics")
+        if task.plan.mesh.size > 1 and self._own_loss:
+            warnings.append("ort-training averages each rank's own loss, weighted by its rows")
+
+    def start(self) -> None:
+        task, artifacts = self._task, self._artifacts
+        self._ranks = open_ranks(
+            OrtLearner,
+            artifacts.trained,
+            artifacts.statistics,
+            self._own_loss,
+            mesh=task.plan.mesh,
+            options=self._options,
+            fingerprint=f"the model {task.identity} and {task.settings}",
+        )
+        self._ranks.call("load", artifacts.files)
+        artifacts.files.clear()
+
+    def step(self, parts: Sequence[Part], lr: float, step: int, seed: int) -> Outcome:
+        feeds, total = list(map(self._feed, parts)), max(1, sum(part.terms for part in parts))
+        arguments = feeds, total, lr, self._task.settings.clip_norm, [seed, step]
+        return Outcome(*self._ranks.call("step", *arguments, fingerprint=describe(parts, lr)))
+
+    def evaluate(self, part: Part) -> float:
+        feed = self._feed(part)
+        total: float = self._ranks.call("evaluate", feed, fingerprint=describe([part]))
+        return total
+
+    def fetch(self, name: str) -> Iterator[Array]:
+        yield self._ranks.call("fetch", name, fingerprint=name).ravel()
+
+    def wait(self) -> None:
+        self._ranks.call("wait")
+
+    def write_state(self, folder: Path) -> dict[str, Any]:
+        return {"checksum": self._ranks.call("write_state", str(folder)), "weights": self.changing}
+
+    def read_state(self, folder: Path, state: Mapping[str, Any]) -> None:
+        if state["weights"] != self.changing:
+            raise InputError(f"the checkpoint {folder} trains other weights: freeze as its run did")
+        self._ranks.call("read_state", str(folder), state["checksum"])
+
+    def close(self) -> None:
+        if hasattr(self, "_ranks"):
+            self._ranks.close()
+
+    def _feed(self, part: Part) -> list[Array]:
+        """The arrays in the order of the training graph's inputs."""
+        labels = [] if part.labels is None else [part.labels]
+        return [*(part.inputs[name] for name in self._artifacts.inputs), *labels]
+
+
+def _check_supported(task: Task, options: Options) -> None:
+    settings, mesh = task.settings, task.plan.mesh
+    other_axes = [axis for axis in mesh if axis != "dp" and mesh[axis] > 1]
+    lacking = {
+        f"the mesh {mesh}, only dp": other_axes,
+        "--shard entries": task.plan.entries,
+        "--amp": settings.amp,
+        f"--provider {options.provider}": options.provider != "cpu",
+        f"--optimizer {settings.optimizer}": settings.optimizer not in ("sgd", "adamw"),
+        "SGD with --momentum": settings.momentum,
+        "SGD with --weight-decay": settings.optimizer == "sgd" and settings.weight_decay,
+    }
+    for what in filter(lacking.get, lacking):
+        raise InputError(f"--engine ort-training cannot serve {what}: use --engine graphshard")

@@ -1,0 +1,1 @@
+"""A Trainer's part on each rank. It imports nothing of the compiler."""

@@ -1,0 +1,58 @@
+"""An SPMD graph as it travels to the ranks, and as it runs there."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+from graphshard.format.specialize import specialize
+from graphshard.runtime.execute.executor import Executor, Halfway
+from graphshard.runtime.rank import Rank
+from graphshard.runtime.values import Array, Value, to_host
+
+
+class Shipped(NamedTuple):
+    """`held` maps each input that the ranks hold to its key among their tensors.
+
+    `gives` maps each output that is a gradient or a new statistic to the key that it is for.
+    """
+
+    model: Array
+    held: Mapping[str, str]
+    roles: Mapping[str, str]
+    gives: Mapping[str, str]
+
+    @classmethod
+    def of(
+        cls,
+        model: onnx.ModelProto,
+        held: Mapping[str, str],
+        roles: Mapping[str, str] = {},
+        gives: Mapping[str, str] = {},
+    ) -> "Shipped":
+        """`roles` names the inputs for the labels, the random key and the loss's scale."""
+        return cls(np.frombuffer(model.SerializeToString(), np.uint8), held, roles, gives)
+
+
+class Runner:
+    def __init__(self, rank: Rank, shipped: Sequence[object], seed: int = 0) -> None:
+        content, self.held, self.roles, gives = Shipped._make(shipped)
+        model = onnx.load_model_from_string(content.tobytes())
+        graph = specialize(model.graph, rank.mesh, rank.number, entropy=seed)
+        own = {value.name for value in graph.output}
+        self.gives = {name: key for name, key in gives.items() if name in own}
+        self._loss = own.intersection([model.graph.output[0].name])
+        self.executor = Executor(rank, model, graph)
+
+    def begin(
+        self, tensors: Mapping[str, Value], inputs: Mapping[str, Value] = {}, **extra: Value
+    ) -> Halfway:
+        """Of the `extra` inputs, it takes those whose role it has."""
+        feeds = {name: tensors[key] for name, key in self.held.items() if key in tensors}
+        feeds |= {name: extra[role] for role, name in self.roles.items()}
+        return self.executor.begin({**inputs, **feeds})
+
+    def loss(self, run: Halfway) -> list[float]:
+        """The first output, if this rank's pipeline stage makes it."""
+        return [float(to_host(run.values[name])) for name in self._loss]

@@ -1,0 +1,131 @@
+"""Turn global shapes into a rank's own, and each node into its local form.
+
+    q: [batch, (12:tp)(64)]                    q: [batch, 384]
+    h = Reshape (q, [-1, 12, 64])        →     h = Reshape <allowzero = 1> (q, [batch, 6, 64])
+
+Collectives get their counts. Local sizes are computed from the global ones and the coordinates.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from graphshard.format import ops
+from graphshard.graph.builder import Builder
+from graphshard.graph.facts import all_nodes, mark_arithmetic, set_contents, set_shape, subgraphs
+from graphshard.graph.op import Op
+from graphshard.graph.program import KEPT, remove_node
+from graphshard.passes.context import Pass
+from graphshard.rules.forms.statistics import extreme
+from graphshard.rules.forms.steps import localize_step
+from graphshard.rules.local import Local
+from graphshard.rules.site import Site
+from graphshard.sharding import ShardingSpec, Step
+from graphshard.sharding.size import Size, maximum
+from graphshard.sharding.spec import own_coordinates
+
+_FLOPS = "global flops"
+
+
+class Localize(Pass):
+    name = "localize"
+
+    def run(self) -> None:
+        job = self.job
+        self._me = own_coordinates(job.mesh)
+        for value, spec in job.specs.items():
+            if spec.axes:
+                set_shape(value, spec.local_shape(self._me))
+                set_contents(value, None)
+        collectives = [node for node in all_nodes(self.graph) if node.domain == ops.DOMAIN]
+        for site in job.sites:
+            self._localize_site(site, job.layouts[site])
+        for node in collectives:
+            self._localize_collective(node)
+        job.flops = _total_flops(self.graph)
+        self._keep_output_shapes()
+        self.program.remove_unused()
+
+    def _localize_site(self, site: Site, layout: ShardingSpec) -> None:
+        node = site.node
+        if layout.splits and (site.rule.local or site.rule.fragile):
+            b = Builder(self.program, node)
+            results = self._local_form(Local(b, site, layout), site, layout)
+            self._replace(node, b, results)
+            node = b.nodes[-1]
+        if site.rule.flops:
+            whole = site.unsplit(layout.mesh)
+            node.meta[_FLOPS] = site.flops(whole, self._me)
+            node.metadata_props[ops.FLOPS] = str(site.flops(layout, self._me))
+
+    def _local_form(
+        self, local: Local, site: Site, layout: ShardingSpec
+    ) -> Sequence[ir.Value | None]:
+        def build() -> Sequence[ir.Value | None]:
+            made = site.rule.local(local) if site.rule.local else local.same()
+            return [made] if isinstance(made, ir.Value) else made
+
+        if not site.rule.fragile:
+            return build()
+
+        def neutral(b: Builder, at: int) -> ir.Value:
+            return local.filled(b, at, _neutral(site.rule.reduction, site.node.outputs[at]))
+
+        return local.results_unless_empty(site.smallest_share(layout, self._me), build, neutral)
+
+    def _localize_collective(self, node: ir.Node) -> None:
+        op, spec = Op(node), self.job.spec
+        step = Step(op.type, tuple(op.attribute("axes")), spec(op.input()), spec(op.outputs[0]))
+        carries = node.metadata_props[ops.CARRIES]
+        b = Builder(self.program, node, carries)
+        self._replace(node, b, [localize_step(b, op.input(), step, carries)])
+
+    def _replace(self, node: ir.Node, b: Builder, results: Sequence[ir.Value | None]) -> None:
+        taken: set[ir.Value] = set()
+        for old, new in zip(node.outputs, results, strict=False):
+            if not old.name or new is None:
+                continue
+            if new in taken or new.producer() not in b.nodes:
+                new = b.Identity(new)
+            if new.dtype != old.dtype:
+                raise TypeError(
+                    f"the local form of {node.op_type} gives {new.dtype}, not {old.dtype}"
+                )
+            taken.add(new)
+            self.job.replace(old, new)
+        if missing := [value.name for value in node.outputs if value.uses()]:
+            raise TypeError(f"the local form of {node.op_type} does not give {missing}")
+        # Reports and profiles then speak of the node that the user knows.
+        heir = next((n for n in reversed(b.nodes) if n.op_type == node.op_type), None)
+        if heir is not None:
+            heir.name = node.name
+            heir.metadata_props.update(node.metadata_props)
+        remove_node(node)
+
+    def _keep_output_shapes(self) -> None:
+        """An output that stays on the ranks needs its whole shape beside it."""
+        b = Builder(self.program, self.graph, "shape")
+        for at, end in enumerate(self.job.outputs):
+            if end.shard and end.spec:
+                self.job.outputs[at] = replace(end, shape=b.Identity(end.spec.shape).name)
+                mark_arithmetic(b.nodes[-1])
+                b.nodes[-1].meta[KEPT] = True
+
+
+def _neutral(reduction: str, value: ir.Value) -> float:
+    """What a rank with nothing to reduce contributes."""
+    if reduction in ("sum", "prod") or value.dtype == ir.DataType.BOOL:
+        return int(reduction in ("prod", "min"))
+    return extreme(value, reduction)
+
+
+def _total_flops(graph: ir.Graph) -> Size:
+    """Counts the dearer branch of an If, and one trip of a Loop."""
+    total: Size = 0
+    for node in graph:
+        inner: Size = 0
+        for body in subgraphs(node):
+            inner = maximum(inner, _total_flops(body))
+        total += node.meta.get(_FLOPS, 0) + inner
+    return total

@@ -1,0 +1,17 @@
+"""Bind each node to its rule, and join the factors that rules call the same.
+
+q = MatMul (x, wq)                         q: [batch, seq, (heads)(64)]
+h = Reshape (q, [0, 0, 12, 64])      →     h: [batch, seq, heads, 64]
+"""
+
+from graphshard.analysis.dimensions import Dimensions
+from graphshard.passes.context import Pass
+from graphshard.rules.sites import find_sites
+
+
+class FindDimensions(Pass):
+    name = "find_dimensions"
+
+    def run(self) -> None:
+        self.job.sites = find_sites(self.program)
+        self.job.dimensions = Dimensions(self.job.sites)

@@ -1,0 +1,1 @@
+"""The passes that decide how each value and each node is split."""

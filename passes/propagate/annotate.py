@@ -1,0 +1,132 @@
+"""Turn the plan into wishes: first the strategies' seeds, then the entries, which outrank them.
+
+--mesh x=2 --shard wq=_,x            →     wq: [768, (12:x)(64)]
+"""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from graphshard.analysis.dimensions import Dimension
+from graphshard.analysis.layers import Layers
+from graphshard.analysis.structure import Structure
+from graphshard.errors import InputError
+from graphshard.format.causes import Why
+from graphshard.passes.context import Pass
+from graphshard.plan.names import Names
+from graphshard.plan.requests import resolve
+from graphshard.plan.syntax import Annotation
+from graphshard.plan.wishes import caused
+from graphshard.rules.site import Site, shardable_shape
+from graphshard.sharding import ShardingSpec
+from graphshard.sharding.size import Size, product
+from graphshard.strategies.purposes import Purposes
+from graphshard.strategies.table import seed_strategies
+
+
+class Annotate(Pass):
+    name = "annotate"
+
+    def run(self) -> None:
+        job = self.job
+        self._note_typical_sizes()
+        structure = Structure(self.graph, job.sites, job.dimensions)
+        seed_strategies(job.plan, structure, job.wishes)
+        self._note_seeds(structure)
+        # The values that the plan itself asks for, and not through a strategy.
+        self.asked: dict[ir.Value, ShardingSpec] = {}
+        if job.plan.entries or job.plan.annotations:
+            names = Names(self.graph, job.original_names)
+            self._follow_annotations(names)
+            requests = resolve(job.plan, names, Layers(structure), job.warnings.append)
+            for value, request in requests.items():
+                self._ask(value, self._spec(value, request.axes), Why.ENTRY, str(request.entry))
+        for value, spec in self.asked.items():
+            job.wishes.pin(value, spec)
+            job.wishes.causes |= {(value, split): job.wishes.asked[value] for split in spec.splits}
+
+    def _ask(self, value: ir.Value, spec: ShardingSpec, why: Why, detail: str = "") -> None:
+        self.asked[value] = spec
+        self.job.wishes.asked[value] = caused(why, value, detail=detail)
+
+    def _note_seeds(self, structure: Structure) -> None:
+        wishes, purposes = self.job.wishes, Purposes(structure)
+        for value, spec in wishes.specs.items():
+            for split in spec.splits:
+                factor = wishes.seeds.get((value, split))
+                what = purposes.of(factor, split.axis) if factor else "features"
+                wishes.causes[value, split] = caused(Why.STRATEGY, value, detail=f"the {what}")
+
+    def _note_typical_sizes(self) -> None:
+        job, given = self.job, self.job.plan.input_sizes
+        job.typical_sizes = dict(job.typical_sizes) | {
+            symbol: given[value.name, dim]
+            for symbol, (value, dim) in self.program.symbols.origins.items()
+            if value.name and dim is not None and (value.name, dim) in given
+        }
+
+    def _spec(self, value: ir.Value, axes: Sequence[tuple[str, ...]]) -> ShardingSpec:
+        seeded, spec = self.job.wishes.of(value), self.job.spec(value)
+        table = self.job.dimensions.of(value)
+        for dim, wanted in enumerate(axes):
+            agreed = [split for split in seeded.ordered_splits if split.dim == dim]
+            cutting = [axis for axis in wanted if self.job.mesh[axis] > 1]
+            if [split.axis for split in agreed] == cutting:
+                spec = spec.merging(agreed)
+            else:
+                outer, units = _units(table[dim] if table else [])
+                spec = spec.split(dim, wanted, outer=outer, units=units)
+        return spec
+
+    def _follow_annotations(self, names: Names) -> None:
+        """A value is pinned as its producer has it, or else its first user. Other users reshard."""
+        wishes = self.job.wishes
+        sites = {site.node: site for site in self.job.sites}
+        for annotation in sorted(self.job.plan.annotations, key=lambda a: a.user is not None):
+            for value in filter(shardable_shape, names.values(annotation.name)):
+                spec = self._annotated_spec(value, annotation)
+                if value not in self.asked and (annotation.pinned or spec != wishes.of(value)):
+                    self._ask(value, spec, Why.ANNOTATION)
+                elif annotation.user in sites and spec != self.asked.get(value, spec):
+                    self._lay_out(sites[annotation.user], value, spec)
+
+    def _annotated_spec(self, value: ir.Value, annotation: Annotation) -> ShardingSpec:
+        shape = self.job.spec(value).shape
+        if stray := [dim for dim in annotation.dims if not -len(shape) <= dim < len(shape)]:
+            raise InputError(
+                f"the model's annotations split axis {stray[0]} of {value.name!r}, "
+                f"which has shape {list(shape)}: give a plan instead"
+            )
+        dims = {dim % len(shape): factors for dim, factors in annotation.dims.items()}
+        # Only a dimension that is spelled out as a product says which of its factors is cut.
+        spelled = {
+            dim: factors
+            for dim, factors in dims.items()
+            if len(factors) > 1 and product(factor.size for factor in factors) == shape[dim]
+        }
+        axes = [
+            () if dim in spelled else tuple(a for f in dims.get(dim, ()) for a in f.axes)
+            for dim in range(len(shape))
+        ]
+        spec = self._spec(value, axes)
+        for dim, factors in spelled.items():
+            for at, (size, cutting) in enumerate(factors):
+                outer = product(factor.size for factor in factors[:at])
+                spec = spec.split(dim, cutting, outer=outer, units=size)
+        return spec
+
+    def _lay_out(self, site: Site, value: ir.Value, spec: ShardingSpec) -> None:
+        wishes = self.job.wishes
+        for port in (port for port in site.operands if port.value is value):
+            wishes.layouts[site] = wishes.layout(site).merging(site.allowed_splits(port, spec))
+        wishes.annotated.add(site)
+
+
+def _units(factors: Sequence[Dimension]) -> tuple[Size, Size | None]:
+    """What lies outside the outermost factor that no op needs whole, and that factor's size."""
+    usable = [at for at, factor in enumerate(factors) if not factor.whole]
+    if not usable:
+        return 1, None
+    # The parts of a packed tensor are picked one by one, so the factor after them serves better.
+    at = next((at for at in usable if not factors[at].crossed), usable[0])
+    return product(factor.size for factor in factors[:at]), factors[at].size

@@ -1,0 +1,91 @@
+"""Under `pp`, give each node that does real work its stage.
+
+    h = MatMul (x, w1)                         h = MatMul (x, w1)          phase 0
+    y = MatMul (h, w2)                   →     y = MatMul (h, w2)          phase 1
+
+Light nodes, and those that later passes add, get theirs in `connect_stages`.
+"""
+
+import onnx_ir as ir
+
+from graphshard.analysis.phasing import Phasing
+from graphshard.analysis.structure import Structure
+from graphshard.analysis.trunk import Trunk
+from graphshard.errors import InputError
+from graphshard.format.stages import AXIS, stage_count
+from graphshard.graph.facts import all_nodes
+from graphshard.graph.phases import given_phases, set_phases
+from graphshard.passes.context import TYPICAL_SIZE, Job, Pass
+from graphshard.passes.partition.seed_random import draws
+from graphshard.plan.names import Names
+from graphshard.plan.stage_table import ALL, StageTable
+from graphshard.sharding.size import Size, evaluate
+from graphshard.strategies.micro_batches import free_batch
+from graphshard.strategies.pipeline_parallel import Cutter
+
+MAX_STAGES = 256
+
+
+def named_stages(job: Job) -> dict[str, int | None]:
+    """What the pass has chosen, under the model's own names. None is every stage."""
+    found: dict[ir.Value, int | None] = dict.fromkeys(job.weight_stages)
+    for node in job.program.graph:
+        if phases := given_phases(node):
+            found |= dict.fromkeys(node.outputs, phases[0] if len(phases) == 1 else None)
+    return {v.name: stage for v, stage in found.items() if v.name and v.name in job.original_names}
+
+
+class AssignStages(Pass):
+    name = "assign_stages"
+
+    def run(self) -> None:
+        job, count = self.job, stage_count(self.job.mesh)
+        self._check_plan(count)
+        if count == 1:
+            return
+        random = set(filter(draws, all_nodes(self.graph)))
+        self.trunk = Trunk(self.graph, job.sites, job.original_names, random)
+        stages = self._choose(count)
+        for node, stage in stages.items():
+            set_phases(node, range(count) if stage == ALL else [stage])
+        phases = Phasing(self.graph, count, self.trunk.sources).phases
+        for node in self.trunk.nodes:
+            set_phases(node, phases[node])
+        if ALL not in stages.values() and (idle := set(range(count)) - set(stages.values())):
+            job.warnings.append(f"the plan puts nothing on stage {min(idle)} of {AXIS}={count}")
+        if not random:
+            job.batch = free_batch(Structure(self.graph, job.sites, job.dimensions))
+
+    def _choose(self, count: int) -> dict[ir.Node, int]:
+        job = self.job
+        names = Names(self.graph, job.original_names, nodes=True)
+        table = StageTable(self.trunk, names, job.plan.stages)
+        job.weight_stages |= dict.fromkeys(table.everywhere, tuple(range(count)))
+        if table.cuts:
+            return table.stages(table.in_order())
+        cutter = Cutter(self.trunk, job.mesh, self._measure, job.typical_bytes)
+        return table.stages(cutter.cut(count))
+
+    def _measure(self, size: Size) -> float:
+        return evaluate(size, self.job.typical_sizes, TYPICAL_SIZE)
+
+    def _check_plan(self, count: int) -> None:
+        job = self.job
+        if count > MAX_STAGES:
+            raise InputError(f"{AXIS}={count} is over the limit of {MAX_STAGES} stages")
+        for value, spec in job.wishes.specs.items():
+            if AXIS in spec.axes:
+                raise InputError(
+                    f"the plan splits {value.name!r} over {AXIS!r}, but that axis holds pipeline "
+                    "stages: place it in the [stage] table, or give the axis another name"
+                )
+        for entry in job.plan.stages:
+            if AXIS not in job.mesh:
+                raise InputError(
+                    f"the plan has {entry}, but the mesh {job.mesh} has no {AXIS} axis"
+                )
+            if entry.stage is not None and not 0 <= entry.stage < count:
+                raise InputError(
+                    f"the plan has {entry}, which is out of range: {AXIS}={count} has stages 0 to "
+                    f"{count - 1}"
+                )

@@ -1,0 +1,217 @@
+"""Decide how each attention crosses `cp`, where the keys are split as well as the queries.
+
+    q, k, v: [batch, 12, seq:cp, 64]           gather:      k, v as [batch, 12, seq, 64]
+    y = Attention (q, k, v)              →     all-to-all:  q, k, v as [batch, 12:cp, seq, 64]
+                                               ring:        one node, whose k and v go round
+
+Where the plan's method cannot serve, keys and values are gathered, and a warning says why.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+import onnx_ir as ir
+
+from graphshard.analysis.attention import FoundAttention, factors_of, find_attention, read_recipe
+from graphshard.analysis.structure import Structure
+from graphshard.graph.facts import shape_of
+from graphshard.graph.op import NoRule, Op, op_name
+from graphshard.graph.program import remove_node
+from graphshard.passes.context import Pass
+from graphshard.rules.ops.ring import TOKEN, fused_ring, written_ring
+from graphshard.rules.site import Kind, Port, Site, ports_by_value, slots_of
+from graphshard.sharding import ShardingSpec, Split
+from graphshard.sharding.size import Size, evaluate, product
+from graphshard.sharding.spec import make_splits
+from graphshard.strategies.context_parallel import AXIS
+
+
+class RouteAttention(Pass):
+    name = "route_attention"
+
+    def run(self) -> None:
+        job = self.job
+        if job.mesh.get(AXIS, 1) == 1:
+            return
+        self._touching = ports_by_value(job.sites)
+        self._makers = {port.value: site for site in job.sites for port in site.results}
+        self._replaced: dict[Site, Site | None] = {}
+        method = job.plan.cp_attention
+        route = {"all-to-all": self._by_heads, "ring": self._ring}.get(method, self._gather)
+
+        found = list(find_attention(Structure(self.graph, job.sites, job.dimensions)))
+        self._shared_readers = Counter(site for attention in found for site in attention.readers)
+        self._make_masks_locally(mask for attention in found for mask in attention.masks)
+        refused: defaultdict[str, list[str | None]] = defaultdict(list)
+        for attention in filter(self._crosses, found):
+            try:
+                route(attention)
+            except NoRule as reason:
+                refused[str(reason)].append(attention.site.node.name)
+                self._gather(attention)
+        job.sites = [new for site in job.sites if (new := self._replaced.get(site, site))]
+
+        for why, (first, *others) in refused.items():
+            nodes = f"node {first!r}" + (f" and {len(others)} more" if others else "")
+            job.warnings.append(f"attention at {nodes} uses gather, not {method}: {why}")
+        if not found and method != "gather":
+            job.warnings.append(f"--cp-attention {method} has no effect: no attention was found")
+
+    def _wished(self, site: Site, ports: Iterable[Port]) -> Iterator[Split]:
+        for port in ports:
+            yield from site.project(port, self.job.wishes.of(port.value))
+
+    def _crosses(self, attention: FoundAttention) -> bool:
+        """Whether the axis splits both its queries and its keys."""
+        site = attention.site
+        on_queries, on_keys = (
+            [split.dim for split in self._wished(site, ports) if split.axis == AXIS]
+            for ports in (site.operands[:1], site.operands[1:2] or site.operands)
+        )
+        split_keys = any(label not in attention.heads for label in on_keys)
+        return split_keys and not attention.queries.isdisjoint(on_queries)
+
+    def _gather(self, attention: FoundAttention) -> None:
+        site, wishes = attention.site, self.job.wishes
+        splits = [s for s in self._wished(site, site.operands[:1]) if s.dim in attention.queries]
+        if any(site.kinds[split.dim] is not Kind.FREE for split in splits):
+            return
+        wishes.layouts[site] = wishes.layout(site).merging(splits)
+        if attention.scores:
+            for product_site in site, attention.end:
+                self._gather_before_repeats(product_site.operands[-1].value)
+        elif not attention.keys:
+            # The node needs its keys and values whole. Here that is the plan, not a fallback.
+            for port in site.operands[1:3]:
+                self._make_whole(port.value, pin=True)
+
+    def _gather_before_repeats(self, value: ir.Value) -> None:
+        """Keys and values that are repeated for each head of a group travel only once."""
+        wishes, copies = self.job.wishes, []
+        while (maker := self._makers.get(value)) and not maker.rule.flops:
+            sources = [p.value for p in maker.operands if AXIS in wishes.of(p.value).axes]
+            if len(sources) != 1 or value in copies:
+                return
+            copies.append(value)
+            (value,) = sources
+            if op_name(maker.node) in ("Expand", "Tile"):
+                for copy in copies:
+                    self._make_whole(copy)
+                self._make_whole(value, pin=True)
+                return
+
+    def _make_whole(self, value: ir.Value, *, pin: bool = False) -> None:
+        wishes = self.job.wishes
+        if value in wishes.specs and value not in wishes.pinned:
+            wishes.specs[value] = wishes.specs[value].without([AXIS])
+            if pin:
+                wishes.pinned.add(value)
+
+    def _by_heads(self, attention: FoundAttention) -> None:
+        site, wishes = attention.site, self.job.wishes
+        layout = wishes.layout(site).without([AXIS])
+        layout = layout.merging(
+            split
+            for split in self._wished(site, site.ports)
+            if split.dim in attention.heads and AXIS not in (split.axis, *split.within)
+        )
+        labels = sorted(label for label in attention.heads if site.kinds[label] is Kind.FREE)
+        if attention.scores and len(site.results[0].dims) > 3:
+            labels = [label for label in labels if label not in site.results[0].dims[0]]
+        options = [wider for label in labels for wider in _cuts(layout, label)]
+        best = min(options, key=lambda option: _share(option, labels), default=layout)
+        if _share(best, labels) == _share(layout, labels):
+            raise NoRule("no rank has more than one head")
+        wishes.layouts[site] = best
+        if attention.scores:
+            self._follow_scores(site)
+        result = attention.end.results[0].value
+        if result not in attention.scores and not result.is_graph_output():
+            wishes.pin(result, wishes.of(result))
+
+    def _follow_scores(self, first: Site) -> None:
+        """Split by heads all that touches a tensor like the scores, their gradients included."""
+        wishes, dimensions = self.job.wishes, self.job.dimensions
+        factors = factors_of(dimensions, first.results[0].value)
+        waiting, seen = [first], set()
+        while waiting:
+            site = waiting.pop()
+            for port in site.ports:
+                if port.value in seen or not factors <= factors_of(dimensions, port.value):
+                    continue
+                seen.add(port.value)
+                spec = site.lift(port, wishes.layouts[site])
+                if port.value not in wishes.pinned:
+                    rest = wishes.of(port.value).without([AXIS])
+                    wishes.specs[port.value] = spec.merging(rest.ordered_splits)
+                for other, own in self._touching[port.value]:
+                    splits = other.free_splits(own, spec)
+                    layout = wishes.layout(other).without([AXIS]).merging(splits)
+                    if AXIS in layout.axes and wishes.layouts.get(other) != layout:
+                        wishes.layouts[other] = layout
+                        waiting.append(other)
+
+    def _ring(self, attention: FoundAttention) -> None:
+        *gone, last = attention.sites
+        node, wishes = last.node, self.job.wishes
+        if attention.scores:
+            if not wishes.pinned.isdisjoint(attention.scores):
+                raise NoRule("the plan says how to split its scores")
+            if any(self._shared_readers[site] > 1 for site in attention.readers):
+                raise NoRule("its scores come from several products")
+            recipe = read_recipe(attention)
+            shapes = [shape for value in recipe.operands if (shape := shape_of(value)) is not None]
+            if len(shapes) < len(recipe.operands):
+                raise NoRule("the rank of its mask is unknown")
+            rule = written_ring(recipe, shapes, Op(node).result_shape())
+            _become_ring(node, recipe.operands)
+            for site in reversed(gone):
+                remove_node(site.node)
+        elif op_name(node) == "Attention":
+            rule = fused_ring(Op(node))
+        else:
+            raise NoRule(f"{op_name(node)} has no ring form")
+        ring = Site(node, rule, slots_of(node), node.outputs)
+        wishes.layouts[ring] = wishes.layout(ring).split(ring.numbers[TOKEN], [AXIS])
+        self._replaced |= dict.fromkeys(gone) | {last: ring}
+
+    def _make_masks_locally(self, masks: Iterable[ir.Value]) -> None:
+        """What takes no product to make from the inputs is cheaper made whole than gathered."""
+        wishes = self.job.wishes
+        dear: set[ir.Value] = set()
+        for site in self.job.sites:
+            if site.rule.flops or any(port.value in dear for port in site.operands):
+                dear.update(port.value for port in site.results)
+        waiting, seen = [mask for mask in masks if mask not in dear], set(wishes.pinned)
+        while waiting:
+            if (value := waiting.pop()) in seen:
+                continue
+            seen.add(value)
+            self._make_whole(value)
+            if maker := self._makers.get(value):
+                waiting += [port.value for port in maker.operands]
+
+
+def _cuts(layout: ShardingSpec, label: int) -> Iterator[ShardingSpec]:
+    """`layout` with the axis on each factor of a label in turn, within any axes that it has."""
+    outer: Size = 1
+    for size, axes in layout.factors(label):
+        for split in make_splits(layout.mesh, label, [*axes, AXIS], outer, size)[-1:]:
+            if wider := layout.adding(split):
+                yield wider
+        outer *= size
+
+
+def _share(layout: ShardingSpec, labels: Iterable[int]) -> int:
+    """The heads of the fullest rank, at a batch of 1."""
+    shape = layout.local_shape(0)
+    return evaluate(product(shape[label] for label in labels), {}, 1)
+
+
+def _become_ring(node: ir.Node, operands: Iterable[ir.Value]) -> None:
+    """The node keeps its result, which other sites hold. `localize` gives it its standard form."""
+    node.op_type = "RingAttention"
+    inputs = list(operands)
+    node.resize_inputs(len(inputs))
+    for at, value in enumerate(inputs):
+        node.replace_input_with(at, value)
