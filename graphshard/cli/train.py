@@ -37,8 +37,10 @@ def train(
         int, _option("1|2|3", "What fsdp splits: optimizer state, gradients too, or weights too.")
     ] = 3,
     loss: Annotated[
-        str, _option("LOSS", "cross-entropy, causal-lm, mse or output:NAME.")
-    ] = "cross-entropy",
+        str | None,
+        _option("LOSS", "cross-entropy, causal-lm, mse, bce, span, output:NAME; else the task's."),
+    ] = None,
+    label_smoothing: Annotated[float, _option("X", "As in torch's cross-entropy.")] = 0.0,
     optimizer: Annotated[str, _option("sgd|adamw|adagrad", "With torch's defaults.")] = "adamw",
     lr: Annotated[float | None, _option("X", "The learning rate.")] = None,
     weight_decay: Annotated[float | None, _option("X", "The weight decay.")] = None,

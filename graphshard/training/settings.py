@@ -8,7 +8,7 @@ from typing import Any
 
 from graphshard.errors import InputError
 
-LOSSES = ("cross-entropy", "causal-lm", "mse")
+LOSSES = ("cross-entropy", "causal-lm", "mse", "bce", "span")
 OUTPUT_LOSS = "output:"
 # Each optimizer's defaults in torch.
 OPTIMIZERS: dict[str, dict[str, Any]] = {
@@ -20,7 +20,8 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Settings:
-    loss: str
+    loss: str | None  # None stands for that of the model's task
+    label_smoothing: float
     optimizer: str
     accumulate: int
     clip_norm: float | None
@@ -36,13 +37,14 @@ class Settings:
     @classmethod
     def checked(
         cls,
-        loss: str,
+        loss: str | None,
         optimizer: str,
         accumulate: int,
         clip_norm: float | None,
         amp: bool,
         zero: int,
         seed: int,
+        label_smoothing: float = 0.0,
         **tuning: Any,
     ) -> "Settings":
         """`tuning` has the optimizer's numbers, with None for a default."""
@@ -50,7 +52,8 @@ class Settings:
         if clip_norm is not None and not amount("--clip-norm", clip_norm):
             raise InputError("--clip-norm is 0, which would stop all training: leave it out")
         return cls(
-            _loss(str(loss).strip()),
+            None if loss is None else _loss(str(loss).strip()),
+            amount("--label-smoothing", label_smoothing, below=1),
             optimizer,
             count("--accumulate", accumulate),
             clip_norm and float(clip_norm),

@@ -19,7 +19,7 @@ from graphshard.runtime.options import Options
 from graphshard.runtime.rpc.ranks import checking
 from graphshard.training.checkpoint import folders
 from graphshard.training.compile.task import Task
-from graphshard.training.data.batches import Batch, Batches
+from graphshard.training.data.batches import Batch, Batches, Part
 from graphshard.training.engine import ENGINES, engine_class
 from graphshard.training.planning import choose_for
 from graphshard.training.settings import Settings, amount, choice
@@ -62,7 +62,8 @@ class Trainer:
         strict: bool = False,
         cp_attention: str | None = None,
         zero: int = 3,
-        loss: str = "cross-entropy",
+        loss: str | None = None,
+        label_smoothing: float = 0.0,
         optimizer: str = "adamw",
         lr: float | None = None,
         weight_decay: float | None = None,
@@ -100,7 +101,16 @@ class Trainer:
                 "eps": eps,
             }
             settings = Settings.checked(
-                loss, optimizer, accumulate, clip_norm, amp, zero, seed, lr=lr, **tuning
+                loss,
+                label_smoothing,
+                optimizer,
+                accumulate,
+                clip_norm,
+                amp,
+                zero,
+                seed,
+                lr=lr,
+                **tuning,
             )
             make_engine = engine_class(engine)
             self._engine_name = choice("--engine", engine, ENGINES)
@@ -174,10 +184,7 @@ class Trainer:
         Raises RunError if the loss is not finite, and then no weight has changed.
         """
         settings, number = self._task.settings, self.steps + 1
-        with self._checking():
-            self._check_open()
-            parts = self._batches.parts(batch)
-        loss, norm, updated = self._engine.step(parts, self._lr, number, self.seed)
+        loss, norm, updated = self._engine.step(self._parts(batch), self._lr, number, self.seed)
         self._overflows = 0 if math.isfinite(loss) else self._overflows + 1
         if not updated and (not settings.amp or self._overflows >= _MAX_OVERFLOWS):
             raise not_finite(number, loss)
@@ -186,16 +193,9 @@ class Trainer:
 
     def evaluate(self, data: Batch | Iterable[Batch]) -> float:
         """The mean loss over a batch or several, with no dropout and with running statistics."""
-        total, terms = 0.0, 0
-        for batch in [data] if isinstance(data, Mapping) else data:
-            with self._checking():
-                self._check_open()
-                parts = self._batches.parts(batch)
-            total += sum(map(self._engine.evaluate, parts))
-            terms += sum(part.terms for part in parts)
-        if not terms:
-            raise InputError("there is nothing to evaluate: no batch, or only ignored labels")
-        return total / terms
+        batches = [data] if isinstance(data, Mapping) else data
+        parts = (part for batch in batches for part in self._parts(batch))
+        return self._batches.loss_over(parts, self._engine.evaluate)
 
     def save(self, path: PathLike) -> None:
         """Write the model with its weights as they are now, unsharded. Only rank 0 writes."""
@@ -250,6 +250,11 @@ class Trainer:
     def _save_plan(self, path: PathLike | None) -> None:
         if self.choice and path is not None and is_writer():
             write_choice(path, self.choice)
+
+    def _parts(self, batch: Batch) -> list[Part]:
+        with self._checking():
+            self._check_open()
+            return self._batches.parts(batch)
 
     def _check_open(self) -> None:
         if self._closed:

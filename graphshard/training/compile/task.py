@@ -35,6 +35,9 @@ class Task:
         freeze: Sequence[str],
         unfreeze: Sequence[str],
     ) -> None:
+        settings = replace(settings, loss=settings.loss or "cross-entropy")
+        if settings.label_smoothing or settings.loss in ("bce", "span"):
+            raise InputError("this loss is not supported")
         self.path, self.settings = Path(source), settings
         self._plan, self._cp_attention = plan, cp_attention
         #: The model as it was read. No pass touches it.

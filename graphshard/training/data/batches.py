@@ -1,6 +1,6 @@
 """Checking a batch against the model, and cutting it into micro-batches."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,6 +75,15 @@ class Batches:
         rows = rows_of(arrays)
         cuts = np.array_split(np.arange(rows), min(self._accumulate, rows))
         return [self._part(take(arrays, slice(cut[0], cut[-1] + 1))) for cut in cuts]
+
+    def loss_over(self, parts: Iterable[Part], evaluate: Callable[[Part], float]) -> float:
+        """The loss that `parts` would have as one batch."""
+        total, terms = 0.0, 0
+        for part in parts:
+            total, terms = total + evaluate(part), terms + part.terms
+        if not terms:
+            raise InputError("there is nothing to evaluate: no batch, or only ignored labels")
+        return total / terms
 
     def _part(self, arrays: dict[str, Array]) -> Part:
         inputs = {n: _convert(n, arrays[n], want.dtype) for n, want in self._inputs.items()}
