@@ -102,13 +102,13 @@ class Trainer:
             }
             settings = Settings.checked(
                 loss,
-                label_smoothing,
                 optimizer,
                 accumulate,
                 clip_norm,
                 amp,
                 zero,
                 seed,
+                label_smoothing,
                 lr=lr,
                 **tuning,
             )
