@@ -9,7 +9,7 @@ import onnx
 from graphshard.api.choose_plan import Request
 from graphshard.api.rewrite import run_passes_before
 from graphshard.errors import InputError
-from graphshard.format.external import byte_count, external_tensors, read_external
+from graphshard.format.external import byte_count, choose_data_file, external_tensors, read_external
 from graphshard.format.files import (
     MAX_MODEL_BYTES,
     PathLike,
@@ -57,7 +57,7 @@ def annotate(
 ) -> Annotated:
     """Copy the model at `source` to `output`, with the plan as ONNX's multi-device annotations.
 
-    The plan is given as for `rewrite`. External data is copied to `output` + ".data".
+    The plan is given as for `rewrite`. External data is copied to a file beside `output`.
     """
     output = Path(output)
     check_output(output, source)
@@ -98,12 +98,10 @@ def annotate(
 
 def _save(model: onnx.ModelProto, folder: Path, output: Path, sources: Iterable[PathLike]) -> None:
     stored = external_tensors(model)
-    data = output.with_name(f"{output.name}.data")
-    if stored:
-        check_output(data, *sources)
-    with atomic_together([data, output] if stored else [output]) as scratches:
+    targets = [choose_data_file(output, sources), output] if stored else [output]
+    with atomic_together(targets) as scratches:
         if stored:
-            _copy_data(stored, folder, scratches[0], data.name)
+            _copy_data(stored, folder, scratches[0], targets[0].name)
         if model.ByteSize() > MAX_MODEL_BYTES:
             raise InputError(f"{output} would pass ONNX's 2 GB limit: use external data")
         scratches[-1].write_bytes(model.SerializeToString())

@@ -11,7 +11,7 @@ from graphshard.format.stages import Stages
 from graphshard.sharding import Mesh, ShardingSpec, Split
 from graphshard.sharding.size import Size, parse
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,9 @@ class Manifest:
     # The weight files are named "<stem>.<digest>.<share>.safetensors".
     stem: str = ""
     digest: str = ""
+    # Of each weight file's data, by its share. Version 1 has none.
+    checksums: dict[str, str] = field(default_factory=dict)
+    version: int = FORMAT_VERSION
 
     def to_json(self) -> str:
         def entry(item: Weight | Boundary) -> dict[str, Any]:
@@ -78,18 +81,17 @@ class Manifest:
             "fallbacks": list(map(asdict, self.fallbacks)),
             "flops": str(self.flops),
         }
-        return json.dumps({"version": FORMAT_VERSION} | document, ensure_ascii=False)
+        return json.dumps({"version": self.version} | document, ensure_ascii=False)
 
     @classmethod
     def from_json(cls, text: str) -> Manifest:
         """Raises InputError for another version; KeyError, TypeError or ValueError if damaged."""
         document = json.loads(text)
-        if (version := document["version"]) != FORMAT_VERSION:
+        if (version := document["version"]) not in range(1, FORMAT_VERSION + 1):
             raise InputError(
-                f"it has format version {version}, and this graphshard reads version "
+                f"it has format version {version}, and this graphshard reads up to version "
                 f"{FORMAT_VERSION}: upgrade graphshard"
             )
-        del document["version"]
         mesh = Mesh(document["mesh"])
 
         def fields(entry: dict[str, Any]) -> dict[str, Any]:
@@ -104,6 +106,7 @@ class Manifest:
             "fallbacks": [Fallback(**entry) for entry in document["fallbacks"]],
             "symbols": {name: tuple(place) for name, place in document["symbols"].items()},
             "flops": parse(document["flops"]),
+            "checksums": dict(document["checksums"]) if version > 1 else {},
         }
         return cls(**document)
 

@@ -1,8 +1,6 @@
 """Writing a sharded model, so that an earlier one stays whole until the new one is."""
 
-import hashlib
 import itertools
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -10,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import onnx
+import xxhash
 
 from graphshard.errors import InputError
-from graphshard.format import ops
-from graphshard.format.files import atomic_together
+from graphshard.format.digest import sign
+from graphshard.format.files import atomic_together, follow_link
 from graphshard.format.manifest import Manifest, Weight
 from graphshard.format.sharded import ShardedModel
-from graphshard.format.weights import DIGEST_LENGTH, UNSIGNED, WeightFile, weight_files
+from graphshard.format.weights import UNSIGNED, WeightFile, weight_files
 from graphshard.garbage import paused_collection
 
 # The bytes of a weight's shard on a rank, in pieces.
@@ -34,19 +33,14 @@ def save_sharded(
     on_written: Callable[[int], None] = lambda count: None,
 ) -> Manifest:
     """Write `model` and its weight files. Returns the manifest as stored."""
-    manifest = replace(manifest, stem=path.name, digest=UNSIGNED)
+    path = follow_link(path)
+    manifest = replace(manifest, stem=path.name, digest=UNSIGNED, checksums={})
     files, earlier = weight_files(manifest), _weight_paths_of(path)
     targets = [*(path.with_name(file.name) for file in files), path]
     with atomic_together(targets, earlier) as (*scratches, new_model):
-        checksums = [
-            _write_files(dict(batch), read, on_written)
-            for batch in _batches(zip(scratches, files, strict=True))
-        ]
-        digest = hashlib.sha256(model.SerializeToString(deterministic=True))
-        digest.update(f"{manifest.to_json()}{checksums}".encode())
-        manifest.digest = digest.hexdigest()[:DIGEST_LENGTH]
-        model.metadata_props.add(key=ops.MANIFEST, value=manifest.to_json())
-        new_model.write_bytes(model.SerializeToString(deterministic=True))
+        for batch in _batches(zip(scratches, files, strict=True)):
+            manifest.checksums |= _write_files(dict(batch), read, on_written)
+        new_model.write_bytes(sign(model, manifest))
         for at, file in enumerate(files):
             name, header = file.signed(manifest.digest)
             with scratches[at].open("r+b") as stream:
@@ -64,9 +58,9 @@ def _batches(files: Iterable[_Target]) -> Iterator[list[_Target]]:
 
 def _write_files(
     files: Mapping[Path, WeightFile], read: ShardReader, on_written: Callable[[int], None]
-) -> list[int]:
-    """Go weight by weight, so that each is read once. Returns each file's checksum."""
-    checksums = [0] * len(files)
+) -> dict[str, str]:
+    """Go weight by weight, so that each is read once. Returns the checksums by share."""
+    checksums = [xxhash.xxh3_64() for _ in files]
     with ExitStack() as stack:
         streams = [stack.enter_context(path.open("wb")) for path in files]
         for stream, file in zip(streams, files.values(), strict=True):
@@ -78,13 +72,15 @@ def _write_files(
                 at, pieces = turn = turns.popleft()
                 if (piece := next(pieces, None)) is not None:
                     on_written(streams[at].write(piece))
-                    checksums[at] = zlib.crc32(piece, checksums[at])
+                    checksums[at].update(piece)
                     turns.append(turn)
-    return checksums
+    return {f.share: each.hexdigest() for f, each in zip(files.values(), checksums, strict=True)}
 
 
 def _weight_paths_of(path: Path) -> set[Path]:
     """The weight files of the model now at `path`, unless it is a copy that shares another's."""
+    if not path.is_file():
+        return set()
     try:
         manifest = ShardedModel.load(path).manifest
     except InputError:

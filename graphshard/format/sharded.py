@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
 
 from graphshard.errors import InputError
 from graphshard.format import ops
-from graphshard.format.files import PathLike, read_model
+from graphshard.format.digest import check_digest, check_version_1
+from graphshard.format.files import PathLike, parse_model, read_content
 from graphshard.format.manifest import Manifest
 from graphshard.format.stages import stage_count, stages_of
 from graphshard.format.weights import StoredShard, bits, weight_files
@@ -21,11 +22,12 @@ class ShardedModel:
     path: Path
     proto: onnx.ModelProto
     manifest: Manifest
+    _checked: set[str] = field(default_factory=set, compare=False, repr=False)
 
     @classmethod
     def load(cls, path: PathLike) -> ShardedModel:
         """Read and check the graph. Reads no weight file."""
-        proto = read_model(path)
+        proto = parse_model(content := read_content(path), path)
         if (text := ops.metadata(proto).get(ops.MANIFEST)) is None:
             raise InputError(f"{path} is not a sharded model: make one with `graphshard rewrite`")
         try:
@@ -33,11 +35,13 @@ class ShardedModel:
             _check_file_names(manifest)
             _check_agreement(manifest, proto.graph)
             _check_locations(proto.graph)
+            if manifest.version > 1:
+                check_digest(content, manifest)
         except InputError as error:
             raise InputError(f"cannot load {path}: {error}") from None
         except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
             raise InputError(f"{path} has a damaged manifest ({error!r}): rewrite again") from None
-        return cls(Path(path).absolute(), proto, manifest)
+        return cls(_beside_weights(Path(path).absolute(), manifest), proto, manifest)
 
     @property
     def files(self) -> list[Path]:
@@ -48,8 +52,21 @@ class ShardedModel:
         """Where the weights of `rank` lie in the model's folder, after checking their files."""
         files = weight_files(self.manifest, rank)
         for file in files:
-            file.check(self.path.parent)
+            if file.name not in self._checked:
+                file.check(self.path.parent)
+                self._checked.add(file.name)
+        if self.manifest.version == 1 and rank == 0:
+            check_version_1(self.path, self.proto, self.manifest)
         return [shard for file in files for shard in file.shards]
+
+
+def _beside_weights(path: Path, manifest: Manifest) -> Path:
+    """A link's weight files lie beside its target or, as in a Hugging Face cache, beside itself."""
+    if not path.is_symlink() or any(
+        path.with_name(file.name).exists() for file in weight_files(manifest)
+    ):
+        return path
+    return path.resolve()
 
 
 def _check_file_names(manifest: Manifest) -> None:

@@ -18,13 +18,8 @@ from onnx import GraphProto, TensorProto
 
 from graphshard.errors import InputError
 from graphshard.format import causes, ops
-from graphshard.format.external import byte_count, read_external
-from graphshard.format.files import (
-    PathLike,
-    atomic_together,
-    check_output,
-    read_model,
-)
+from graphshard.format.external import byte_count, data_files, read_external
+from graphshard.format.files import PathLike, atomic_together, check_output
 from graphshard.format.merge import Merger, unused_stem
 from graphshard.format.sharded import ShardedModel
 from graphshard.format.specialize import specialize
@@ -159,10 +154,5 @@ def _move_data(tensors: Iterable[TensorProto], folder: Path, target: Path, locat
 
 def _data_of(plain: Path) -> set[Path]:
     """The data that an earlier `unroll` wrote for the model now at `plain`."""
-    try:
-        tensors = read_model(plain).graph.initializer
-    except InputError:
-        return set()
     ours = re.compile(rf"{re.escape(plain.name)}\.[0-9a-f]{{{DIGEST_LENGTH}}}\.data")
-    names = {entry.value for tensor in tensors for entry in tensor.external_data}
-    return {plain.with_name(name) for name in names if ours.fullmatch(name)}
+    return {file for file in data_files(plain) if ours.fullmatch(file.name)}

@@ -1,15 +1,19 @@
 """Which weight file holds which shard, and where in it."""
 
+import hashlib
 import json
 import math
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 from typing import NamedTuple
 
 import onnx
+import xxhash
 
 from graphshard.errors import InputError
 from graphshard.format.manifest import Manifest, Weight
@@ -68,9 +72,11 @@ class WeightFile:
     """A safetensors file. Its name and every byte's place follow from the manifest."""
 
     name: str
+    share: str
     rank: int  # one of the ranks that read it
     header: bytes
     shards: list[StoredShard]
+    checksum: str | None  # of what follows the header
 
     def signed(self, digest: str) -> tuple[str, bytes]:
         """The name and the header of a file that was laid out before its digest was known."""
@@ -78,23 +84,41 @@ class WeightFile:
         return before + digest + after, self.header.replace(UNSIGNED.encode(), digest.encode(), 1)
 
     def check(self, folder: Path) -> None:
-        """Refuse a file that is missing, cut short or from another rewrite."""
+        """Refuse a file that is not as it was written. It is read, as mapped pages would stay."""
+        with self.opened(folder) as file:
+            if self.checksum and checksum_of(file) != self.checksum:
+                raise InputError(
+                    f"the weight file {folder / self.name} is damaged, as its checksum is wrong: "
+                    "copy it again, or rewrite again"
+                )
+
+    @contextmanager
+    def opened(self, folder: Path) -> Iterator[BufferedReader]:
+        """The file after its header, unless it is missing, cut short or from another rewrite."""
         path = folder / self.name
+        expected = len(self.header) + sum(shard.length for shard in self.shards)
         try:
             with path.open("rb") as file:
-                header = file.read(len(self.header))
+                if not self.header.startswith(file.read(len(self.header))):
+                    raise InputError(
+                        f"the weight file {path} is damaged or from another rewrite: rewrite again"
+                    )
+                if (size := path.stat().st_size) != expected:
+                    state = "cut short" if size < expected else "too long"
+                    raise InputError(
+                        f"the weight file {path} is {state}, {size:,} bytes of {expected:,}: "
+                        "copy it again"
+                    )
+                yield file
         except OSError as error:
             raise InputError(
                 f"cannot read the weight file {path}: {error.strerror}; keep it beside the model"
             ) from None
-        size, expected = path.stat().st_size, len(self.header) + sum(s.length for s in self.shards)
-        if not self.header.startswith(header):
-            raise InputError(f"the weight file {path} is from another rewrite: rewrite again")
-        if size != expected:
-            state = "cut short" if size < expected else "too long"
-            raise InputError(
-                f"the weight file {path} is {state}, {size:,} bytes of {expected:,}: copy it again"
-            )
+
+
+def checksum_of(file: BufferedReader) -> str:
+    """Of the rest of `file`."""
+    return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
 
 
 def weight_files(manifest: Manifest, rank: int | None = None) -> list[WeightFile]:
@@ -152,7 +176,7 @@ def _lay_out(manifest: Manifest, share: str, rank: int, weights: Sequence[Weight
     text += b" " * (-(len(text) + _LENGTH_BYTES) % _ALIGNMENT)
     header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
     shards = [StoredShard(w, shape, name, len(header) + at, n) for w, shape, at, n in places]
-    return WeightFile(name, rank, header, shards)
+    return WeightFile(name, share, rank, header, shards, manifest.checksums.get(share))
 
 
 @memoized

@@ -48,8 +48,9 @@ def sharded_contents(model: ShardedModel) -> dict[str, str]:
     """A digest of all the shards of each weight."""
     folder = model.path.parent
     shards = defaultdict(list)
+    for rank in range(model.manifest.mesh.size):
+        model.shards(rank)  # checks the files
     for file in weight_files(model.manifest):
-        file.check(folder)
         for shard in file.shards:
             shards[shard.weight.name].append(contents(shard.as_external_tensor(), folder))
     return {

@@ -5,6 +5,8 @@ import onnx
 
 from graphshard.format.manifest import Boundary, Manifest, Weight
 from graphshard.format.save import save_sharded
+from graphshard.format.sharded import ShardedModel
+from graphshard.format.weights import weight_files
 from graphshard.sharding import Mesh, ShardingSpec
 from tests import harness
 
@@ -29,6 +31,27 @@ def parse(text):
 
 def run_stock(model, **feed):
     return list(harness.run_stock(model, feed).values())
+
+
+def flip(path, at):
+    """Change one bit of a file."""
+    content = bytearray(path.read_bytes())
+    content[at] ^= 1
+    path.write_bytes(content)
+
+
+def sign_again(path):
+    """Give a sharded model whose weight files were edited the checksums of what they now hold."""
+    model = ShardedModel.load(path)
+    stored = {f.name: (path.parent / f.name).read_bytes() for f in weight_files(model.manifest)}
+
+    def read(weight, rank):
+        shards = (shard for file in weight_files(model.manifest, rank) for shard in file.shards)
+        shard = next(shard for shard in shards if shard.weight.name == weight.name)
+        yield stored[shard.file][shard.offset : shard.offset + shard.length]
+
+    del model.proto.metadata_props[-1]
+    save_sharded(path, model.proto, model.manifest, read)
 
 
 def save_linear(path, scale=1, **options):

@@ -1,4 +1,6 @@
+import os
 import signal
+import stat
 import subprocess
 import sys
 
@@ -7,7 +9,8 @@ import onnx
 import pytest
 
 import graphshard
-from graphshard.format.files import atomic
+from graphshard.format.files import atomic, check_output
+from tests.format.handmade import save_linear
 from tests.harness import check
 
 KILLED = """
@@ -29,6 +32,48 @@ def test_writing_again_removes_what_a_killed_writer_left(tmp_path):
         with atomic(out) as fast:  # a writer that still runs keeps its file
             fast.write_text("fast")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["slow"]
+
+
+def write(path):
+    check_output(path)
+    with atomic(path) as scratch:
+        scratch.write_text("new")
+        return stat.S_IMODE(scratch.stat().st_mode)
+
+
+def test_a_pipe_is_written_to_and_stays(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        write(pipe)
+        assert reader.read() == "new"
+    with pytest.raises(graphshard.InputError, match="give a plain file"):
+        save_linear(pipe)
+    assert pipe.is_fifo() and list(tmp_path.iterdir()) == [pipe]
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_link_is_followed_and_stays(tmp_path, exists):
+    (tmp_path / "far").mkdir()
+    (link := tmp_path / "link").symlink_to("far/file")
+    if exists:
+        link.write_text("old")
+    write(link)
+    assert link.is_symlink() and (tmp_path / "far/file").read_text() == "new"
+
+
+@pytest.mark.parametrize(("target", "message"), [("link", "levels"), ("no/file", "does not exist")])
+def test_a_link_to_nowhere_is_refused(tmp_path, target, message):
+    (link := tmp_path / "link").symlink_to(target)
+    with pytest.raises(graphshard.InputError, match=message):
+        write(link)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o750])
+def test_permissions_stay(tmp_path, mode):
+    (path := tmp_path / "file").touch()
+    path.chmod(mode)
+    assert write(path) == 0o600
+    assert stat.S_IMODE(path.stat().st_mode) == mode
 
 
 def test_more_weight_files_than_are_open_at_once(monkeypatch):

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from graphshard import InputError
 from graphshard.format import ops
 from graphshard.format.files import atomic
 from graphshard.format.sharded import ShardedModel
-from tests.format.handmade import WEIGHTS, run_stock, save_linear
+from tests.format.handmade import WEIGHTS, flip, run_stock, save_linear
 
 
 @pytest.fixture
@@ -75,6 +76,26 @@ def test_refuses_a_damaged_weight_file(out, damage, message):
         ShardedModel.load(out).shards(0)
 
 
+@pytest.mark.parametrize("at", [-1, -1200, -2400])
+def test_refuses_a_weight_file_with_one_wrong_bit(out, at):
+    file = next(out.parent.glob("*.tp-1.safetensors"))
+    flip(file, at)
+    assert ShardedModel.load(out).shards(0)
+    for read in lambda: ShardedModel.load(out).shards(3), lambda: graphshard.diff(out, out):
+        with pytest.raises(InputError, match=r"tp-1\.safetensors is damaged"):
+            read()
+
+
+def test_refuses_a_graph_with_a_wrong_bit_anywhere(out):
+    for at in range(out.stat().st_size):
+        flip(out, at)
+        with pytest.raises(InputError):
+            ShardedModel.load(out).shards(0)
+        flip(out, at)
+    onnx.save(onnx.load(out), out)
+    assert ShardedModel.load(out).shards(0)
+
+
 def test_refuses_the_weights_of_another_rank_or_rewrite(out, tmp_path):
     save_linear(tmp_path / out.name, scale=2)
     own = next(out.parent.glob("*.tp-0.*"))
@@ -98,7 +119,7 @@ def weight(**fields):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"version": 2}, "upgrade graphshard"),
+        ({"version": 3}, "upgrade graphshard"),
         ({"mesh": {"tp": 0}}, "size 0"),
         ({"mesh": {"dp": 4}}, "no axis 'tp'"),
         ({"mesh": 3}, "damaged"),
@@ -164,6 +185,25 @@ def test_a_renamed_or_copied_model_keeps_its_weights(out):
     save_linear(out, scale=2)
     save_linear(shutil.copyfile(out, out.with_name("copy.onnx")), scale=3)
     assert ShardedModel.load(renamed).shards(0) and ShardedModel.load(out).shards(0)
+
+
+@pytest.mark.parametrize("keep", [shutil.copyfile, os.link, os.rename])
+def test_a_copy_keeps_its_weights_when_the_original_is_written_again(out, keep):
+    keep(out, kept := out.with_name("kept.bak"))
+    for scale in 1, 2, 3:
+        save_linear(out, scale)
+    assert ShardedModel.load(kept).shards(0)
+    assert len(list(out.parent.glob("*.safetensors"))) == 2 * 3
+
+
+def test_a_link_stays_and_the_weights_go_beside_its_target(out, tmp_path):
+    (link := tmp_path / "latest.onnx").symlink_to(out)
+    out.chmod(0o640)
+    digest = save_linear(link, scale=2).digest
+    assert link.is_symlink()
+    for model in map(ShardedModel.load, (link, out)):
+        assert model.manifest.digest == digest and model.shards(0)
+    assert [file.stat().st_mode & 0o777 for file in out.parent.iterdir()] == [0o640] * 4
 
 
 def test_a_failed_atomic_write_changes_nothing(tmp_path):

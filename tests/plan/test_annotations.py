@@ -74,8 +74,8 @@ def test_external_data_is_copied_beside_the_output(tmp_path):
     model, feed = make_model(PRODUCT, "w")
     expected, source = run_stock(model, feed), tmp_path / "in.onnx"
     onnx.save(model, source, save_as_external_data=True, location="in.data", size_threshold=0)
-    with pytest.raises(InputError, match="same file"):
-        graphshard.annotate(source, tmp_path / "in")
+    graphshard.annotate(source, tmp_path / "in")
+    assert (tmp_path / "in.1.data").exists()  # in.data is the source's
     (tmp_path / "out").mkdir()
     path = graphshard.annotate(source, tmp_path / "out" / "a.onnx", mesh="dp=2").path
     (tmp_path / "in.data").unlink()

@@ -8,6 +8,7 @@ import pytest
 import graphshard
 from graphshard import InputError, Mesh, ShardingSpec
 from graphshard.format import ops
+from graphshard.format.digest import sign
 from graphshard.format.manifest import Boundary, Fallback, Manifest, Weight
 from graphshard.format.sharded import ShardedModel
 from graphshard.planner.ranks import RankSizes
@@ -32,8 +33,7 @@ FLOPS = {"Gemm": f"8*n*{ROWS}", "Neg": "4*n", "Exp": "40*n", "Compress": "found"
 def save(path, model, manifest):
     """Without weight files, which `explain` does not read."""
     manifest.stem = path.name
-    model.metadata_props.add(key=ops.MANIFEST, value=manifest.to_json())
-    onnx.save(model, path)
+    path.write_bytes(sign(model, manifest))
     return path
 
 

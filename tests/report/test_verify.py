@@ -9,7 +9,7 @@ from graphshard.report.inputs import made_inputs
 from graphshard.report.printed_spec import read_spec
 from graphshard.sharding.size import minimum, symbol
 from graphshard.testing import fill_weights
-from tests.format.handmade import parse, run_stock
+from tests.format.handmade import parse, run_stock, sign_again
 
 MODEL = """g (int64[batch, seq] ids, bool[batch, seq] keep, float[9, 32] table, float[32, 64] up,
               float[64, 32] down) => (float[batch, seq, 32] y, bool[batch, seq] dropped) {
@@ -38,6 +38,7 @@ def damage(out, weight, rank):
     with (out.parent / shard.file).open("r+b") as file:
         file.seek(shard.offset)
         file.write(bytes(shard.length))
+    sign_again(out)
 
 
 def test_passes_a_right_model_on_inputs_of_its_own(pair):

@@ -3,6 +3,7 @@ import re
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -11,6 +12,7 @@ import pytest
 import graphshard
 from graphshard import InputError
 from graphshard.format.causes import KEY
+from graphshard.format.digest import sign
 from graphshard.report.text import why_text
 from tests.harness import make_model, shard
 
@@ -194,7 +196,8 @@ def test_a_long_chain_is_whole_in_json_and_folded_in_text():
 def test_a_damaged_record_is_refused(mlp, damage, tmp_path):
     model = onnx.load(mlp.model.path)
     next(entry for entry in model.metadata_props if entry.key == KEY).value = damage
-    onnx.save(model, tmp_path / "out.onnx")
+    del model.metadata_props[-1]
+    (tmp_path / "out.onnx").write_bytes(sign(model, replace(mlp.model.manifest)))
     with pytest.raises(InputError, match="rewrite it"):
         graphshard.explain(tmp_path / "out.onnx", why="y")
 
