@@ -10,8 +10,9 @@ from graphshard.errors import InputError
 from graphshard.format.files import PathLike
 from graphshard.graph.facts import shape_of
 from graphshard.graph.op import NoRule, Op
+from graphshard.rules.labels import Dim, dims, trailing
 from graphshard.rules.result_sizes import sized_rule
-from graphshard.rules.rule import Dim, Rule, RuleFunction, dims, rule, trailing
+from graphshard.rules.rule import Rule, RuleFunction, rule
 
 _TENSOR = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
 _EQUATION = re.compile(rf"{_TENSOR}(,{_TENSOR})*->{_TENSOR}(,{_TENSOR})*")

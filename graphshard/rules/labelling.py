@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from graphshard.rules.rule import Dim, Label, Rule, labels_in
+from graphshard.rules.labels import Dim, Label, labels_in
+from graphshard.rules.rule import Rule
 from graphshard.sharding import ShardingSpec, Split
 from graphshard.sharding.sharing import memoized
 from graphshard.sharding.size import Shape, Size, at_least, divide, product, symbol

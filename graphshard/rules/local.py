@@ -1,7 +1,7 @@
 """What a rule's local form is given to build a rank's part of a node."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -10,8 +10,7 @@ from graphshard.format import ops
 from graphshard.graph.builder import Builder, Operand
 from graphshard.graph.facts import known_shape
 from graphshard.rules.collectives import Group
-from graphshard.rules.rule import Label
-from graphshard.rules.site import Site
+from graphshard.rules.labels import Label
 from graphshard.sharding import ShardingSpec
 from graphshard.sharding.size import Expr, Shape, Size, clamp, maximum, substitute, symbols
 from graphshard.sharding.spec import Coordinates, Factor, own_coordinates
@@ -23,12 +22,21 @@ class Local:
     Where a method takes `at`, it answers for the rank at those coordinates, not the running one.
     """
 
-    def __init__(self, b: Builder, site: Site, layout: ShardingSpec) -> None:
+    def __init__(
+        self,
+        b: Builder,
+        node: ir.Node,
+        layout: ShardingSpec,
+        numbers: Mapping[Label, int],
+        results: Mapping[int, ShardingSpec],
+    ) -> None:
+        """`numbers` has each label's dimension of `layout`, and `results` each result's splits."""
         self.b = b
         self.mesh = layout.mesh
         self.me = own_coordinates(self.mesh)
-        self.inputs = list(site.node.inputs)
-        self._site, self._layout = site, layout
+        self.inputs = list(node.inputs)
+        self._node, self._layout, self._numbers, self._results = node, layout, numbers, results
+        self._used = [at for at, value in enumerate(node.outputs) if value.name]
 
     def input(self, index: int = 0) -> ir.Value:
         value = self.inputs[index]
@@ -41,25 +49,25 @@ class Local:
 
     def result_shape(self, index: int = 0) -> Shape:
         """The local shape that a result must have."""
-        (port,) = (port for port in self._site.results if port.position == index)
-        return self._site.lift(port, self._layout).local_shape(self.me)
+        return self._results[index].local_shape(self.me)
 
     def axes(self, *labels: Label) -> tuple[str, ...]:
         """The mesh axes that split any of `labels`; empty, and so false, if none does."""
-        numbers = self._site.numbered(labels)
+        numbers = set(map(self._numbers.get, labels))
         return tuple(split.axis for split in self._layout.ordered_splits if split.dim in numbers)
 
     def group(self, *labels: Label) -> Group:
         """The ranks that share `labels` among them, for collectives."""
-        return Group(self.b, self.mesh, self.axes(*labels), self._site.results[0].value.name or "")
+        carries = self._node.outputs[self._used[0]].name or ""
+        return Group(self.b, self.mesh, self.axes(*labels), carries)
 
     def factors(self, label: Label) -> list[Factor]:
         """How a label that is not resized is cut. A rank's part need not be contiguous."""
-        return self._layout.factors(self._site.numbers[label])
+        return self._layout.factors(self._numbers[label])
 
     def size(self, label: Label, at: Coordinates | None = None) -> Size:
         """A rank's share of a label that is not resized."""
-        return self._layout.local_shape(at or self.me)[self._site.numbers[label]]
+        return self._layout.local_shape(at or self.me)[self._numbers[label]]
 
     def loadable_size(self, label: Label) -> Size:
         """The share for an attribute. A node with no heads fails to load, even if it never runs."""
@@ -87,7 +95,7 @@ class Local:
 
         An integer attribute may be a size that depends on the coordinates.
         """
-        node = self._site.node
+        node = self._node
         by_rank = {name: size for name, size in attributes.items() if isinstance(size, Expr)}
         attributes |= {
             name: substitute(size, dict.fromkeys(symbols(size), 0))
@@ -176,7 +184,7 @@ class Local:
             return results
 
         def zeros(b: Builder) -> list[ir.Value]:
-            return [self.filled(b, port.position) for port in self._site.results]
+            return [self.filled(b, at) for at in self._used]
 
         return outer.branch(outer.Greater(count, 0), build_inside, empty or zeros)
 
@@ -187,7 +195,7 @@ class Local:
         empty: Callable[[Builder, int], ir.Value] | None = None,
     ) -> list[ir.Value | None]:
         """The same for results by position, where the node may leave some out."""
-        used = [port.position for port in self._site.results]
+        used = self._used
 
         def build_used() -> list[ir.Value]:
             return [value for at, value in enumerate(build()) if at in used and value is not None]
@@ -196,11 +204,11 @@ class Local:
             count, build_used, lambda b: [(empty or self.filled)(b, at) for at in used]
         )
         by_position = dict(zip(used, made, strict=True))
-        return [by_position.get(at) for at in range(len(self._site.node.outputs))]
+        return [by_position.get(at) for at in range(len(self._node.outputs))]
 
     def filled(self, b: Builder, index: int = 0, number: float = 0) -> ir.Value:
         """A rank's part of a result, with `number` everywhere."""
-        return b.full(self.result_shape(index), number, self._site.node.outputs[index].dtype)
+        return b.full(self.result_shape(index), number, self._node.outputs[index].dtype)
 
     def _never_zero(self, count: Size) -> bool:
         last = {str(self.me[axis]): size - 1 for axis, size in self.mesh.items()}

@@ -6,7 +6,8 @@ from graphshard.graph.facts import shape_of
 from graphshard.graph.op import NoRule, Op
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
-from graphshard.rules.rule import Dim, Label, Rule, RuleFunction, labels_in, rule
+from graphshard.rules.labels import Dim, Label, labels_in
+from graphshard.rules.rule import Rule, RuleFunction, rule
 from graphshard.sharding.size import Size, product
 
 

@@ -1,25 +1,17 @@
 """A rule says, as data, how the dimensions of an op's operands and results correspond."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import onnx_ir as ir
 
 from graphshard.graph.op import Op
+from graphshard.rules.labels import Label, Labels
+from graphshard.rules.local import Local
 from graphshard.sharding.size import Size
 
-if TYPE_CHECKING:
-    from graphshard.rules.local import Local
-
-Label: TypeAlias = str | int
-# One label, a row-major product of labels, or None for a dimension that is needed whole.
-Dim: TypeAlias = Label | tuple[Label, ...] | None
-# A tensor's dimensions, or None if all are needed whole. A string has one label a letter.
-Labels: TypeAlias = Sequence[Dim] | None
-LocalForm: TypeAlias = "Callable[[Local], ir.Value | Sequence[ir.Value | None]]"
+LocalForm: TypeAlias = Callable[[Local], ir.Value | Sequence[ir.Value | None]]
 
 
 @dataclass(frozen=True)
@@ -72,22 +64,3 @@ def rule(names: str) -> Callable[[RuleFunction], RuleFunction]:
         return function
 
     return register
-
-
-def dims(rank: int, changed: Mapping[int, Dim] | None = None) -> list[Dim]:
-    """Each dimension labelled by its number, apart from those in `changed`."""
-    return [(changed or {}).get(dim, dim) for dim in range(rank)]
-
-
-def labels_in(dim: Dim) -> tuple[Label, ...]:
-    return () if dim is None else dim if isinstance(dim, tuple) else (dim,)
-
-
-def trailing(labels: Sequence[Dim], rank: int) -> Sequence[Dim]:
-    """The labels of an operand of `rank` that broadcasts against `labels`."""
-    return labels[len(labels) - rank :]
-
-
-def broadcasting(op: Op, labels: Sequence[Dim]) -> list[Labels]:
-    """The labels of all operands, where each broadcasts against `labels`."""
-    return [trailing(labels, op.rank(at)) if op.has(at) else None for at in range(len(op.inputs))]

@@ -14,10 +14,13 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from graphshard.graph.builder import Builder
 from graphshard.graph.facts import shape_of
 from graphshard.rules.labelling import Kind as Kind
 from graphshard.rules.labelling import Labelling, Numbered, Tensor
-from graphshard.rules.rule import Label, Rule
+from graphshard.rules.labels import Label
+from graphshard.rules.local import Local
+from graphshard.rules.rule import Rule
 from graphshard.sharding import Mesh, ShardingSpec, Split
 from graphshard.sharding.size import Shape, Size, minimum, product
 from graphshard.sharding.spec import Coordinates
@@ -113,6 +116,11 @@ class Site:
         reduced = self.reduced and self.reduced - port.labels
         partial = layout.partial | {split.axis for split in layout.splits if split.dim in reduced}
         return spec.as_partial(partial, self.rule.reduction) if partial else spec
+
+    def local(self, b: Builder, layout: ShardingSpec) -> Local:
+        """What the rule's local form is given under `layout`."""
+        results = {p.position: self.lift(p, layout) for p in self.results if p.shape is not None}
+        return Local(b, self.node, layout, self.numbers, results)
 
     def flops(self, layout: ShardingSpec, at: Coordinates) -> Size:
         """A rank's work in a product of tensors. A resized label counts its result's length."""

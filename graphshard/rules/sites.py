@@ -7,7 +7,8 @@ import onnx_ir as ir
 from graphshard.graph.facts import is_arithmetic, shape_of, subgraphs
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import Program
-from graphshard.rules.rule import RULES, Dim, Rule
+from graphshard.rules.labels import Dim
+from graphshard.rules.rule import RULES, Rule
 from graphshard.rules.site import Site, Slot, slots_of
 
 _WHOLE = Rule([], [])

@@ -51,7 +51,7 @@ class Localize(Pass):
         node = site.node
         if layout.splits and (site.rule.local or site.rule.fragile):
             b = Builder(self.program, node)
-            results = self._local_form(Local(b, site, layout), site, layout)
+            results = self._local_form(site.local(b, layout), site, layout)
             self._replace(node, b, results)
             node = b.nodes[-1]
         if site.rule.flops:

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from graphshard.autodiff.backward import Backward, BackwardBuilder, gradient, known_shape
 from graphshard.graph.op import NoRule
+from graphshard.rules.labels import Label
 from graphshard.rules.ops.einsum import equation_labels
-from graphshard.rules.rule import Label
 from graphshard.sharding.size import product
 
 

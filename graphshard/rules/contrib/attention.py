@@ -7,9 +7,10 @@ import onnx_ir as ir
 from graphshard.graph.op import NoRule, Op
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
+from graphshard.rules.labels import Dim, Label, Labels
 from graphshard.rules.local import Local
 from graphshard.rules.result_sizes import sized_rule
-from graphshard.rules.rule import Dim, Label, Labels, Rule, rule
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import Size
 
 _HEAD = ("head", "width")

@@ -13,8 +13,9 @@ from graphshard.graph.facts import set_shape, shape_of
 from graphshard.graph.op import Op
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
+from graphshard.rules.labels import Labels
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Labels, Rule, rule
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import clamp, product
 
 _OPS = "com.microsoft.MoE com.microsoft.QMoE"

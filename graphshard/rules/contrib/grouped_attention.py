@@ -9,8 +9,9 @@ from graphshard.graph.op import Op
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
 from graphshard.rules.contrib.attention import head_count, tie, tie_bias
+from graphshard.rules.labels import Label, Labels, trailing
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Label, Labels, Rule, rule, trailing
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import Size, maximum
 
 KEY, VALUE, PAST_KEY, PAST_VALUE, LENGTHS, TOTAL = range(1, 7)

@@ -9,10 +9,11 @@ from graphshard.graph.op import NoRule, Op
 from graphshard.graph.shapes.size_rules import Dims, matmul_shape, size_rule
 from graphshard.graph.shapes.symbols import Symbols
 from graphshard.rules.forms.statistics import Across
+from graphshard.rules.labels import Dim, Labels, broadcasting, dims
 from graphshard.rules.local import Local
 from graphshard.rules.ops.contraction import matmul_labels
 from graphshard.rules.result_sizes import sized_rule
-from graphshard.rules.rule import Dim, Labels, Rule, broadcasting, dims, rule
+from graphshard.rules.rule import Rule, rule
 
 
 def _broadcast_operands(op: Op) -> list[Labels]:

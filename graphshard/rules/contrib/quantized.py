@@ -10,9 +10,10 @@ from graphshard.graph.op import NoRule, Op
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
 from graphshard.rules.forms.shard_index import IGNORE, own_index
+from graphshard.rules.labels import Dim, Label, Labels, dims
 from graphshard.rules.local import Local
 from graphshard.rules.ops.gather import as_owned
-from graphshard.rules.rule import Dim, Label, Labels, Rule, dims, rule
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import Size, ceil_divide, divide, minimum
 from graphshard.sharding.spec import Coordinates
 

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from graphshard.graph.op import Op
 from graphshard.graph.shapes.geometry import Window
+from graphshard.rules.labels import Dim, Label
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Dim, Label
 from graphshard.sharding.size import Size, at_least, clamp, minimum
 from graphshard.sharding.spec import Coordinates
 

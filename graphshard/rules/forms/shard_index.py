@@ -7,8 +7,8 @@ import onnx_ir as ir
 from graphshard.format import ops
 from graphshard.graph.builder import Builder
 from graphshard.graph.op import NoRule, Op
+from graphshard.rules.labels import Dim, Label
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Dim, Label
 from graphshard.sharding import Mesh
 from graphshard.sharding.size import Size, product
 from graphshard.sharding.spec import Coordinates, Factor

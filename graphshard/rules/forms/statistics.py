@@ -9,8 +9,8 @@ import onnx_ir as ir
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import is_floating, shape_of
 from graphshard.rules.collectives import Group
+from graphshard.rules.labels import Label
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Label
 from graphshard.sharding.size import Size, maximum, product
 from graphshard.sharding.spec import Coordinates
 

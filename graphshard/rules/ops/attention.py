@@ -11,6 +11,7 @@ from graphshard.graph.op import Op
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
 from graphshard.rules.forms.running_softmax import RunningSoftmax, wide_type
+from graphshard.rules.labels import Dim, Label, trailing
 from graphshard.rules.local import Local
 from graphshard.rules.ops.attention_parts import (
     KEY,
@@ -24,7 +25,7 @@ from graphshard.rules.ops.attention_parts import (
     AttentionBlock,
     all_of,
 )
-from graphshard.rules.rule import Dim, Label, Rule, rule, trailing
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import Shape, Size, product
 
 HEADS = ("kv", "group")

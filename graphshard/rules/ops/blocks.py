@@ -7,8 +7,9 @@ import onnx_ir as ir
 from graphshard.graph.op import NoRule, Op
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
+from graphshard.rules.labels import Dim, Label, dims
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Dim, Label, Rule, dims, rule
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import Size, product
 
 

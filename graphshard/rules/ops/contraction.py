@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from graphshard.graph.op import Op
+from graphshard.rules.labels import Dim, dims, trailing
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Dim, Rule, dims, rule, trailing
+from graphshard.rules.rule import Rule, rule
 
 
 def matmul_labels(left_rank: int, right_rank: int) -> tuple[list[Dim], list[Dim], list[Dim]]:

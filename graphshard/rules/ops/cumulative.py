@@ -6,8 +6,9 @@ from graphshard.graph.facts import known_shape
 from graphshard.graph.op import Op
 from graphshard.rules.collectives import Group
 from graphshard.rules.forms.statistics import exchange
+from graphshard.rules.labels import dims
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Rule, dims, rule
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import with_length
 
 # The op that joins two runs, and the value of an empty one.

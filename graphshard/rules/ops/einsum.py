@@ -5,7 +5,8 @@ from collections import Counter
 from graphshard.graph.op import NoRule, Op
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
-from graphshard.rules.rule import Label, Rule, rule
+from graphshard.rules.labels import Label
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import Size
 
 

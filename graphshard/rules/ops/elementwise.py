@@ -9,8 +9,9 @@ from graphshard.graph.facts import constant_of
 from graphshard.graph.op import Op
 from graphshard.graph.shapes.size_rules import BROADCASTING, Dims, broadcast_shapes, size_rule
 from graphshard.graph.shapes.symbols import Symbols
+from graphshard.rules.labels import broadcasting, dims
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Rule, broadcasting, dims, rule
+from graphshard.rules.rule import Rule, rule
 
 UNARY = """
     Abs Acos Acosh Asin Asinh Atan Atanh BitCast BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp

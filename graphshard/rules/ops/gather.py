@@ -19,8 +19,9 @@ from graphshard.rules.forms.shard_index import (
     own_index_tuples,
     tuple_length,
 )
+from graphshard.rules.labels import Dim, Label, dims
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Dim, Label, Rule, dims, rule
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import Size, product
 
 

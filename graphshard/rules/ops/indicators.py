@@ -8,8 +8,9 @@ from graphshard.graph.op import NoRule, Op
 from graphshard.graph.shapes.geometry import has_sizes
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
+from graphshard.rules.labels import Dim, dims
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Dim, Rule, dims, rule
+from graphshard.rules.rule import Rule, rule
 
 
 @size_rule("OneHot")

@@ -8,8 +8,9 @@ from graphshard.graph.op import Op
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
 from graphshard.rules.forms.statistics import Across
+from graphshard.rules.labels import dims
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Rule, dims, rule
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import product
 
 _LOSSES = "SoftmaxCrossEntropyLoss NegativeLogLikelihoodLoss"

@@ -10,8 +10,9 @@ from graphshard.graph.program import replace_value
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
 from graphshard.rules.forms.statistics import Across, along
+from graphshard.rules.labels import Dim, broadcasting, dims
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Dim, Rule, broadcasting, dims, rule
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import Size, maximum, minimum, product
 from graphshard.sharding.spec import Coordinates
 

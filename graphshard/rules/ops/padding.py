@@ -11,8 +11,9 @@ from graphshard.graph.shapes.geometry import has_sizes, named_dims
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
 from graphshard.rules.forms.halo import Halo, fetch, shifted
+from graphshard.rules.labels import dims
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Rule, dims, rule
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import Size, maximum
 
 

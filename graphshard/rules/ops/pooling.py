@@ -10,8 +10,9 @@ from graphshard.graph.shapes.geometry import Window, transposed_windows, windows
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
 from graphshard.rules.forms.halo import cut_windows, slide, space_labels, unless_hollow
+from graphshard.rules.labels import Dim, dims
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Dim, Rule, dims, rule
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import Shape, product
 
 

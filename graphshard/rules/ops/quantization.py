@@ -8,9 +8,10 @@ import onnx_ir as ir
 from graphshard.graph.op import NoRule, Op
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
+from graphshard.rules.labels import Dim, Labels, dims, trailing
 from graphshard.rules.local import Local
 from graphshard.rules.ops.contraction import matmul_labels
-from graphshard.rules.rule import Dim, Labels, Rule, dims, rule, trailing
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import product
 
 

@@ -5,8 +5,9 @@ import onnx_ir as ir
 from graphshard.graph.op import Op
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
+from graphshard.rules.labels import dims
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Rule, dims, rule
+from graphshard.rules.rule import Rule, rule
 
 
 @rule("Bernoulli Dropout RandomNormalLike RandomUniformLike")

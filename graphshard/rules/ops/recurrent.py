@@ -5,7 +5,8 @@ from typing import TypeVar
 from graphshard.graph.op import Op
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
-from graphshard.rules.rule import Dim, Rule, rule
+from graphshard.rules.labels import Dim
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import product
 
 _T = TypeVar("_T")

@@ -8,8 +8,9 @@ import onnx_ir as ir
 from graphshard.graph.op import Op
 from graphshard.graph.shapes.geometry import reduced_dims
 from graphshard.rules.forms.statistics import Across, without_late_nan
+from graphshard.rules.labels import Dim, dims
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Dim, Rule, dims, rule
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import maximum, product
 
 # A rank's part of a sum or product may overflow these where the whole does not.

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from graphshard.graph.op import Op
+from graphshard.rules.labels import Dim, Label, dims, trailing
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Dim, Label, Rule, dims, rule, trailing
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import Shape, Size, divide, product
 
 

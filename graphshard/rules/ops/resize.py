@@ -11,8 +11,9 @@ from graphshard.graph.op import NoRule, Op
 from graphshard.graph.shapes.geometry import named_dims
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
+from graphshard.rules.labels import Dim, Label, dims
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Dim, Label, Rule, dims, rule
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import Size, ceil_divide, clamp, divide
 from graphshard.sharding.spec import Coordinates
 

@@ -12,10 +12,11 @@ import onnx_ir as ir
 from graphshard.graph.builder import Builder
 from graphshard.graph.op import NoRule, Op
 from graphshard.rules.forms.running_softmax import Block, RunningSoftmax, wide_type
+from graphshard.rules.labels import Dim, dims, trailing
 from graphshard.rules.local import Local
 from graphshard.rules.ops.attention import describe, shape_by_head
 from graphshard.rules.ops.attention_parts import KEY, VALUE, Attention, AttentionBlock
-from graphshard.rules.rule import Dim, Rule, dims, trailing
+from graphshard.rules.rule import Rule
 from graphshard.sharding.size import Shape, Size, product, with_length
 
 TOKEN = "token"

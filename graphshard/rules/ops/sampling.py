@@ -8,9 +8,10 @@ from graphshard.graph.op import Op
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
 from graphshard.rules.forms.shard_index import own_index
+from graphshard.rules.labels import Dim, dims
 from graphshard.rules.local import Local
 from graphshard.rules.ops.gather import read_own
-from graphshard.rules.rule import Dim, Rule, dims, rule
+from graphshard.rules.rule import Rule, rule
 
 _POOLED: list[Dim] = ["region", "c", None, None]
 

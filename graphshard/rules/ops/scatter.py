@@ -13,8 +13,9 @@ from graphshard.rules.forms.shard_index import (
     own_index_tuples,
     tuple_length,
 )
+from graphshard.rules.labels import Label, Labels, dims
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Label, Labels, LocalForm, Rule, dims, rule
+from graphshard.rules.rule import LocalForm, Rule, rule
 from graphshard.sharding.size import with_length
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}

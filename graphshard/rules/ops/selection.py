@@ -10,8 +10,9 @@ from graphshard.graph.op import Op
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
 from graphshard.rules.forms.statistics import along, extreme, without_late_nan
+from graphshard.rules.labels import Dim, dims
 from graphshard.rules.local import Local
-from graphshard.rules.rule import Dim, Rule, dims, rule
+from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import Size, minimum, product, with_length
 from graphshard.sharding.spec import Coordinates
 

@@ -3,7 +3,8 @@
 from graphshard.graph.op import NoRule, Op
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
-from graphshard.rules.rule import Rule, dims, rule
+from graphshard.rules.labels import dims
+from graphshard.rules.rule import Rule, rule
 
 
 def _signal_axes(op: Op) -> set[int]:
