@@ -43,8 +43,8 @@ class Engine(Protocol):
     def step(self, parts: Sequence[Part], lr: float, step: int, seed: int) -> Outcome:
         """Do step number `step`, counted from 1, with one update for all `parts`."""
 
-    def evaluate(self, part: Part) -> float:
-        """The sum of the loss's terms."""
+    def evaluate(self, part: Part) -> Sequence[float]:
+        """The sum for each of the loss's terms."""
 
     def fetch(self, name: str) -> Iterator[Array]:
         """The weight's elements, in pieces."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,18 @@ from graphshard.api.rewrite import Progress
 from graphshard.errors import InputError, RunError
 from graphshard.format.manifest import spec_to_json
 from graphshard.format.stages import AXIS, includes, stage_count
+from graphshard.graph.facts import known_shape
 from graphshard.plan.syntax import StageEntry
 from graphshard.runtime.options import Options
 from graphshard.runtime.rpc.ranks import open_ranks
 from graphshard.runtime.values import DTYPES, Array
+from graphshard.sharding.size import static
 from graphshard.training.compile.programs import Compiled, Held, compile_job
 from graphshard.training.compile.stored import read_pieces
 from graphshard.training.compile.task import Task
 from graphshard.training.compile.transfers import Forms, make_buckets
 from graphshard.training.data.batches import Part
 from graphshard.training.engine import Outcome, describe, fingerprint
-from graphshard.training.settings import OUTPUT_LOSS
 from graphshard.training.worker.learner import Learner
 from graphshard.training.worker.windows import PIECE_ELEMENTS, pieces_of
 
@@ -68,6 +70,7 @@ class ShardedEngine:
         self._check_pipeline()
         self.buckets = list(make_buckets(forms))
         self._loss_type = DTYPES[job.program.graph.outputs[0].dtype or 0]
+        self._loss_shape = static(known_shape(job.program.graph.outputs[0]))
         self._scaler = Scaler() if task.settings.amp else None
         self._updates = 0
         self._evaluates = False
@@ -89,17 +92,16 @@ class ShardedEngine:
         self.ranks.call("reserve")
 
     def step(self, parts: Sequence[Part], lr: float, step: int, seed: int) -> Outcome:
-        total = max(1, sum(part.terms for part in parts))
-        shares = [self._weight(part) / total for part in parts]
+        shares = self._task.weighing.shares(part.counts for part in parts)
         scale = self._scaler.scale if self._scaler else 1
         requests = [
             (
                 part.inputs,
                 part.labels,
                 np.random.SeedSequence([seed, step, number]).generate_state(2),
-                np.array(scale * share, self._loss_type),
+                np.array(scale * shares, self._loss_type).reshape(self._loss_shape),
             )
-            for number, (part, share) in enumerate(zip(parts, shares, strict=True))
+            for number, part in enumerate(parts)
         ]
         losses, norm, finite = self.ranks.call(
             "step", requests, scale, lr, self._updates + 1, fingerprint=describe(parts, lr)
@@ -107,15 +109,15 @@ class ShardedEngine:
         self._updates += finite
         if self._scaler:
             self._scaler.note(finite)
-        loss = sum(part * share for part, share in zip(losses, shares, strict=True))
+        loss = sum(each * share for each, share in zip(losses, cycle(shares.tolist())))
         return Outcome(loss, norm, finite)
 
-    def evaluate(self, part: Part) -> float:
+    def evaluate(self, part: Part) -> Sequence[float]:
         if not self._evaluates:
             self._add_evaluation()
         arguments = part.inputs, part.labels
-        loss: float = self.ranks.call("evaluate", *arguments, fingerprint=describe([part]))
-        return loss * self._weight(part)
+        sums: list[float] = self.ranks.call("evaluate", *arguments, fingerprint=describe([part]))
+        return sums
 
     def fetch(self, name: str) -> Iterator[Array]:
         for piece in pieces_of(self.compiled.weights[name].tensor.size):
@@ -156,10 +158,6 @@ class ShardedEngine:
                 f"with fewer micro-batches than its {count} stages, {AXIS} leaves ranks idle: "
                 f"give --accumulate {count} or more"
             )
-
-    def _weight(self, part: Part) -> int:
-        """A model's own loss is a mean already, and stands for all rows of its part."""
-        return part.terms if self._task.settings.loss.startswith(OUTPUT_LOSS) else 1
 
     def _add_evaluation(self) -> None:
         job, originals = self._task.evaluation_job(), {w.name for w in self._task.weights}

@@ -3,13 +3,14 @@
     logits: [batch, seq, classes]        →     loss = SoftmaxCrossEntropyLoss <reduction = "sum">
                                                       (logits as rows, labels as a vector)
 
-The loss is the graph's second output, until `inherit_wishes` drops the first.
+A loss of several means, such as that of a span's start and end, is a vector of sums. The loss is
+the graph's second output, until `inherit_wishes` drops the first.
 """
 
 import onnx_ir as ir
 
 from graphshard.graph.builder import Builder
-from graphshard.graph.facts import set_shape, shape_of
+from graphshard.graph.facts import known_shape, set_shape
 from graphshard.passes.training.context import TrainingPass, mark_added
 from graphshard.sharding.size import Shape, product
 
@@ -21,23 +22,42 @@ class AddLoss(TrainingPass):
 
     def run(self) -> None:
         (output,) = self.graph.outputs
-        shape = shape_of(output)
-        assert shape is not None
+        shape, kind = known_shape(output), self.job.loss
         b = Builder(self.program, self.graph, "loss")
         y = b.widen(output)
-        if self.job.loss == "mse":
+        if kind.startswith("output:"):  # it holds the sums already
+            loss = b.Identity(y)
+        elif kind == "mse":
             errors = b.Sub(y, self._labels(y.dtype, shape))
             loss = b.ReduceSum(b.Mul(errors, errors), keepdims=0)
-        elif self.job.loss.startswith("output:"):
-            loss = b.Div(b.ReduceSum(y, keepdims=0), b.number(product(shape), y))
+        elif kind == "bce":
+            errors = b.Sub(b.Softplus(y), b.Mul(y, self._labels(y.dtype, shape)))
+            loss = b.ReduceSum(errors, keepdims=0)
+        elif kind == "span":
+            each = b.reshape(self._cross_entropy(b, y, "none"), shape[:-1])
+            loss = b.ReduceSum(each, [0], keepdims=0)
         else:
-            rows = product(shape[:-1])
-            labels = b.reshape(self._labels(ir.DataType.INT64, shape[:-1]), [rows])
-            loss = b.SoftmaxCrossEntropyLoss(
-                b.reshape(y, [rows, shape[-1]]), labels, reduction="sum", ignore_index=IGNORED_LABEL
-            )
+            loss = self._cross_entropy(b, y, "sum")
         mark_added(b.nodes)
         self.graph.outputs.append(loss)
+
+    def _cross_entropy(self, b: Builder, y: ir.Value, reduction: str) -> ir.Value:
+        *outer, classes = known_shape(y)
+        rows, smoothing = product(outer), self.job.label_smoothing
+        labels = b.reshape(self._labels(ir.DataType.INT64, tuple(outer)), [rows])
+        loss, *log_chances = b.node(
+            "SoftmaxCrossEntropyLoss",
+            [b.reshape(y, [rows, classes]), labels],
+            {"reduction": reduction, "ignore_index": IGNORED_LABEL},
+            results=2 if smoothing else 1,
+        )
+        if not smoothing:
+            return loss
+        counted = b.Not(b.Equal(labels, IGNORED_LABEL))
+        even = b.where(counted, b.ReduceMean(*log_chances, [1], keepdims=0), 0)
+        if reduction == "sum":
+            even = b.ReduceSum(even, keepdims=0)
+        return b.Sub(b.Mul(loss, b.number(1 - smoothing, y)), b.Mul(even, b.number(smoothing, y)))
 
     def _labels(self, dtype: ir.DataType | None, shape: Shape) -> ir.Value:
         assert dtype is not None

@@ -17,6 +17,7 @@ _ADDED = "added for training"
 class TrainingJob(Job):
     evaluates: bool = False  # the program gives the loss alone, in inference mode
     loss: str = "cross-entropy"
+    label_smoothing: float = 0.0
     trained: list[ir.Value] = field(default_factory=list)
     amp: bool = False
     zero: int = 3

@@ -11,10 +11,11 @@ import onnx_ir as ir
 from graphshard.autodiff import differentiate, is_backward
 from graphshard.errors import InputError
 from graphshard.graph.builder import Builder
-from graphshard.graph.facts import set_shape, shape_of
+from graphshard.graph.facts import known_shape, set_shape, shape_of
 from graphshard.graph.op import Op, op_name
 from graphshard.passes.training.context import TrainingPass, mark_added
 from graphshard.passes.training.mix_precision import PRODUCTS
+from graphshard.sharding.size import static
 
 _REARRANGING = {"Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
@@ -30,8 +31,8 @@ class Differentiate(TrainingPass):
         if lost := [weight.name for weight in job.trained if not weight.uses()]:
             raise InputError(f"cannot train {lost[0]!r}, which was folded away: --freeze it")
         assert loss.dtype is not None
-        scale = self.add_input("scale", loss.dtype, [])
-        set_shape(scale, ())
+        scale = self.add_input("scale", loss.dtype, static(known_shape(loss)))
+        set_shape(scale, known_shape(loss))
         job.gradients = dict(differentiate(self.program, {loss: scale}, job.trained).of)
         job.trained = [weight for weight in job.trained if weight in job.gradients]
         for weight in job.trained:

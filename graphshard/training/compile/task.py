@@ -8,9 +8,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from graphshard.errors import InputError
 from graphshard.format.files import PathLike
-from graphshard.graph.facts import is_floating, set_contents, shape_of
+from graphshard.graph.facts import set_contents
 from graphshard.graph.load import load_model
 from graphshard.graph.program import Program
 from graphshard.passes.prepare.canonicalize import Canonicalize
@@ -20,8 +19,10 @@ from graphshard.plan.annotations import annotated_plan
 from graphshard.plan.syntax import Plan, read_cp_attention
 from graphshard.runtime.launch.launcher import find_launcher
 from graphshard.sharding import Mesh
+from graphshard.training.compile.loss import check_outputs, choose_loss, join_outputs, loss_outputs
 from graphshard.training.compile.parameters import STATISTIC, choose_weights
 from graphshard.training.compile.stored import checksum
+from graphshard.training.compile.weighing import Weighing
 from graphshard.training.settings import OUTPUT_LOSS, Settings
 
 
@@ -35,26 +36,35 @@ class Task:
         freeze: Sequence[str],
         unfreeze: Sequence[str],
     ) -> None:
-        settings = replace(settings, loss=settings.loss or "cross-entropy")
-        if settings.label_smoothing or settings.loss in ("bce", "span"):
-            raise InputError("this loss is not supported")
         self.path, self.settings = Path(source), settings
         self._plan, self._cp_attention = plan, cp_attention
         #: The model as it was read. No pass touches it.
         self.model, self.data_files = load_model(source)
+        self.loss = choose_loss(self.model, settings)
         #: The start of the training program, with sizes inferred.
         self.job = job = self._canonical_job()
-        self.plan, graph = job.plan, job.program.graph
+        self.plan = job.plan
         names = {name for part in self.model.graphs() for name in part.initializers}
         self.weights = choose_weights(job, names, freeze, unfreeze)
         self._prepare(job)
-        self._check_output(graph.outputs[0])
+        join_outputs(job)
+        self.weighing = self._weighing()
 
     def evaluation_job(self) -> TrainingJob:
         job = self._canonical_job()
         job.evaluates = True
         self._prepare(job)
+        join_outputs(job)
         return job
+
+    def _weighing(self) -> Weighing:
+        if not self.loss.startswith(OUTPUT_LOSS):
+            return Weighing.of_means(2 if self.loss == "span" else 1)
+        self._prepare(job := self._canonical_job())
+        weighing = Weighing.of_own_loss(job)
+        if self.settings.accumulate > 1:
+            weighing.require_parts("--accumulate", "Train with --accumulate 1")
+        return weighing
 
     def _prepare(self, job: TrainingJob) -> None:
         initializers = job.program.graph.initializers
@@ -65,6 +75,7 @@ class Task:
                 set_contents(initializers[weight.name], None)
                 job.resident.add(weight.name)
         InferSizes(job).run()
+        check_outputs(job)
 
     @cached_property
     def identity(self) -> str:
@@ -81,12 +92,13 @@ class Task:
         settings, model = self.settings, self.model.clone()
         warnings: list[str] = []
         plan = self._choose_plan(model, warnings)
-        model.graph.outputs[:] = [self._loss_output(model.graph)]
+        model.graph.outputs[:] = loss_outputs(model.graph, self.loss)
         job = TrainingJob(
             Program(model),
             plan,
             warnings=warnings,
-            loss=settings.loss,
+            loss=self.loss,
+            label_smoothing=settings.label_smoothing,
             amp=settings.amp,
             zero=settings.zero,
         )
@@ -104,27 +116,3 @@ class Task:
             method = "gather"
             warnings.append("attention uses gather, not ring: a ring has no backward pass")
         return replace(plan, cp_attention=method)
-
-    def _loss_output(self, graph: ir.Graph) -> ir.Value:
-        if not self.settings.loss.startswith(OUTPUT_LOSS):
-            return graph.outputs[0]
-        outputs = {value.name: value for value in graph.outputs}
-        if (name := self.settings.loss.removeprefix(OUTPUT_LOSS)) not in outputs:
-            raise InputError(
-                f"--loss names the output {name!r}, but {self.path} has only "
-                f"{', '.join(map(repr, outputs))}"
-            )
-        return outputs[name]
-
-    def _check_output(self, output: ir.Value) -> None:
-        shape = shape_of(output)
-        if shape is None or not is_floating(output):
-            raise InputError(
-                f"the loss reads {output.name!r}, which is no floating-point tensor of known rank"
-            )
-        least = {"cross-entropy": 2, "causal-lm": 3}.get(self.settings.loss, 0)
-        if len(shape) < least:
-            raise InputError(
-                f"--loss {self.settings.loss} needs an output of at least {least} dimensions with "
-                f"the classes last, but {output.name!r} has shape {list(shape)}"
-            )

@@ -1,6 +1,6 @@
 """Checking a batch against the model, and cutting it into micro-batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import onnx_ir as ir
 from graphshard.errors import InputError
 from graphshard.graph.facts import shape_of
 from graphshard.graph.op import Op, op_name
+from graphshard.graph.recorded_task import DECODER_INPUT, DECODER_TOKENS, POSITIONS
 from graphshard.passes.training.add_loss import IGNORED_LABEL
 from graphshard.runtime.values import DTYPES, Array
 from graphshard.sharding.size import Shape, substitute
@@ -20,11 +21,11 @@ Batch = Mapping[str, Any]
 
 
 class Part(NamedTuple):
-    """A micro-batch. Labels are aligned with the output, and `terms` of them count in the loss."""
+    """A micro-batch. Labels are aligned with the output, and `counts` weigh the loss."""
 
     inputs: dict[str, Array]
     labels: Array | None
-    terms: int
+    counts: Array
 
 
 class _Expected(NamedTuple):
@@ -34,7 +35,8 @@ class _Expected(NamedTuple):
 
 class Batches:
     def __init__(self, task: Task) -> None:
-        program, self._loss = task.job.program, task.settings.loss
+        program, self._loss = task.job.program, task.loss
+        self._weighing = task.weighing
         graph, self._accumulate = program.graph, task.settings.accumulate
         self._origins = {
             symbol: (value.name or "", dim)
@@ -49,13 +51,18 @@ class Batches:
         }
         self._tables = [(value.name or "", n) for value in graph.inputs for n in _looked_up(value)]
         self._output = _expected(graph.outputs[0])
-        self._labelled = not self._loss.startswith(OUTPUT_LOSS)
-        self.names = list(dict.fromkeys([*self._inputs, *[LABELS] * self._labelled]))
+        own = self._loss.startswith(OUTPUT_LOSS)
+        labels = () if own else POSITIONS if self._loss == "span" else (LABELS,)
+        self.names = list(dict.fromkeys([*self._inputs, *labels]))
+        self._decoder_tokens = _decoder_tokens(task.model) if DECODER_INPUT in self.names else None
 
     def arrays(self, batch: Batch, where: str = "the batch") -> dict[str, Array]:
         """The arrays that training reads, which all have the same number of rows."""
         if not isinstance(batch, Mapping):
             raise InputError(f"{where} is a {type(batch).__name__}: give a dict of arrays by name")
+        if self._decoder_tokens and DECODER_INPUT not in batch and LABELS in batch:
+            labels = _array(f"{LABELS!r} in {where}", batch[LABELS])
+            batch = {**batch, DECODER_INPUT: _shifted_right(labels, *self._decoder_tokens)}
         if missing := [name for name in self.names if name not in batch]:
             raise InputError(
                 f"{where} lacks {_listed(missing)}: it has {_listed(list(batch)) or 'nothing'}"
@@ -76,14 +83,19 @@ class Batches:
         cuts = np.array_split(np.arange(rows), min(self._accumulate, rows))
         return [self._part(take(arrays, slice(cut[0], cut[-1] + 1))) for cut in cuts]
 
-    def loss_over(self, parts: Iterable[Part], evaluate: Callable[[Part], float]) -> float:
+    def loss_over(
+        self, parts: Iterable[Part], evaluate: Callable[[Part], Sequence[float]]
+    ) -> float:
         """The loss that `parts` would have as one batch."""
-        total, terms = 0.0, 0
+        sums, counts = [], []
         for part in parts:
-            total, terms = total + evaluate(part), terms + part.terms
-        if not terms:
+            if counts:
+                self._weighing.require_parts("evaluating several batches", "Give one batch")
+            sums.append(evaluate(part))
+            counts.append(part.counts)
+        if not counts or not (shares := self._weighing.shares(counts)).any():
             raise InputError("there is nothing to evaluate: no batch, or only ignored labels")
-        return total / terms
+        return float(np.sum(sums, axis=0) @ shares)
 
     def _part(self, arrays: dict[str, Array]) -> Part:
         inputs = {n: _convert(n, arrays[n], want.dtype) for n, want in self._inputs.items()}
@@ -100,23 +112,69 @@ class Batches:
                 raise InputError(
                     f"{name!r} holds {wrong[0]}, which is out of range for a table of {length} rows"
                 )
-        if not self._labelled:
-            return Part(inputs, None, rows_of(arrays))
-        labels, shape = arrays[LABELS], _known(self._output.shape or (), sizes)
-        if self._loss == "mse":
-            wide = np.promote_types(self._output.dtype, np.float32)
-            labels = _convert(LABELS, labels, wide)
-            if labels.shape == shape[:-1] and shape[-1:] == (1,):
-                labels = labels[..., None]
-            _check_shape(LABELS, labels, shape)
-            return Part(inputs, labels, labels.size)
+        if self._loss.startswith(OUTPUT_LOSS):
+            return Part(inputs, None, self._weighing.count(inputs))
+        shape = _known(self._output.shape or (), sizes)
+        if self._loss == "span":
+            labels = _span_labels(arrays, shape)
+            return Part(inputs, labels, np.count_nonzero(labels != IGNORED_LABEL, axis=0))
+        if self._loss in ("mse", "bce"):
+            labels = self._targets(arrays[LABELS], shape)
+            return Part(inputs, labels, np.array([labels.size]))
+        labels = self._classes(arrays[LABELS], shape)
+        return Part(inputs, labels, np.array([np.count_nonzero(labels != IGNORED_LABEL)]))
+
+    def _targets(self, labels: Array, shape: Shape) -> Array:
+        labels = _convert(LABELS, labels, np.promote_types(self._output.dtype, np.float32))
+        if labels.shape == shape[:-1] and shape[-1:] == (1,):
+            labels = labels[..., None]
+        _check_shape(LABELS, labels, shape)
+        if self._loss == "bce" and (wrong := labels[(labels < 0) | (labels > 1)]).size:
+            raise InputError(f"{LABELS!r} holds {wrong[0]}, but bce takes numbers from 0 to 1")
+        return labels
+
+    def _classes(self, labels: Array, shape: Shape) -> Array:
+        if labels.shape == (*shape[:-1], 1):
+            labels = labels[..., 0]
+        elif labels.shape == shape:
+            raise InputError(
+                f"{LABELS!r} has shape {list(shape)}, a number for each class, but {self._loss} "
+                "takes one class: give --loss bce for several labels, or --loss mse for regression"
+            )
         labels = _convert(LABELS, labels, np.dtype(np.int64))
         _check_shape(LABELS, labels, shape[:-1])
         _check_classes(labels, shape[-1])
         if self._loss == "causal-lm":
             labels = np.roll(labels, -1, axis=-1)
             labels[..., -1:] = IGNORED_LABEL
-        return Part(inputs, labels, int(np.count_nonzero(labels != IGNORED_LABEL)))
+        return labels
+
+
+def _span_labels(arrays: Mapping[str, Array], shape: Shape) -> Array:
+    """As in transformers, a position below 0 is 0, and one past the end is ignored."""
+    rows, _, length = shape
+    if not isinstance(length, int):
+        raise InputError(f"--loss span cannot tell the length {length} from the inputs")
+    columns = []
+    for name in POSITIONS:
+        positions = _convert(name, arrays[name], np.dtype(np.int64))
+        columns.append(positions[:, 0] if positions.shape[1:] == (1,) else positions)
+        _check_shape(name, columns[-1], (rows,))
+    labels = np.stack(columns, axis=1)
+    return np.where(labels < length, labels.clip(min=0), IGNORED_LABEL)
+
+
+def _decoder_tokens(model: ir.Model) -> tuple[int, int] | None:
+    match model.metadata_props.get(DECODER_TOKENS, "").split():
+        case [start, padding] if start.isdecimal() and padding.isdecimal():
+            return int(start), int(padding)
+    return None
+
+
+def _shifted_right(labels: Array, start: int, padding: int) -> Array:
+    ids = np.roll(np.atleast_1d(_convert(LABELS, labels, np.dtype(np.int64))), 1, axis=-1)
+    ids[..., :1] = start
+    return np.where(ids == IGNORED_LABEL, padding, ids)
 
 
 def rows_of(arrays: Mapping[str, Array]) -> int:

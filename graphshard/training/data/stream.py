@@ -92,12 +92,12 @@ def open_data(
     where = "the data" if source is content else str(source)
     table = Table(batches.arrays(content, where), batch_size, shuffle)
     try:
-        terms = sum(
-            p.terms for batch in table.epoch(Position(), None) for p in batches.parts(batch)
+        counted = sum(
+            p.counts.sum() for batch in table.epoch(Position(), None) for p in batches.parts(batch)
         )
     except InputError as error:
         raise InputError(f"in {where}, {error}") from None
-    if not terms:
+    if not counted:
         raise InputError(f"{where} has only ignored labels")
     return table
 

@@ -19,6 +19,7 @@ from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.format.files import MAX_MODEL_BYTES
 from graphshard.graph.builder import Builder
+from graphshard.graph.facts import known_shape
 from graphshard.graph.modes import stop_training, trains
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import replace_value
@@ -26,6 +27,7 @@ from graphshard.graph.publish import publish
 from graphshard.passes.training.add_loss import AddLoss
 from graphshard.passes.training.context import TrainingJob
 from graphshard.runtime.values import Array
+from graphshard.sharding.size import static
 from graphshard.training.settings import Settings
 
 LAST_OPSET, IR_VERSION = 21, 10
@@ -119,8 +121,9 @@ def _tanh_gelu(b: Builder, x: ir.Value) -> ir.Value:
 def _add_scaled_loss(job: TrainingJob) -> None:
     graph, adding = job.program.graph, AddLoss(job)
     adding.run()
-    scale = adding.add_input("scale", ir.DataType.FLOAT, [])
-    loss = Builder(job.program, graph, "loss").Mul(graph.outputs[-1], scale)
+    b, sums = Builder(job.program, graph, "loss"), graph.outputs[-1]
+    scale = adding.add_input("scale", ir.DataType.FLOAT, static(known_shape(sums)) or [1])
+    loss = b.ReduceSum(b.Mul(sums, scale), keepdims=0)
     loss.shape = ir.Shape([])
     graph.outputs[:] = [loss]
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from graphshard.api.rewrite import Progress
 from graphshard.errors import InputError
 from graphshard.runtime.options import Options
@@ -14,23 +16,21 @@ from graphshard.training.data.batches import Part
 from graphshard.training.engine import Outcome, describe
 from graphshard.training.ort_engine.artifacts import make_artifacts, require_package
 from graphshard.training.ort_engine.rank import OrtLearner
-from graphshard.training.settings import OUTPUT_LOSS
 
 
 class OrtEngine:
     def __init__(self, task: Task, options: Options, progress: Progress) -> None:
         _check_supported(task, options)
+        if task.plan.mesh.size > 1:
+            task.weighing.require_parts("--engine ort-training", "Use --engine graphshard")
         require_package()
         progress("generate artifacts", 0, 0)
         self._task, self._options = task, options
         self._artifacts = artifacts = make_artifacts(task.job, task.settings)
         self.changing = [*artifacts.trained, *artifacts.statistics]
         self.warnings = warnings = task.job.warnings
-        self._own_loss = task.settings.loss.startswith(OUTPUT_LOSS)
         if task.plan.mesh.size > 1 and artifacts.statistics:
             warnings.append("ort-training normalizes each rank's rows by their own statistics")
-        if task.plan.mesh.size > 1 and self._own_loss:
-            warnings.append("ort-training averages each rank's own loss, weighted by its rows")
 
     def start(self) -> None:
         task, artifacts = self._task, self._artifacts
@@ -38,7 +38,6 @@ class OrtEngine:
             OrtLearner,
             artifacts.trained,
             artifacts.statistics,
-            self._own_loss,
             mesh=task.plan.mesh,
             options=self._options,
             fingerprint=f"the model {task.identity} and {task.settings}",
@@ -47,14 +46,20 @@ class OrtEngine:
         artifacts.files.clear()
 
     def step(self, parts: Sequence[Part], lr: float, step: int, seed: int) -> Outcome:
-        feeds, total = list(map(self._feed, parts)), max(1, sum(part.terms for part in parts))
-        arguments = feeds, total, lr, self._task.settings.clip_norm, [seed, step]
+        shares = self._task.weighing.shares(part.counts for part in parts)
+        arguments = (
+            list(map(self._feed, parts)),
+            shares,
+            lr,
+            self._task.settings.clip_norm,
+            [seed, step],
+        )
         return Outcome(*self._ranks.call("step", *arguments, fingerprint=describe(parts, lr)))
 
-    def evaluate(self, part: Part) -> float:
-        feed = self._feed(part)
-        total: float = self._ranks.call("evaluate", feed, fingerprint=describe([part]))
-        return total
+    def evaluate(self, part: Part) -> Sequence[float]:
+        """The graph gives one number, so it runs for each term."""
+        feed, terms = self._feed(part), np.eye(len(self._task.weighing.weights))
+        return [self._ranks.call("evaluate", feed, t, fingerprint=describe([part])) for t in terms]
 
     def fetch(self, name: str) -> Iterator[Array]:
         yield self._ranks.call("fetch", name, fingerprint=name).ravel()

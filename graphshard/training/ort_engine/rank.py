@@ -22,11 +22,9 @@ _BUCKET_ELEMENTS = 1 << 22
 class OrtLearner:
     """Holds the whole model, and runs it on this rank's rows of each batch."""
 
-    def __init__(
-        self, rank: Rank, trained: Sequence[str], statistics: Sequence[str], own_loss: bool
-    ) -> None:
+    def __init__(self, rank: Rank, trained: Sequence[str], statistics: Sequence[str]) -> None:
         self._rank, self._everyone = rank, rank.transport.everyone
-        self._trained, self._statistics, self._own_loss = trained, statistics, own_loss
+        self._trained, self._statistics = trained, statistics
 
     def load(self, files: Mapping[str, Array]) -> None:
         self._graphs = {name: content.tobytes() for name, content in files.items()}
@@ -35,7 +33,7 @@ class OrtLearner:
     def step(
         self,
         feeds: Sequence[Sequence[Array]],
-        terms: int,
+        shares: Array,
         lr: float,
         clip_norm: float | None,
         key: Sequence[int],
@@ -51,7 +49,7 @@ class OrtLearner:
         for number, feed in enumerate(feeds):
             seeds = np.random.SeedSequence([*key, number, self._rank.number])
             ort.set_seed(int(seeds.generate_state(1)[0]))
-            own += self._run(feed, 1 / terms)
+            own += self._run(feed, shares)
         loss = sum(self._rank.share(own))
         self._sum(gradients)
         norm = math.sqrt(sum(np.square(g, dtype=np.float64).sum() for g in gradients))
@@ -65,9 +63,9 @@ class OrtLearner:
             self._optimizer.step()
         return loss, norm, finite
 
-    def evaluate(self, feed: Sequence[Array]) -> float:
+    def evaluate(self, feed: Sequence[Array], shares: Array) -> float:
         self._module.eval()
-        return float(sum(self._rank.share(self._run(feed, 1))))
+        return float(sum(self._rank.share(self._run(feed, shares))))
 
     def fetch(self, name: str) -> Array:
         return np.array(self._state.parameters[name].data)
@@ -112,14 +110,12 @@ class OrtLearner:
     def _own_rows(self, feeds: Sequence[Sequence[Array]]) -> int:
         return sum(len(self._rows(feed)) for feed in feeds)
 
-    def _run(self, feed: Sequence[Array], scale: float) -> float:
-        """`scale` times the sum of the loss's terms. In training, its gradients are added up."""
+    def _run(self, feed: Sequence[Array], shares: Array) -> float:
+        """The loss's sums, weighted by `shares`. In training, its gradients are added up."""
         if not (rows := self._rows(feed)):
             return 0.0
         own = [array[rows.start : rows.stop] if array.ndim else array for array in feed]
-        # A model's own loss is a mean already, and stands for all of these rows.
-        factor = np.array(scale * (len(rows) if self._own_loss else 1), np.float32)
-        return float(self._module(*own, factor))
+        return float(self._module(*own, shares.astype(np.float32)))
 
     def _sum(self, arrays: Sequence[Array]) -> None:
         """Add up each array over the ranks, in place. Small ones travel together."""

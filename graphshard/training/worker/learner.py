@@ -92,10 +92,10 @@ class Learner:
     def add_evaluation(self, program: Shipped) -> None:
         self._evaluation = Runner(self._rank, program, self._settings.seed)
 
-    def evaluate(self, inputs: Mapping[str, Array], labels: Array | None) -> float:
+    def evaluate(self, inputs: Mapping[str, Array], labels: Array | None) -> list[float]:
         run = self._evaluation.begin(self.tensors, inputs, labels=labels)
         self._evaluation.executor.flush()
-        return self._losses(self._evaluation.loss(run))[0]
+        return self._losses(self._evaluation.loss(run))
 
     def step(
         self,
@@ -104,7 +104,7 @@ class Learner:
         lr: float,
         update: int,
     ) -> tuple[list[float], float, bool]:
-        """Each part's loss, the gradient's norm, and whether these were finite.
+        """Each part's sums of the loss, the gradient's norm, and whether these were finite.
 
         Unless all is finite, nothing changes.
         """

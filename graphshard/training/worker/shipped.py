@@ -54,5 +54,5 @@ class Runner:
         return self.executor.begin({**inputs, **feeds})
 
     def loss(self, run: Halfway) -> list[float]:
-        """The first output, if this rank's pipeline stage makes it."""
-        return [float(to_host(run.values[name])) for name in self._loss]
+        """The sums in the first output, if this rank's pipeline stage makes it."""
+        return [float(x) for name in self._loss for x in to_host(run.values[name]).flat]

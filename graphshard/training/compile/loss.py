@@ -1,0 +1,74 @@
+"""Which loss a model is trained with, and the outputs that it reads."""
+
+import onnx_ir as ir
+
+from graphshard.errors import InputError
+from graphshard.graph import recorded_task
+from graphshard.graph.builder import Builder
+from graphshard.graph.facts import is_floating, known_shape, shape_of
+from graphshard.passes.training.context import TrainingJob
+from graphshard.training.compile.loss_terms import LossTerms
+from graphshard.training.settings import LOSSES, OUTPUT_LOSS, Settings
+
+# The losses over classes, and the least rank of what they read.
+_OVER_CLASSES = {"cross-entropy": 2, "causal-lm": 3, "span": 2}
+
+
+def choose_loss(model: ir.Model, settings: Settings) -> str:
+    loss, task = settings.loss, model.metadata_props.get(recorded_task.TASK)
+    if loss is None:
+        loss = model.metadata_props.get(recorded_task.LOSS, "") if task else "cross-entropy"
+        if loss not in LOSSES:
+            raise InputError(
+                f"this {task} model has no default loss, since in transformers it has none of "
+                f"{', '.join(LOSSES)}: choose a --loss, or export a module that returns its loss "
+                f"and give --loss {OUTPUT_LOSS}NAME"
+            )
+    if settings.label_smoothing and loss not in _OVER_CLASSES:
+        raise InputError(f"--label-smoothing is for {', '.join(_OVER_CLASSES)}, not {loss}")
+    return loss
+
+
+def loss_outputs(graph: ir.Graph, loss: str) -> list[ir.Value]:
+    outputs = {value.name: value for value in graph.outputs}
+    listed = ", ".join(map(repr, outputs))
+    if loss == "span":
+        if len(outputs) < 2:
+            raise InputError(f"--loss span reads start and end logits, but there is only {listed}")
+        named = [outputs[name] for name in recorded_task.SPAN_LOGITS if name in outputs]
+        return named if len(named) == 2 else list(graph.outputs)[:2]
+    if not loss.startswith(OUTPUT_LOSS):
+        return [graph.outputs[0]]
+    if (name := loss.removeprefix(OUTPUT_LOSS)) not in outputs:
+        raise InputError(f"--loss names the output {name!r}, but the model has only {listed}")
+    return [outputs[name]]
+
+
+def check_outputs(job: TrainingJob) -> None:
+    least = _OVER_CLASSES.get(job.loss, 0)
+    for output in job.program.graph.outputs:
+        shape = shape_of(output)
+        if shape is None or not is_floating(output):
+            raise InputError(
+                f"the loss reads {output.name!r}, which is no floating-point tensor of known rank"
+            )
+        if len(shape) < least or (job.loss == "span" and len(shape) > least):
+            raise InputError(
+                f"--loss {job.loss} needs an output of {'at least ' * (job.loss != 'span')}{least} "
+                f"dimensions with the classes last, but {output.name!r} has shape {list(shape)}"
+            )
+
+
+def join_outputs(job: TrainingJob) -> None:
+    """Leave the one output that `add_loss` reads."""
+    graph = job.program.graph
+    if job.loss == "span":
+        b = Builder(job.program, graph, "span")
+        joined = b.Concat(*(b.Unsqueeze(each, [1]) for each in graph.outputs), axis=1)
+    elif job.loss.startswith(OUTPUT_LOSS):
+        joined = LossTerms(job.program, job.resident).sums
+    else:
+        return
+    joined.shape = ir.Shape([n if isinstance(n, int) else None for n in known_shape(joined)])
+    graph.outputs[:] = [joined]
+    job.program.sort()
