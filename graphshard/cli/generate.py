@@ -24,11 +24,24 @@ def generate(
     top_k: Annotated[
         int | None, Option(metavar="K", help="Sample among the K likeliest tokens.")
     ] = None,
+    top_p: Annotated[
+        float | None, Option(metavar="P", help="Sample among the likeliest that add up to P.")
+    ] = None,
+    min_p: Annotated[
+        float | None, Option(metavar="P", help="Drop tokens under P times the likeliest's chance.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, Option(metavar="X", help="Above 1, tokens already seen are less likely.")
+    ] = None,
     seed: Annotated[int, Option(metavar="N", help="The seed for sampling.")] = 0,
     eos: Annotated[
         list[int] | None,
         Option(metavar="ID", help="End at this token, not at the tokenizer's. Repeatable."),
     ] = None,
+    no_generation_config: Annotated[
+        bool,
+        Option("--no-generation-config", help="Take only end-of-text tokens from that file."),
+    ] = False,
     **shared: Any,
 ) -> None:
     """Stream text from a sharded language model."""
@@ -53,8 +66,12 @@ def generate(
                 max_new_tokens=max_new_tokens,
                 temperature=temperature,
                 top_k=top_k,
+                top_p=top_p,
+                min_p=min_p,
+                repetition_penalty=repetition_penalty,
                 seed=seed,
                 eos=eos or None,
+                generation_config=not no_generation_config,
                 on_text=write,
                 **shared,
             )

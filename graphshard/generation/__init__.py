@@ -1,21 +1,23 @@
 """`generate`: text from a sharded language model."""
 
-import math
+from __future__ import annotations
+
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from graphshard.errors import InputError, RunError
+from graphshard.errors import InputError
 from graphshard.format.files import PathLike
 from graphshard.format.sharded import ShardedModel
 from graphshard.generation.decoder import Decoder
+from graphshard.generation.sampling import Sampler, Sampling
 from graphshard.runtime.rpc.ranks import checking
 from graphshard.runtime.session import Session
-from graphshard.runtime.values import Array
+
+if TYPE_CHECKING:
+    from graphshard.generation.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,12 @@ def generate(
     max_new_tokens: int = 128,
     temperature: float = 0.0,
     top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
     seed: int = 0,
     eos: Iterable[int] | None = None,
+    generation_config: bool = True,
     dims: Mapping[str, int] | None = None,
     on_text: Callable[[str], object] = lambda text: None,
     **options: Any,
@@ -48,50 +54,81 @@ def generate(
     """Continue `prompt`, which is text or token ids. `options` are those of `Session`.
 
     `tokenizer` is a folder or a name on the Hugging Face Hub. `chat` puts the prompt in its chat
-    template. `eos` replaces its end-of-text tokens. `dims` gives sizes of the cache that the model
-    leaves open. `on_text` is called with each piece of text as it comes.
+    template. `eos` replaces its end-of-text tokens. Its generation_config.json gives the settings
+    that are not given here, unless `generation_config` is false. `dims` gives sizes of the cache
+    that the model leaves open. `on_text` is called with each piece of text as it comes.
     """
     with checking(options.get("transport"), options.get("provider")):
-        if max_new_tokens < 0:
-            raise InputError(f"--max-new-tokens is {max_new_tokens}: give 0 or more")
         if isinstance(model, Session) and any(options.values()):
             raise InputError(f"an open Session has its options already: leave out {min(options)}")
-        choose = _sampler(temperature, top_k, seed)
+        given = _given(
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            seed=seed,
+            eos_token_id=None if eos is None else tuple(eos),
+        )
         path = model.path if isinstance(model, Session) else model
         decoder = Decoder(ShardedModel.load(path), dims or {})
-        tokens, decode, own_ends = _read_prompt(prompt, tokenizer, chat)
-    start, ends, pieces = len(tokens), own_ends if eos is None else set(eos), list[str]()
+        vocabulary = None if tokenizer is None else _vocabulary(tokenizer)
+        tokens = _encode(prompt, vocabulary, chat)
+        sampler = Sampler(_sampling(given, vocabulary, generation_config), tokens)
+    pieces = []
     with nullcontext(model) if isinstance(model, Session) else Session(model, **options) as session:
-        for _ in range(max_new_tokens):
-            tokens.append(choose(_next_logits(decoder, session, tokens)))
-            if tokens[-1] in ends:
-                return Generation("".join(pieces), tokens[start:], ended=True)
-            if piece := decode(tokens[-1]):
+        chosen = _continue(sampler, decoder, session)
+        for piece in vocabulary.stream(tokens, chosen) if vocabulary else ("" for _ in chosen):
+            if piece:
                 pieces.append(piece)
                 on_text(piece)
-    return Generation("".join(pieces), tokens[start:], ended=False)
+    return Generation("".join(pieces), sampler.new_tokens, sampler.ended)
 
 
-def _read_prompt(
-    prompt: str | Sequence[int], tokenizer: PathLike | None, chat: bool
-) -> tuple[list[int], Callable[[int], str], set[int]]:
-    """The prompt's tokens, what turns the next ones into text, and the end-of-text tokens."""
-    if not isinstance(prompt, str):
-        tokens = _token_ids(prompt, chat)
-        if tokenizer is None:
-            return tokens, lambda token: "", set()
-    elif tokenizer is None:
-        raise InputError("a prompt of text needs a tokenizer: give its folder or its name")
+def _continue(sampler: Sampler, decoder: Decoder, session: Session) -> Iterator[int]:
+    """The new tokens as they come, but for an end-of-text token."""
+    while not sampler.finished:
+        try:
+            logits = decoder.next_logits(session, sampler.tokens)
+        except InputError as error:
+            length = len(sampler.tokens)
+            raise InputError(f"the model cannot go on from {length} tokens: {error}") from None
+        token = sampler.choose(logits)
+        if not sampler.ended:
+            yield token
+
+
+def _given(**settings: Any) -> dict[str, Any]:
+    given = {name: value for name, value in settings.items() if value is not None}
+    greedy = not Sampling(**given).temperature
+    for name in "top_k", "top_p", "min_p":
+        if greedy and name in given:
+            flag = name.replace("_", "-")
+            raise InputError(f"--{flag} is for sampling: give it with a --temperature above 0")
+    return given
+
+
+def _sampling(given: dict[str, Any], vocabulary: Vocabulary | None, follow: bool) -> Sampling:
+    if not vocabulary:
+        return Sampling(**given)
+    if "eos_token_id" not in given:
+        given = given | {"eos_token_id": tuple(sorted(vocabulary.end_tokens()))}
+    return vocabulary.generation_config.fill(given) if follow else Sampling(**given)
+
+
+def _vocabulary(tokenizer: PathLike) -> Vocabulary:
     from graphshard.generation.vocabulary import Vocabulary  # needs the extra
 
-    vocabulary = Vocabulary(tokenizer)
+    return Vocabulary(tokenizer)
+
+
+def _encode(prompt: str | Sequence[int], vocabulary: Vocabulary | None, chat: bool) -> list[int]:
     if isinstance(prompt, str):
-        tokens = _token_ids(vocabulary.encode(prompt, chat=chat), chat=False)
-    return tokens, vocabulary.stream(tokens), vocabulary.end_tokens()
-
-
-def _token_ids(prompt: Sequence[int], chat: bool) -> list[int]:
-    if chat:
+        if not vocabulary:
+            raise InputError("a prompt of text needs a tokenizer: give its folder or its name")
+        prompt = vocabulary.encode(prompt, chat=chat)
+    elif chat:
         raise InputError("a chat template needs a prompt of text, not of token ids")
     try:
         tokens = list(map(operator.index, prompt))
@@ -102,34 +139,3 @@ def _token_ids(prompt: Sequence[int], chat: bool) -> list[int]:
     if not 0 <= min(tokens) <= max(tokens) < 2**31:
         raise InputError("the prompt has a token id that is out of range")
     return tokens
-
-
-def _next_logits(decoder: Decoder, session: Session, tokens: list[int]) -> Array:
-    try:
-        logits = decoder.next_logits(session, tokens).astype(np.float64)
-    except InputError as error:
-        raise InputError(f"the model cannot go on from {len(tokens)} tokens: {error}") from None
-    if not math.isfinite(logits.max()):
-        raise RunError(f"the model's logits after {len(tokens)} tokens are not finite")
-    return logits
-
-
-def _sampler(temperature: float, top_k: int | None, seed: int) -> Callable[[Array], int]:
-    if not 0 <= temperature < math.inf:
-        raise InputError(f"--temperature is {temperature}: give 0 for greedy, or more to sample")
-    if top_k is not None and (top_k < 1 or not temperature):
-        raise InputError(f"--top-k is {top_k}: give 1 or more, with a --temperature above 0")
-    if seed < 0:
-        raise InputError(f"--seed is {seed}: give 0 or more")
-    random = np.random.default_rng(seed)
-
-    def choose(logits: Array) -> int:
-        if not temperature:
-            return int(logits.argmax())
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits - logits.max()) / temperature)
-        if top_k and top_k < len(logits):
-            weights[np.argpartition(logits, -top_k)[:-top_k]] = 0
-        return int(random.choice(len(weights), p=weights / weights.sum()))
-
-    return choose

@@ -9,6 +9,7 @@ import numpy as np
 from graphshard.errors import InputError
 from graphshard.format.manifest import Boundary
 from graphshard.format.sharded import ShardedModel
+from graphshard.generation.switches import switch_lengths
 from graphshard.runtime.session import Handle, Session
 from graphshard.runtime.signature import Argument, Signature
 from graphshard.runtime.values import DTYPES, Array, parse_type
@@ -39,25 +40,40 @@ class Decoder:
         self._ids = _find_ids([name for name in self._inputs if name not in known])
         self._logits = _find_logits(signature.outputs, self._inputs[self._ids], presents.values())
         boundaries = {each.name: each for each in model.manifest.inputs}
-        self._cache: dict[str, Array | Handle] = {
+        self._empty = {
             name: _empty_cache(self._inputs[name], boundaries[name], self._inputs[self._ids], dims)
             for name in self._presents
         }
+        self._switches = switch_lengths(model.proto.graph, self._example)
+        self._cache: Mapping[str, Array | Handle] = self._empty
         self._cached = 0
 
     def next_logits(self, session: Session, tokens: Sequence[int]) -> Array:
         """The scores of the token after `tokens`, which extend those of the last call."""
+        if any(self._cached < length <= len(tokens) for length in self._switches):
+            self._cache, self._cached = self._empty, 0
         positions, presents = range(self._cached, len(tokens)), list(self._presents.values())
-        given = {name: _SIDE_INPUTS[name](positions) for name in self._inputs.keys() & _SIDE_INPUTS}
-        given[self._ids] = [tokens[self._cached :]]
-        feed = {name: _as_input(content, self._inputs[name]) for name, content in given.items()}
+        feed = self._feed(positions, tokens[self._cached :])
         name, many = self._logits.name, len(positions) > 1 and len(self._logits.shape) != 2
         keep = [*presents, name] if many else presents
-        logits, *cache = session.run([name, *presents], feed | self._cache, keep=keep)
+        logits, *cache = session.run([name, *presents], {**feed, **self._cache}, keep=keep)
         self._cache = dict(zip(self._presents, cache, strict=True))
         self._cached = len(tokens) if cache else 0
         last: Array = logits.take(-1, axis=-2) if many else logits
         return last.ravel()
+
+    def _feed(self, positions: range, tokens: Sequence[int]) -> dict[str, Array]:
+        given = {name: _SIDE_INPUTS[name](positions) for name in self._inputs.keys() & _SIDE_INPUTS}
+        given[self._ids] = [tokens]
+        return {name: _as_input(content, self._inputs[name]) for name, content in given.items()}
+
+    def _example(self, positions: range) -> dict[str, Array]:
+        """Inputs with the shapes of a step."""
+        pasts = {
+            name: np.broadcast_to(np.nan, [size or positions.start for size in empty.shape])
+            for name, empty in self._empty.items()
+        }
+        return self._feed(positions, [0] * len(positions)) | pasts
 
 
 def _by_layer(names: Iterable[str]) -> dict[str, str]:

@@ -94,11 +94,23 @@ def test_ends_at_an_end_of_text_token(session, folder, file):
     ).ended
 
 
+def test_the_generation_config_is_followed_unless_turned_off(session, folder):
+    def tokens(**options):
+        return graphshard.generate(
+            session, PROMPT, tokenizer=folder, max_new_tokens=5, **options
+        ).tokens
+
+    config = {"suppress_tokens": [EXPECTED[2]], "do_sample": True, "temperature": 50.0, "top_k": 1}
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    assert tokens()[:2] == EXPECTED[:2] and EXPECTED[2] not in tokens()
+    assert tokens(temperature=50) == tokens() != tokens(temperature=50, top_k=99)
+    assert tokens(generation_config=False) == EXPECTED[:5]
+
+
 def test_characters_stream_whole(folder):
     vocabulary = Vocabulary(folder / "tokenizer.json")
-    stream = vocabulary.stream(vocabulary.encode("né", chat=False))
-    pieces = list(map(stream, vocabulary.encode(" é🙂", chat=False)))
-    assert pieces == [" ", "", "é", "", "", "", "🙂"]
+    prompt, tokens = (vocabulary.encode(text, chat=False) for text in ("né", " é🙂"))
+    assert list(vocabulary.stream(prompt, tokens)) == [" ", "", "é", "", "", "", "🙂", ""]
 
 
 def test_the_chat_template_takes_the_prompt_as_text(folder):
@@ -124,7 +136,7 @@ def test_the_command_prints_what_follows_the_prompt(session, folder):
     command = [sys.executable, "-m", "graphshard", "generate", session.path, *flags]
     done = subprocess.run(command, capture_output=True, timeout=120, env=offline)
     assert (done.returncode, done.stderr) == (0, b"")
-    assert done.stdout.decode() == tokenizer.decode(tokens).rstrip("\ufffd") + "\n"
+    assert done.stdout.decode() == tokenizer.decode(tokens) + "\n"
 
 
 @pytest.mark.parametrize(
@@ -140,6 +152,9 @@ def test_the_command_prints_what_follows_the_prompt(session, folder):
         ({"chat": True}, "no chat template"),
         ({"temperature": float("nan")}, "--temperature is nan"),
         ({"top_k": 5}, "with a --temperature"),
+        ({"top_p": 0.5}, "--top-p is for sampling"),
+        ({"min_p": 2, "temperature": 1}, "--min-p is 2"),
+        ({"repetition_penalty": 0}, "--repetition-penalty is 0"),
         ({"max_new_tokens": -1}, "--max-new-tokens is -1"),
         ({"threads": 2}, "leave out threads"),
     ],
