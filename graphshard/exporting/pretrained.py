@@ -12,6 +12,7 @@ import transformers
 
 from graphshard.errors import InputError
 from graphshard.exporting.call import Call, Tensors, named_tensors, usual_dims
+from graphshard.exporting.dynamic_rope import unbranch_dynamic_rope
 from graphshard.exporting.tasks import TASKS, Task, find_task
 
 MAX_LABELS = 1_000_000
@@ -36,6 +37,7 @@ def load_pretrained(
             raise InputError(f"--kv-cache needs --task text-generation, not {task.name}")
         _require_safetensors(source, config)
         model, new = _load(source, config, task, labels, seed)
+    unbranch_dynamic_rope(model)
     return _cached_call(model) if kv_cache else _plain_call(model), new
 
 
