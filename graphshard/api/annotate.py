@@ -17,6 +17,7 @@ from graphshard.format.files import (
     check_output,
     read_model,
 )
+from graphshard.format.source_file import SourceFile
 from graphshard.input_sizes import Inputs
 from graphshard.passes.propagate.annotate import Annotate
 from graphshard.passes.propagate.assign_stages import AssignStages, named_stages
@@ -61,6 +62,7 @@ def annotate(
     """
     output = Path(output)
     check_output(output, source)
+    model_file = SourceFile(Path(source))
     request = Request(
         source,
         output,
@@ -77,6 +79,7 @@ def annotate(
         dims=dims,
         inputs=inputs,
     )
+    data = [SourceFile(file) for file in request.data_files]
     job = request.job()
     run_passes_before(job, Annotate)
     (step := Annotate(job)).run()
@@ -90,21 +93,24 @@ def annotate(
     write_plan(
         model, job.plan, specs, [value.name or "" for value in step.asked], named_stages(job)
     )
-    _save(model, Path(source).parent, output, request.files)
+    _save(model, Path(source).parent, output, [model_file, *data])
     request.save_plan()
     spelled = {name: str(spec) for name, spec in specs.items()}
     return Annotated(output, job.mesh, spelled, job.warnings, request.choice)
 
 
-def _save(model: onnx.ModelProto, folder: Path, output: Path, sources: Iterable[PathLike]) -> None:
+def _save(model: onnx.ModelProto, folder: Path, output: Path, sources: list[SourceFile]) -> None:
     stored = external_tensors(model)
-    targets = [choose_data_file(output, sources), output] if stored else [output]
+    read = (source.path for source in sources)
+    targets = [choose_data_file(output, read), output] if stored else [output]
     with atomic_together(targets) as scratches:
         if stored:
             _copy_data(stored, folder, scratches[0], targets[0].name)
         if model.ByteSize() > MAX_MODEL_BYTES:
             raise InputError(f"{output} would pass ONNX's 2 GB limit: use external data")
         scratches[-1].write_bytes(model.SerializeToString())
+        for source in sources:
+            source.check()
 
 
 def _copy_data(tensors: Iterable[onnx.TensorProto], folder: Path, path: Path, name: str) -> None:

@@ -16,7 +16,7 @@ from graphshard.plan.annotations import annotated_plan
 from graphshard.plan.syntax import Plan, read_cp_attention
 from graphshard.planner.candidate import Choice
 from graphshard.planner.goal import read_goal
-from graphshard.planner.saving import check_plan_output, write_choice
+from graphshard.planner.saving import write_choice
 from graphshard.planner.search import Progress, choose
 from graphshard.planner.subject import Subject
 from graphshard.rules.custom import load_rules
@@ -88,12 +88,13 @@ class Request:
         )
         if rules is not None:
             load_rules(rules)
-        self._model, data_files = load_model(source, weights=weights)
+        self._model, self.data_files = load_model(source, weights=weights)
         read = source, plan, rules, cluster, None if isinstance(inputs, Mapping) else inputs
-        self.files: list[PathLike] = [*filter(None, read), *data_files]
+        self.files: list[PathLike] = [*filter(None, read), *self.data_files]
         if output is not None:
             check_output(output, *self.files)
-        check_plan_output(save_plan, output, self.files)
+        if save_plan is not None:
+            check_output(save_plan, output, *self.files)
         self._save_plan = save_plan
         self._warnings: list[str] = []
         if given is not None and self._model.device_configurations:

@@ -10,7 +10,7 @@ from graphshard.format.files import PathLike, atomic, check_output, writing
 from graphshard.format.manifest import Manifest
 from graphshard.format.save import save_sharded
 from graphshard.format.weights import stored_bytes
-from graphshard.graph.stored import shard_reader
+from graphshard.graph.stored import check_unchanged, shard_reader
 from graphshard.input_sizes import Inputs
 from graphshard.passes.context import Job, Pass
 from graphshard.passes.finish import finish
@@ -82,6 +82,9 @@ def rewrite(
         dims=dims,
         inputs=inputs,
     )
+    for file in _dump_files(dump) if dump is not None else ():
+        if file.parent.is_dir():
+            check_output(file, output, save_plan, *request.files)
     job = request.job(progress)
     run_passes(job, dump, progress)
     if strict:
@@ -103,19 +106,24 @@ def run_passes_before(job: Job, stop: type[Pass], start: type[Pass] = PASSES[0])
 
 
 def run_passes(job: Job, dump: PathLike | None = None, progress: Progress | None = None) -> None:
-    def write(number: int, name: str) -> None:
+    def write(number: int) -> None:
         if dump is not None:
             with writing(dump):
                 Path(dump).mkdir(parents=True, exist_ok=True)
-            with atomic(Path(dump, f"{number:02}_{name}.onnx")) as file:
+            with atomic(_dump_files(dump)[number]) as file:
                 file.write_bytes(snapshot(job).SerializeToString())
 
-    write(0, "load")
+    write(0)
     for number, make in enumerate(PASSES, start=1):
         if progress:
             progress(make.name, number - 1, len(PASSES))
         make(job)(job.program.model)
-        write(number, make.name)
+        write(number)
+
+
+def _dump_files(folder: PathLike) -> list[Path]:
+    names = "load", *(make.name for make in PASSES)
+    return [Path(folder, f"{number:02}_{name}.onnx") for number, name in enumerate(names)]
 
 
 def _save(job: Job, path: Path, progress: Progress) -> Manifest:
@@ -127,5 +135,7 @@ def _save(job: Job, path: Path, progress: Progress) -> Manifest:
         nonlocal done
         done += count
         progress("write weights", done, total)
+        if done == total:
+            check_unchanged(job.program.model)
 
     return save_sharded(path, proto, manifest, shard_reader(job.program.graph), on_written)

@@ -34,49 +34,69 @@ def train(
     trained: Annotated[Path, Argument(metavar="TRAINED", help="Where to write the result.")],
     data: Annotated[Path, _option("FILE", "The inputs by name, and labels (.npz, .safetensors).")],
     zero: Annotated[
-        int, _option("1|2|3", "What fsdp splits: optimizer state, gradients too, or weights too.")
-    ] = 3,
+        int | None,
+        _option(
+            "1|2|3",
+            "What fsdp splits: optimizer state, gradients too, or (by default) weights too.",
+        ),
+    ] = None,
     loss: Annotated[
         str | None,
         _option("LOSS", "cross-entropy, causal-lm, mse, bce, span, output:NAME; else the task's."),
     ] = None,
-    label_smoothing: Annotated[float, _option("X", "As in torch's cross-entropy.")] = 0.0,
-    optimizer: Annotated[str, _option("sgd|adamw|adagrad", "With torch's defaults.")] = "adamw",
+    label_smoothing: Annotated[float | None, _option("X", "As in torch's cross-entropy.")] = None,
+    optimizer: Annotated[
+        str | None, _option("sgd|adamw|adagrad", "By default adamw, with torch's defaults.")
+    ] = None,
     lr: Annotated[float | None, _option("X", "The learning rate.")] = None,
     weight_decay: Annotated[float | None, _option("X", "The weight decay.")] = None,
     momentum: Annotated[float | None, _option("X", "For sgd.")] = None,
     betas: Annotated[tuple[float, float] | None, _option("X Y", "For adamw.")] = None,
     eps: Annotated[float | None, _option("X", "For adamw and adagrad.")] = None,
-    batch_size: Annotated[int, _option("N", "Rows a step, over all ranks.")] = 8,
+    batch_size: Annotated[
+        int | None, _option("N", "Rows a step, over all ranks; by default 8.")
+    ] = None,
     steps: Annotated[int | None, _option("N", "Train up to this step.")] = None,
     epochs: Annotated[int | None, _option("N", "Passes over the data; by default 1.")] = None,
-    warmup: Annotated[int, _option("N", "Steps over which the learning rate rises from 0.")] = 0,
+    warmup: Annotated[
+        int | None, _option("N", "Steps over which the learning rate rises from 0.")
+    ] = None,
     schedule: Annotated[
-        str, _option("constant|linear|cosine", "How the learning rate then falls to 0.")
-    ] = "constant",
+        str | None,
+        _option(
+            "constant|linear|cosine",
+            "How the learning rate then falls to 0; by default it does not.",
+        ),
+    ] = None,
     eval_data: Annotated[Path | None, _option("FILE", "Held-out data, like --data.")] = None,
     eval_every: Annotated[int | None, _option("N", "Evaluate every N steps, too.")] = None,
-    accumulate: Annotated[int, _option("N", "Cut each batch into N micro-batches.")] = 1,
+    accumulate: Annotated[int | None, _option("N", "Cut each batch into N micro-batches.")] = None,
     clip_norm: Annotated[float | None, _option("X", "The largest norm of the gradient.")] = None,
-    amp: Annotated[bool, Option("--amp", help="Multiply in float16, with loss scaling.")] = False,
+    amp: Annotated[bool | None, Option(help="Multiply in float16, with loss scaling.")] = None,
     freeze: Annotated[
         list[str] | None, _option("GLOB", "Leave these weights as they are. Repeatable.")
     ] = None,
     unfreeze: Annotated[
         list[str] | None, _option("GLOB", "Train these, even if they seem constants. Repeatable.")
     ] = None,
-    seed: Annotated[int, _option("N", "For the order of the data, and for dropout.")] = 0,
-    shuffle: Annotated[bool, Option(help="Shuffle the rows for each epoch.")] = True,
+    seed: Annotated[int | None, _option("N", "For the order of the data, and for dropout.")] = None,
+    shuffle: Annotated[
+        bool | None, Option(help="Shuffle the rows for each epoch; the default.")
+    ] = None,
     checkpoint: Annotated[Path | None, _option("DIR", "Write a checkpoint at the end.")] = None,
     checkpoint_every: Annotated[int | None, _option("N", "And every N steps.")] = None,
-    resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")] = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from the last checkpoint, with its settings.")
+    ] = False,
     log: Annotated[Path | None, _option("FILE", "Write a line of JSON for each step.")] = None,
-    engine: Annotated[str, _option("graphshard|ort-training", "What computes.")] = "graphshard",
+    engine: Annotated[
+        str | None, _option("graphshard|ort-training", "What computes; by default graphshard.")
+    ] = None,
     **shared: Any,
 ) -> None:
     """Train a model on a mesh. TRAINED is an ordinary unsharded model."""
     keywords = dict(locals())
-    keywords |= shared | {"freeze": freeze or (), "unfreeze": unfreeze or ()}
+    keywords |= shared | {"freeze": freeze or None, "unfreeze": unfreeze or None}
     del keywords["source"], keywords["trained"], keywords["shared"]
     if not is_writer():
         with on_ranks("training"):
@@ -101,6 +121,7 @@ class _Display(ExitStack):
         if not training.history:
             self._begin(training)
             return
+        self.warn(training)
         self._bar.update(self._task, description=_status(training), completed=training.steps)
         due = self._bar.disable and time.monotonic() > self._next_line
         if due or "eval_loss" in training.history[-1]:

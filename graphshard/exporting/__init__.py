@@ -13,6 +13,7 @@ from typing import Any
 import onnx_ir as ir
 
 from graphshard.errors import InputError
+from graphshard.format.external import choose_data_file
 from graphshard.format.files import PathLike, atomic, atomic_together, check_output
 
 OPSETS = range(18, 24)
@@ -60,6 +61,7 @@ def export(
             raise InputError("`inputs` and `dims` are for a module: a named model has its own")
         if kv_cache and training:
             raise InputError("a cache is for inference: drop --kv-cache or --training")
+        check_output(output, *Path(source).glob("*.safetensors"), *Path(source).glob("*.json"))
         _require("torch", "onnxscript", "transformers")
         from graphshard.exporting.pretrained import load_pretrained
 
@@ -97,7 +99,7 @@ def _save(model: ir.Model, path: Path) -> None:
         with atomic(path) as scratch:
             ir.save(model, scratch, format="protobuf")
         return
-    paths = [path.with_name(f"{path.name}.data"), path]
+    paths = [choose_data_file(path), path]
     with (
         atomic_together(paths) as scratches,
         tempfile.TemporaryDirectory(prefix=".graphshard-", dir=path.parent) as folder,

@@ -5,6 +5,7 @@ Mapped pages count as resident, so each piece has a mapping of its own, which en
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from graphshard.errors import InputError
 from graphshard.format.manifest import Weight
 from graphshard.format.save import ShardReader
+from graphshard.format.source_file import SourceFile
 
 PIECE_ELEMENTS = 1 << 22
+_OPEN_FILES = 128
 
 Array = NDArray[Any]
 # Gives a tensor's elements from a start to a stop, in row-major order.
@@ -29,7 +31,7 @@ class FileTensor(ir.LazyTensor):
 
     def __init__(self, file: Path, offset: int, like: ir.TensorProtocol) -> None:
         super().__init__(self._whole, like.dtype, ir.Shape(like.shape.numpy()), name=like.name)
-        self._file, self._offset = file, offset
+        self.file, self._offset = SourceFile(file), offset
 
     def run(self, start: int, stop: int) -> Array:
         if self.dtype.bitwidth >= 8:
@@ -47,13 +49,8 @@ class FileTensor(ir.LazyTensor):
     def _map(self, start: int, stop: int) -> Array:
         if start == stop:
             return np.empty(0, np.uint8)
-        try:
-            mapped = np.memmap(self._file, np.uint8, "r", self._offset + start, stop - start)
-        except OSError as error:
-            raise InputError(f"cannot read {self._file}: {error.strerror}") from None
-        except ValueError:
-            raise InputError(f"the data file {self._file} was cut short while in use") from None
-        return np.asarray(mapped)
+        with self.file.opened() as file:
+            return np.asarray(np.memmap(file, np.uint8, "r", self._offset + start, stop - start))
 
 
 class SlicedTensor(ir.LazyTensor):
@@ -81,6 +78,35 @@ class SlicedTensor(ir.LazyTensor):
 
     def _sliced(self) -> ir.TensorProtocol:
         return ir.Tensor(_runs_of(self)(0, self.size).reshape(self.shape.numpy()), self.dtype)
+
+
+def keep_readable(model: ir.Model) -> ExitStack:
+    """Until the result is closed, the model's data outlives a file that is replaced or removed."""
+    files: dict[Path, SourceFile] = {}
+    with ExitStack() as holder:
+        for tensor in _file_tensors(model):
+            if tensor.file.path not in files:
+                tensor.file.keep(holder if len(files) < _OPEN_FILES else None)
+            tensor.file = files.setdefault(tensor.file.path, tensor.file)
+        return holder.pop_all()
+
+
+def check_unchanged(model: ir.Model) -> None:
+    """Comes after the last read, since a mapped piece may change after it was checked."""
+    for file in {tensor.file.path: tensor.file for tensor in _file_tensors(model)}.values():
+        file.check()
+
+
+def _file_tensors(model: ir.Model) -> Iterator[FileTensor]:
+    bodies = model.graph, *(function.graph for function in model.functions.values())
+    nodes = (node for body in bodies for node in body.all_nodes())
+    attributes = (attribute.value for node in nodes for attribute in node.attributes.values())
+    weights = (w.const_value for graph in model.graphs() for w in graph.initializers.values())
+    for tensor in *weights, *attributes:
+        while isinstance(tensor, SlicedTensor):
+            tensor = tensor.source
+        if isinstance(tensor, FileTensor):
+            yield tensor
 
 
 def _runs_of(tensor: ir.TensorProtocol) -> Run:

@@ -74,8 +74,9 @@ def checked_ranks(ranks: object, least: int = 1) -> int:
 
 def refuse_fallbacks(fallbacks: Sequence[Fallback]) -> None:
     if fallbacks:
-        first, more = fallbacks[0], len(fallbacks) - 1
-        raise InputError(
-            f"--strict allows no fallback, but node {first.node!r} ({first.op}) is one: "
-            f"{first.reason}{f'; and {more} more' if more else ''}"
-        )
+        raise InputError(f"--strict allows no fallback, but {describe_fallbacks(fallbacks)}")
+
+
+def describe_fallbacks(fallbacks: Sequence[Fallback]) -> str:
+    first, more = fallbacks[0], f"; and {len(fallbacks) - 1} more" if fallbacks[1:] else ""
+    return f"node {first.node!r} ({first.op}) gathers its inputs: {first.reason}{more}"

@@ -1,27 +1,14 @@
 """The planner's choice as a plan file."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from pathlib import Path
 
 import tomlkit
 
-from graphshard.errors import InputError
-from graphshard.format.files import PathLike, check_output
+from graphshard.format.files import PathLike
 from graphshard.format.toml import write_toml
 from graphshard.plan.syntax import PLAN_VERSION
 from graphshard.planner.candidate import Choice
 from graphshard.planner.units import spell_bytes
-
-
-def check_plan_output(
-    path: PathLike | None, model: PathLike | None, sources: Iterable[PathLike]
-) -> None:
-    """`model` is the other file that the command writes."""
-    if path is not None:
-        check_output(path, *sources)
-        if model is not None and Path(path).resolve() == Path(model).resolve():
-            raise InputError(f"--save-plan names the output {model} too: choose another name")
 
 
 def write_choice(path: PathLike, choice: Choice) -> None:

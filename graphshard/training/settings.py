@@ -2,8 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 from graphshard.errors import InputError
@@ -16,6 +16,7 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adamw": {"lr": 1e-3, "weight_decay": 1e-2, "betas": (0.9, 0.999), "eps": 1e-8},
     "adagrad": {"lr": 1e-2, "weight_decay": 0.0, "eps": 1e-10},
 }
+_TUNING = {key for defaults in OPTIMIZERS.values() for key in defaults}
 
 
 @dataclass(frozen=True)
@@ -34,20 +35,26 @@ class Settings:
     betas: tuple[float, float] = (0.0, 0.0)
     eps: float = 0.0
 
+    def keywords(self) -> dict[str, Any]:
+        """Those that give these settings."""
+        unused = _TUNING - OPTIMIZERS[self.optimizer].keys()
+        return {key: value for key, value in vars(self).items() if key not in unused}
+
     @classmethod
     def checked(
         cls,
-        loss: str | None,
-        optimizer: str,
-        accumulate: int,
-        clip_norm: float | None,
-        amp: bool,
-        zero: int,
-        seed: int,
+        loss: str | None = None,
+        optimizer: str = "adamw",
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        amp: bool = False,
+        zero: int = 3,
+        seed: int = 0,
         label_smoothing: float = 0.0,
         **tuning: Any,
     ) -> "Settings":
-        """`tuning` has the optimizer's numbers, with None for a default."""
+        """`tuning` has those of the optimizer's numbers that are given."""
+        clip_norm = None if clip_norm == math.inf else clip_norm
         optimizer = choice("--optimizer", optimizer, OPTIMIZERS)
         if clip_norm is not None and not amount("--clip-norm", clip_norm):
             raise InputError("--clip-norm is 0, which would stop all training: leave it out")
@@ -60,8 +67,15 @@ class Settings:
             bool(amp),
             int(choice("--zero", zero, "123")),
             count("--seed", seed, least=0),
-            **_tuning(optimizer, {key: v for key, v in tuning.items() if v is not None}),
+            **_tuning(optimizer, tuning),
         )
+
+
+KEYWORDS = [field.name for field in fields(Settings)]
+
+
+def given(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in keywords.items() if value is not None}
 
 
 def clip_factor(limit: float | None, norm: float) -> float:
@@ -75,9 +89,9 @@ def _loss(text: str) -> str:
     return choice("--loss", text.replace("_", "-"), (*LOSSES, f"{OUTPUT_LOSS}NAME"))
 
 
-def _tuning(optimizer: str, given: dict[str, Any]) -> dict[str, Any]:
+def _tuning(optimizer: str, tuning: dict[str, Any]) -> dict[str, Any]:
     found = dict(OPTIMIZERS[optimizer])
-    for key, value in given.items():
+    for key, value in tuning.items():
         flag = f"--{key.replace('_', '-')}"
         if key not in found:
             raise InputError(f"the optimizer {optimizer} takes no {flag}: leave it out")
@@ -90,20 +104,20 @@ def _tuning(optimizer: str, given: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def choice(flag: str, given: object, choices: Collection[str]) -> str:
-    if (name := str(given).strip().lower()) not in list(choices):
-        raise InputError(f"{flag} is {given!r}: choose one of {', '.join(choices)}")
+def choice(flag: str, value: object, choices: Collection[str]) -> str:
+    if (name := str(value).strip().lower()) not in list(choices):
+        raise InputError(f"{flag} is {value!r}: choose one of {', '.join(choices)}")
     return name
 
 
-def count(flag: str, given: object, least: int = 1) -> int:
-    if not isinstance(given, numbers.Integral) or not least <= int(given) < 2**63:
-        raise InputError(f"{flag} is {given!r}: give a whole number from {least} up")
-    return int(given)
+def count(flag: str, value: object, least: int = 1) -> int:
+    if not isinstance(value, numbers.Integral) or not least <= int(value) < 2**63:
+        raise InputError(f"{flag} is {value!r}: give a whole number from {least} up")
+    return int(value)
 
 
-def amount(flag: str, given: object, below: float = math.inf) -> float:
-    if not isinstance(given, numbers.Real) or not 0 <= float(given) < below:
+def amount(flag: str, value: object, below: float = math.inf) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < below:
         limit = "up" if below == math.inf else f"to below {below}"
-        raise InputError(f"{flag} is {given!r}: give a finite number from 0 {limit}")
-    return float(given)
+        raise InputError(f"{flag} is {value!r}: give a finite number from 0 {limit}")
+    return float(value)

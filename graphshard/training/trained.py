@@ -7,9 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from graphshard.errors import RunError
-from graphshard.format.files import atomic_together
+from graphshard.format.external import choose_data_file
+from graphshard.format.files import PathLike, atomic_together, check_output, check_room_beside
 from graphshard.graph.modes import stop_training, trains
 from graphshard.graph.publish import IR_VERSION, is_large
+from graphshard.graph.stored import check_unchanged
 from graphshard.runtime.values import Array
 from graphshard.training.compile.stored import read_bytes
 from graphshard.training.compile.task import Task
@@ -17,9 +19,10 @@ from graphshard.training.compile.task import Task
 _ALIGNMENT = 64
 
 
-def data_file(task: Task, path: Path) -> list[Path]:
-    """TRAINED has external data if the original has."""
-    return [path.with_name(f"{path.name}.data")] if task.data_files else []
+def check_trained_output(task: Task, path: Path, sources: Iterable[PathLike]) -> None:
+    check_output(path, *sources)
+    if task.data_files:  # then TRAINED has external data too
+        check_room_beside(path)
 
 
 def write_trained(
@@ -31,10 +34,8 @@ def write_trained(
     stored = [weight for graph in model.graphs() for weight in graph.initializers.values()]
     by_name = {weight.name: weight for weight in reversed(stored)}
     new = dict.fromkeys(by_name[name] for name in changed)
-    targets = [*data_file(task, path), path]
+    targets = [choose_data_file(path, task.data_files), path] if task.data_files else [path]
     with atomic_together(targets) as (*data, scratch):
-        for file in data:
-            file.touch()
         for weight in (*new, *(weight for weight in stored if weight not in new)):
             name, old = weight.name or "", weight.const_value
             assert old is not None
@@ -49,6 +50,7 @@ def write_trained(
                     array.reshape(old.shape.numpy()), old.dtype, name=name
                 )
         scratch.write_bytes(ir.serde.serialize_model(model).SerializeToString())
+        check_unchanged(task.model)
 
 
 def _checked(name: str, pieces: Iterable[Array], dtype: ir.DataType) -> Iterator[bytes]:

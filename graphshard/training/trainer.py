@@ -1,8 +1,9 @@
 """Training a model from Python, a step at a time."""
 
+import json
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,20 +11,15 @@ from typing import Any, Self
 
 from graphshard.api.rewrite import Progress
 from graphshard.errors import GraphshardError, InputError, RunError
-from graphshard.format.files import PathLike, check_output
-from graphshard.format.manifest import Fallback
-from graphshard.planner.goal import read_goal
-from graphshard.planner.saving import check_plan_output, write_choice
+from graphshard.format.files import PathLike
+from graphshard.graph.stored import keep_readable
 from graphshard.runtime.launch.launcher import is_writer
-from graphshard.runtime.options import Options
 from graphshard.runtime.rpc.ranks import checking
 from graphshard.training.checkpoint import folders
-from graphshard.training.compile.task import Task
-from graphshard.training.data.batches import Batch, Batches, Part
-from graphshard.training.engine import ENGINES, engine_class
-from graphshard.training.planning import choose_for
-from graphshard.training.settings import Settings, amount, choice
-from graphshard.training.trained import data_file, write_trained
+from graphshard.training.data.batches import Batch, Part
+from graphshard.training.preparation import Preparation
+from graphshard.training.settings import amount
+from graphshard.training.trained import check_trained_output, write_trained
 
 # Under --amp, one batch may overflow float16 in the forward pass. So many in a row are no accident.
 _MAX_OVERFLOWS = 3
@@ -44,7 +40,8 @@ class Trainer:
     """Trains an ONNX model on a mesh. docs/training.md describes the options.
 
     It starts its own ranks. Under a launcher it joins those, and every rank makes the same calls
-    with the same whole batches.
+    with the same whole batches. A setting that is None is the resumed checkpoint's, or else its
+    default.
     """
 
     def __init__(
@@ -61,23 +58,23 @@ class Trainer:
         typical_batch: Batch | None = None,
         strict: bool = False,
         cp_attention: str | None = None,
-        zero: int = 3,
+        zero: int | None = None,
         loss: str | None = None,
-        label_smoothing: float = 0.0,
-        optimizer: str = "adamw",
+        label_smoothing: float | None = None,
+        optimizer: str | None = None,
         lr: float | None = None,
         weight_decay: float | None = None,
         momentum: float | None = None,
         betas: tuple[float, float] | None = None,
         eps: float | None = None,
-        accumulate: int = 1,
+        accumulate: int | None = None,
         clip_norm: float | None = None,
-        amp: bool = False,
-        freeze: str | Iterable[str] = (),
-        unfreeze: str | Iterable[str] = (),
-        seed: int = 0,
+        amp: bool | None = None,
+        freeze: str | Iterable[str] | None = None,
+        unfreeze: str | Iterable[str] | None = None,
+        seed: int | None = None,
         resume: PathLike | None = None,
-        engine: str = "graphshard",
+        engine: str | None = None,
         threads: int | None = None,
         provider: str | None = None,
         transport: str | None = None,
@@ -85,86 +82,45 @@ class Trainer:
         hostfile: PathLike | None = None,
         progress: Progress | None = None,
     ) -> None:
-        self._checking = partial(checking, transport, provider)
-        with self._checking():
-            options = Options.checked(
-                threads=threads,
-                provider=provider,
-                transport=transport,
-                timeout=timeout,
-                hostfile=hostfile,
-            )
-            tuning = {
-                "weight_decay": weight_decay,
-                "momentum": momentum,
-                "betas": betas,
-                "eps": eps,
-            }
-            settings = Settings.checked(
-                loss,
-                optimizer,
-                accumulate,
-                clip_norm,
-                amp,
-                zero,
-                seed,
-                label_smoothing,
-                lr=lr,
-                **tuning,
-            )
-            make_engine = engine_class(engine)
-            self._engine_name = choice("--engine", engine, ENGINES)
-            given, goal = read_goal(
-                mesh,
-                shard,
-                plan,
-                ranks=ranks,
-                memory=memory,
-                cluster=cluster,
-                save_plan=save_plan,
-                strict=strict,
-            )
-            frozen, thawed = _listed(freeze), _listed(unfreeze)
-            make_task = partial(
-                Task,
-                source,
-                cp_attention=cp_attention,
-                settings=settings,
-                freeze=frozen,
-                unfreeze=thawed,
-            )
-            self._task = make_task(given)
-            #: The planner's choice, if it was called for.
-            self.choice = None
-            if goal:
-                if self._engine_name != "graphshard":
-                    raise InputError(
-                        f"the planner cannot price --engine {engine}: give --mesh dp=N"
-                    )
-                read = [*filter(None, [source, plan, cluster]), *self._task.data_files]
-                check_plan_output(save_plan if is_writer() else None, None, read)
-                self.choice = choose_for(self._task, make_task, goal, typical_batch, progress)
-                self._task = make_task(self.choice.plan)
-            self._batches = Batches(self._task)
-            saved = None if resume is None else self._find_checkpoint(Path(resume))
-            self._engine = make_engine(self._task, options, progress or (lambda *_: None))
-            self.fallbacks = self._task.job.fallbacks
-            self.warnings = [*self._engine.warnings, *_of_fallbacks(self.fallbacks, strict)]
-            self._save_plan(save_plan)
+        keywords = dict(locals())
+        del keywords["self"], keywords["source"], keywords["resume"]
+        with checking(transport, provider):
+            resumed = None if resume is None else folders.Checkpoint.find(Path(resume))
+            prepared = Preparation(source, resumed, **keywords)
+            prepared.write_plan()
+        self._start(prepared)
+
+    @classmethod
+    def _started(cls, prepared: Preparation) -> Self:
+        """For a caller that has more to check before the ranks start."""
+        trainer = cls.__new__(cls)
+        trainer._start(prepared)
+        return trainer
+
+    def _start(self, prepared: Preparation) -> None:
+        self._prepared, resumed = prepared, prepared.resumed
+        self._task, self._batches, self._engine = prepared.task, prepared.batches, prepared.engine
+        self._checking = partial(checking, prepared.options.transport, prepared.options.provider)
+        #: The planner's choice, if it was called for.
+        self.choice = prepared.choice
+        self.fallbacks, self.warnings = self._task.job.fallbacks, prepared.warnings
         #: Each weight with its shape and, unless it is trained, why it is frozen.
         self.weights = self._task.weights
         self.mesh = self._task.plan.mesh
         #: The number of steps done, also before a checkpoint that was resumed.
-        self.steps = 0
+        self.steps = resumed.step if resumed else 0
         #: Any JSON that a loop wants back from a checkpoint, such as its place in the data.
-        self.position: Any = None
-        self.seed, self._lr = settings.seed, settings.lr
+        self.position: Any = resumed.position if resumed else None
+        self.seed, self._lr = prepared.settings.seed, prepared.settings.lr
+        self._checkpoints = set(resumed.lineage if resumed else ())
         self._overflows = 0
         self._closed = False
+        with self._checking():
+            self._source_files = keep_readable(self._task.model)  # `save` reads the frozen weights
         try:
             self._engine.start()
-            if saved:
-                self._restore(*saved)
+            if resumed:
+                self._engine.read_state(resumed.folder, resumed.engine_state)
         except BaseException:
             self.close()
             raise
@@ -203,7 +159,7 @@ class Trainer:
         with self._checking():
             self._check_open()
             if is_writer():
-                self._check_output(Path(path))
+                check_trained_output(self._task, Path(path), self._prepared.sources)
         if is_writer():
             try:
                 write_trained(self._task, Path(path), engine.changing, engine.fetch)
@@ -216,40 +172,45 @@ class Trainer:
         engine.wait()
 
     def checkpoint(self, folder: PathLike) -> None:
-        """Add a checkpoint of this step to `folder`, for `resume`. The last two are kept."""
-        root = Path(folder)
+        """Add a checkpoint of this step to `folder`, for `resume`. The last two are kept.
+
+        A folder that has another run's is refused.
+        """
+        root, prepared = Path(folder), self._prepared
         with self._checking():
             self._check_open()
+            state = {
+                "model": self._task.identity,
+                "engine_name": prepared.engine_name,
+                "step": self.steps,
+                "position": _as_json(self.position),
+                "settings": prepared.settings.keywords() | {"lr": self._lr, "seed": self.seed},
+                "selection": prepared.selection,
+            }
             if is_writer():
-                folders.begin(root, self.steps, self._task.identity)
-        state = {
-            "model": self._task.identity,
-            "optimizer": self._task.settings.optimizer,
-            "engine_name": self._engine_name,
-            "step": self.steps,
-            "seed": self.seed,
-            "position": self.position,
-            "engine": self._engine.write_state(folders.scratch_in(root)),
-        }
-        with self._checking():
+                folders.begin(root, self.steps, self._checkpoints)
+        try:
+            state["engine"] = self._engine.write_state(folders.scratch_in(root))
+            with self._checking():
+                if is_writer():
+                    folders.commit(root, self.steps, state, self._checkpoints)
+        except InputError:  # such as a full disk, on which the trained model may yet need room
             if is_writer():
-                folders.commit(root, self.steps, state)
+                folders.abandon(root)
+            raise
         self._engine.wait()
 
     def close(self) -> None:
         """End the ranks that this Trainer started."""
         self._closed = True
         self._engine.close()
+        self._source_files.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _save_plan(self, path: PathLike | None) -> None:
-        if self.choice and path is not None and is_writer():
-            write_choice(path, self.choice)
 
     def _parts(self, batch: Batch) -> list[Part]:
         with self._checking():
@@ -260,48 +221,14 @@ class Trainer:
         if self._closed:
             raise InputError("this Trainer is closed: open another")
 
-    def _check_output(self, path: Path) -> None:
-        for target in path, *data_file(self._task, path):
-            check_output(target, self._task.path, *self._task.data_files)
-
-    def _find_checkpoint(self, root: Path) -> tuple[Path, dict[str, Any]]:
-        """`root` is one checkpoint, or a folder of them."""
-        folder = [root, *folders.saved_steps(root).values()][-1]
-        if folder is root and not (root / folders.MANIFEST).exists():
-            raise InputError(f"{root} holds no checkpoint to resume")
-        state = folders.read_manifest(folder)
-        if state["model"] != self._task.identity:
-            raise InputError(
-                f"the checkpoint {folder} is another model's: resume with the model that its run "
-                f"started from, not {self._task.path}"
-            )
-        if state["engine_name"] != self._engine_name:
-            raise InputError(f"the checkpoint {folder} needs --engine {state['engine_name']}")
-        if state["optimizer"] != self._task.settings.optimizer:
-            raise InputError(f"the checkpoint {folder} needs --optimizer {state['optimizer']}")
-        return folder.absolute(), state
-
-    def _restore(self, folder: Path, state: Mapping[str, Any]) -> None:
-        self._engine.read_state(folder, state["engine"])
-        if state["seed"] != self.seed:
-            self.warnings.append(f"going on with the checkpoint's seed, {state['seed']}")
-        self.steps, self.seed, self.position = state["step"], state["seed"], state["position"]
-
 
 def not_finite(step: int, loss: float) -> RunError:
     what = "the gradient" if math.isfinite(loss) else f"the loss ({loss})"
     return RunError(f"{what} is not finite at step {step}: lower --lr, or check the data")
 
 
-def _of_fallbacks(fallbacks: Sequence[Fallback], strict: bool) -> list[str]:
-    if not fallbacks:
-        return []
-    first, more = fallbacks[0], f"; and {len(fallbacks) - 1} more" if fallbacks[1:] else ""
-    told = f"node {first.node!r} ({first.op}) gathers its inputs: {first.reason}{more}"
-    if strict:
-        raise InputError(f"--strict allows no fallback, but {told}")
-    return [told]
-
-
-def _listed(patterns: str | Iterable[str]) -> list[str]:
-    return [patterns] if isinstance(patterns, str) else list(patterns)
+def _as_json(position: object) -> Any:
+    try:
+        return json.loads(json.dumps(position))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"a checkpoint cannot hold this `position`: {error}") from None

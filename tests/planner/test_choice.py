@@ -202,7 +202,7 @@ def test_the_choice_takes_the_given_inputs(save):
         ({"ranks": 2, "objective": "speed"}, "latency or throughput"),
         ({"ranks": 2, "shard": ["upp=colwise"]}, "upp"),
         ({"ranks": 2, "cluster": "none.toml"}, "cannot read the cluster"),
-        ({"ranks": 2, "save_plan": "out.onnx"}, "names the output"),
+        ({"ranks": 2, "save_plan": "out.onnx"}, "the same file as"),
         ({"ranks": 2, "save_plan": "in.onnx"}, "the same file"),
     ],
 )

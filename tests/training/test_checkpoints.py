@@ -63,13 +63,16 @@ def cut(unbroken, tmp_path):
 
 
 def test_a_run_resumes_exactly(unbroken, cut):
-    done = run(cut, cut / "in.onnx", mesh="fsdp=2", resume=True)
+    """With no setting given again, and from the same numbers in another type."""
+    data = {name: array.astype(np.int32) for name, array in Decoder.data(10).items()}
+    files = {"data": data, "checkpoint": cut / "saved", "log": cut / "log"}
+    done = graphshard.train(cut / "in.onnx", cut / "out.onnx", mesh="fsdp=2", resume=True, **files)
     assert [line["step"] for line in done.history] == [5, 6, 7]
     assert [line["step"] for line in read_log(cut / "log")] == list(range(1, 8))
     np.testing.assert_equal(curve(read_log(cut / "log")), curve(unbroken[0].history))
     assert_same_weights(done.path, unbroken[0].path)
     assert sorted(path.name for path in (cut / "saved").iterdir()) == [
-        "step-00000004",
+        "step-00000006",
         "step-00000007",
     ]
 
@@ -101,7 +104,7 @@ def edit(path, change):
         ("checkpoint.json", lambda b: b[:50], "checkpoint.json is damaged"),
         ("checkpoint.json", lambda b: b"[]", "checkpoint.json is damaged"),
         ("checkpoint.json", lambda b: b.replace(b'"step": 4', b'"step": 3'), "checksum is wrong"),
-        ("checkpoint.json", lambda b: b.replace(b'"version": 1', b'"version": 2'), "version 2"),
+        ("checkpoint.json", lambda b: b.replace(b'"version": 2', b'"version": 3'), "version 3"),
         (
             "rank-1.safetensors",
             lambda b: b[:-1] + bytes([b[-1] ^ 1]),
@@ -193,6 +196,18 @@ def test_a_killed_rank_ends_the_job_and_resume_catches_up(moment, tmp_path):
 def test_resuming_with_other_data_is_refused(cut):
     with pytest.raises(InputError, match=r"had 10 shuffled rows in batches of 4, .* batches of 8"):
         run(cut, cut / "in.onnx", mesh="dp=1", resume=True, batch_size=8)
+    reversed_rows = {name: array[::-1] for name, array in Decoder.data(10).items()}
+    for data in Decoder.data(10, seed=1), reversed_rows:
+        with pytest.raises(InputError, match="had other data"):
+            run(cut, cut / "in.onnx", mesh="dp=1", resume=True, data=data)
+
+
+def test_a_flag_that_is_given_outranks_the_checkpoint(cut, cli):
+    np.savez(cut / "data.npz", **Decoder.data(10))
+    flags = f"--data={cut}/data.npz", f"--checkpoint={cut}/saved", f"--log={cut}/log", "--resume"
+    done = cli("train", cut / "in.onnx", cut / "out.onnx", *flags, "--lr=0.6", "--epochs=2")
+    assert done.status == 0, done.err
+    assert [line["lr"] for line in read_log(cut / "log")[4:]] == pytest.approx([0.2, 0.1])
 
 
 def test_a_folder_that_is_no_checkpoint_is_never_removed(tmp_path):

@@ -87,7 +87,7 @@ def refused(cli, flags="", data="data.npz"):
         ("--freeze y", "matches no weight"),
         ("--freeze '*'", "no weight is left to train"),
         ("--log data.npz", "the same file as"),
-        ("--log out.onnx", "rename one"),
+        ("--log out.onnx", "the same file as out.onnx"),
         ("--log absent/log", "does not exist"),
         ("--eval-data absent.npz", "cannot read absent.npz"),
     ],

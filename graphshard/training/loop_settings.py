@@ -1,0 +1,50 @@
+"""What `train` adds to a step's settings: the batches, the run's length, and what is due when."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from graphshard.errors import InputError
+from graphshard.training.schedule import SCHEDULES
+from graphshard.training.settings import choice, count, given
+
+
+@dataclass
+class LoopSettings:
+    batch_size: int = 8
+    shuffle: bool = True
+    steps: int | None = None
+    epochs: int | None = None
+    warmup: int = 0
+    schedule: str = "constant"
+    eval_every: int | None = None
+    checkpoint_every: int | None = None
+
+    @classmethod
+    def over(cls, saved: Mapping[str, Any], **keywords: Any) -> Self:
+        """Those of the `keywords` that are given outrank the `saved` settings."""
+        if keywords["steps"] is not None or keywords["epochs"] is not None:
+            saved = {**saved, "steps": None, "epochs": None}
+        return cls(**given(saved) | given(keywords))
+
+    def __post_init__(self) -> None:
+        for name in "batch_size", "steps", "epochs", "eval_every", "checkpoint_every":
+            if (number := getattr(self, name)) is not None:
+                setattr(self, name, count(f"--{name.replace('_', '-')}", number))
+        self.shuffle = bool(self.shuffle)
+        self.warmup = count("--warmup", self.warmup, least=0)
+        self.schedule = choice("--schedule", self.schedule, SCHEDULES)
+        if self.steps and self.epochs:
+            raise InputError("--steps and --epochs both say how long to train: give only one")
+        self.epochs = None if self.steps else self.epochs or 1
+
+    def last_step(self, batches_per_epoch: int) -> int:
+        """0 if the data does not tell its length."""
+        last = self.steps or (self.epochs or 0) * batches_per_epoch
+        if not last and self.schedule != "constant":
+            raise InputError(f"--schedule {self.schedule} needs --steps, as the data has no length")
+        return last
+
+
+def is_due(every: int | None, step: int) -> bool:
+    return every is not None and step % every == 0

@@ -1,0 +1,153 @@
+"""All that comes before a Trainer's ranks: its keywords are checked, and the model is compiled."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from graphshard.api.rewrite import Progress
+from graphshard.errors import InputError
+from graphshard.format.files import PathLike, check_output
+from graphshard.plan.syntax import Plan
+from graphshard.planner.candidate import Choice
+from graphshard.planner.goal import describe_fallbacks, read_goal, refuse_fallbacks
+from graphshard.planner.saving import write_choice
+from graphshard.runtime.launch.launcher import is_writer
+from graphshard.runtime.options import Options
+from graphshard.training.checkpoint.folders import Checkpoint
+from graphshard.training.compile.task import Task
+from graphshard.training.data.batches import Batch, Batches
+from graphshard.training.engine import ENGINES, engine_class
+from graphshard.training.planning import choose_for
+from graphshard.training.settings import KEYWORDS, Settings, choice, given
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The keywords that give a plan, or that call for the planner."""
+
+    mesh: str | Mapping[str, int] | None = None
+    shard: Mapping[str, str] | Iterable[str] | None = None
+    plan: PathLike | None = None
+    ranks: int | None = None
+    memory: int | str | None = None
+    cluster: PathLike | None = None
+    save_plan: PathLike | None = None
+    typical_batch: Batch | None = None
+    strict: bool = False
+    cp_attention: str | None = None
+
+
+class Preparation:
+    """It starts no rank and writes no file. `keywords` are those of Trainer."""
+
+    def __init__(
+        self,
+        source: PathLike,
+        resumed: Checkpoint | None,
+        *,
+        engine: str | None = None,
+        progress: Progress | None = None,
+        **keywords: Any,
+    ) -> None:
+        self.resumed = resumed
+        self.options = Options.checked(**_take(keywords, (each.name for each in fields(Options))))
+        self._placement = Placement(**_take(keywords, (each.name for each in fields(Placement))))
+        chosen = _take(keywords, KEYWORDS)
+        selection = {key: _listed(v) for key, v in _take(keywords, ("freeze", "unfreeze")).items()}
+        if keywords:
+            raise TypeError(f"got an unexpected keyword argument {min(keywords)!r}")
+        if engine is None:
+            engine = resumed.engine if resumed else "graphshard"
+        self.engine_name = choice("--engine", engine, ENGINES)
+        self.warnings: list[str] = []
+        if resumed:
+            chosen = self._over_saved(resumed, chosen)
+            selection = {**resumed.selection, **selection}
+        self.settings = Settings.checked(**chosen)
+        #: The patterns to freeze and to unfreeze.
+        self.selection: dict[str, Any] = {"freeze": [], "unfreeze": [], **selection}
+        make_task = partial(
+            Task,
+            source,
+            cp_attention=self._placement.cp_attention,
+            settings=self.settings,
+            **self.selection,
+        )
+        self.task, self.choice = self._place(make_task, progress)
+        self.batches = Batches(self.task)
+        if resumed and resumed.model != self.task.identity:
+            raise InputError(
+                f"the checkpoint {resumed.folder} is another model's: resume with the model that "
+                f"its run started from, not {self.task.path}"
+            )
+        make_engine = engine_class(self.engine_name)
+        self.engine = make_engine(self.task, self.options, progress or (lambda *_: None))
+        fallbacks = self.task.job.fallbacks
+        if self._placement.strict:
+            refuse_fallbacks(fallbacks)
+        gathers = [describe_fallbacks(fallbacks)] if fallbacks else []
+        self.warnings[:0] = [*self.engine.warnings, *gathers]
+
+    def write_plan(self) -> None:
+        if self.choice and self._placement.save_plan is not None and is_writer():
+            write_choice(self._placement.save_plan, self.choice)
+
+    def _over_saved(self, resumed: Checkpoint, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """A keyword that is given outranks the checkpoint's, unless the saved state rests on it."""
+        saved, folder = resumed.settings, resumed.folder
+        if self.engine_name != resumed.engine:
+            raise InputError(f"the checkpoint {folder} needs --engine {resumed.engine}")
+        if str(chosen.get("optimizer", saved["optimizer"])).strip().lower() != saved["optimizer"]:
+            raise InputError(f"the checkpoint {folder} needs --optimizer {saved['optimizer']}")
+        if "lr" not in saved:
+            self.warnings.append(
+                f"the checkpoint {folder} is of version 1, which has no learning rate or other "
+                "settings: any that are not given take their defaults"
+            )
+        if chosen.get("seed", saved["seed"]) != saved["seed"]:
+            self.warnings.append(f"going on with the checkpoint's seed, {saved['seed']}")
+        return {**saved, **chosen, "seed": saved["seed"]}
+
+    def _place(
+        self, make_task: Callable[[Plan | None], Task], progress: Progress | None
+    ) -> tuple[Task, Choice | None]:
+        wanted = self._placement
+        plan, goal = read_goal(
+            wanted.mesh,
+            wanted.shard,
+            wanted.plan,
+            ranks=wanted.ranks,
+            memory=wanted.memory,
+            cluster=wanted.cluster,
+            save_plan=wanted.save_plan,
+            strict=wanted.strict,
+        )
+        task = make_task(plan)
+        #: What no output may replace.
+        self.sources: list[PathLike] = [
+            task.path,
+            *task.data_files,
+            *filter(None, [wanted.plan, wanted.cluster, self.options.hostfile]),
+            *(Path(self.resumed.folder).iterdir() if self.resumed else ()),
+        ]
+        if not goal:
+            return task, None
+        if self.engine_name != "graphshard":
+            raise InputError(
+                f"the planner cannot price --engine {self.engine_name}: give --mesh dp=N"
+            )
+        if wanted.save_plan is not None and is_writer():
+            check_output(wanted.save_plan, *self.sources)
+        chosen = choose_for(task, make_task, goal, wanted.typical_batch, progress)
+        return make_task(chosen.plan), chosen
+
+
+def _take(keywords: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Remove `names` from `keywords`. Returns those that were given."""
+    return given({name: keywords.pop(name, None) for name in names})
+
+
+def _listed(patterns: str | Iterable[str]) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns)
