@@ -78,6 +78,18 @@ def test_uneven_rows_an_idle_rank_accumulation_and_clipping(tmp_path):
 
 
 @pytest.mark.full
+def test_a_model_s_own_loss_of_two_means(tmp_path):
+    text = """g (float[n, 4] x, int64[n] y) => (float loss) {
+        z = MatMul (x, w)  entropy = SoftmaxCrossEntropyLoss <ignore_index = -100> (z, y)
+        squares = Mul (w, w)  penalty = ReduceMean <keepdims = 0> (squares)
+        loss = Add (entropy, penalty) }"""
+    source = save(tmp_path / "in.onnx", text, {"w": np.eye(4, dtype="f") + 2})
+    data = {"x": np.eye(5, 4, dtype="f"), "y": np.array([-100, -100, 1, 0, 3])}
+    run = {"mesh": "dp=2", "steps": 3, "eval_data": tmp_path / "data.npz"}
+    compare(source, data, loss="output:loss", accumulate=2, lr=0.1, **run)
+
+
+@pytest.mark.full
 def test_running_statistics_are_the_mean_of_the_ranks(tmp_path):
     source, data = Convolutional().export(tmp_path / "in.onnx"), Convolutional.data(5)
     done = train_there(source, data, mesh="dp=2", steps=1)
