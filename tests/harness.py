@@ -11,6 +11,7 @@ import onnxruntime
 import graphshard
 from graphshard.format import ops
 from graphshard.format.sharded import ShardedModel
+from graphshard.format.unroll import add_prefix
 from graphshard.sharding.size import evaluate, parse
 
 TOLERANCES = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-4}
@@ -39,11 +40,13 @@ def make_model(text, weights=(), feed=None, sizes=None, opset=20):
     return model, feed
 
 
-def run_stock(model, feed):
+def run_stock(model, feed, optimize=True):
     """The outputs by name of a model, or of the file at that path, in stock onnxruntime."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
@@ -111,11 +114,11 @@ class Sharded:
         known = [sizes | {f"coordinate_{axis}": at for axis, at in p.items()} for p in places]
         return max(evaluate(own, k, 1) for k in known) / evaluate(manifest.flops, sizes, 1)
 
-    def run_unrolled(self, feed):
+    def run_unrolled(self, feed, optimize=True):
         plain = self.model.path.with_name("plain.onnx")
         if not plain.exists():
             graphshard.unroll(self.model.path, plain)
-        return run_stock(plain, feed)
+        return run_stock(plain, feed, optimize)
 
 
 def shard(model, mesh, *entries, **options):
@@ -129,6 +132,26 @@ def shard(model, mesh, *entries, **options):
     result = graphshard.rewrite(source, output, mesh=mesh, shard=entries, **options)
     sharded = Sharded(ShardedModel.load(output), result.warnings)
     sharded.folder = folder
+    return sharded
+
+
+def check_on_ranks(problems, mesh):
+    """Join models of one opset, each with its feed and plan entries, and run them on real ranks."""
+    graph, feed, entries, expected = onnx.GraphProto(name="joined"), {}, [], {}
+    for number, (model, arrays, own_entries) in enumerate(problems):
+        prefix = f"part{number}_"
+        part = ops.copy(model)
+        add_prefix(part.graph, prefix, {"": ""})
+        graph.MergeFrom(part.graph)
+        feed |= {prefix + name: array for name, array in arrays.items()}
+        entries += [prefix + entry for entry in own_entries]
+        outputs = run_stock(model, arrays, optimize=False)
+        expected |= {prefix + name: array for name, array in outputs.items()}
+    part.graph.CopyFrom(graph)
+    sharded = shard(part, mesh, *entries)
+    with graphshard.Session(sharded.model.path, threads=1) as session:
+        actual = session.run(list(expected), feed)
+    assert_same(dict(zip(expected, actual, strict=True)), expected)
     return sharded
 
 

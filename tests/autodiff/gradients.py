@@ -11,6 +11,7 @@ from graphshard.graph.facts import is_floating, shape_of
 from graphshard.graph.program import Program
 from graphshard.graph.publish import publish
 from graphshard.passes.context import Job
+from graphshard.passes.partition.widen_vectors import WidenVectors
 from graphshard.passes.prepare.canonicalize import Canonicalize
 from graphshard.passes.prepare.fold_sizes import FoldSizes
 from graphshard.passes.prepare.infer_sizes import InferSizes
@@ -45,6 +46,7 @@ def with_gradients(model, wrt, mesh="tp=2"):
             gradient.name, gradient.shape = f"d_{name}", named[name].shape
             graph.outputs.append(gradient)
     FoldSizes(job).run()
+    WidenVectors(job).run()
     del program.model.opset_imports["ai.graphshard"]
     return publish(program, [])
 
@@ -81,6 +83,7 @@ def check_gradients(
             onnx.defs.ONNX_DOMAIN,
             *(node.domain for node in model.graph.node),
         }
-        found = run_stock(differentiated, arrays)
-        found = {name: array for name, array in found.items() if name.startswith("d_")}
-        assert_same(found, torch_gradients(function, arrays, names))
+        expected = torch_gradients(function, arrays, names)
+        for optimize in True, False:
+            found = run_stock(differentiated, arrays, optimize)
+            assert_same({n: array for n, array in found.items() if n.startswith("d_")}, expected)
