@@ -92,10 +92,12 @@ def unroll_model(
             stored.add(shard.name)
         if rank:
             _keep(graph.initializer, lambda tensor: tensor.name not in constants)
+            # onnxruntime infers some results' types wrongly, unless they are declared.
+            graph.value_info.extend(graph.output)
             _keep(graph.value_info, lambda value, shared=shared: value.name not in shared)
             for field in "input", "output", "sparse_initializer":
                 graph.ClearField(field)
-            _rename(graph, prefix, shared)
+            add_prefix(graph, prefix, shared)
         graphs.append(graph)
 
     model = ops.copy(proto)
@@ -119,7 +121,9 @@ def output_ranks(graph: GraphProto, mesh: Mesh) -> dict[str, int]:
     return {v.name: on_stage(mesh, 0, stages.get(v.name, [0])[0]) for v in graph.output}
 
 
-def _rename(graph: GraphProto, prefix: str, shared: dict[str, str]) -> None:
+def add_prefix(graph: GraphProto, prefix: str, shared: dict[str, str]) -> None:
+    """Put `prefix` before every name in the graph, but for those that `shared` gives another."""
+
     def own(name: str) -> str:
         return shared.get(name, prefix + name)
 

@@ -9,6 +9,7 @@ import graphshard
 from graphshard import InputError, Mesh
 from graphshard.format.unroll import unroll_model
 from tests.format.handmade import WEIGHTS, parse, run_stock, save_linear
+from tests.harness import check
 
 X = np.ones((3, 40), np.float32)
 Y = X @ WEIGHTS["w"] + WEIGHTS["bias"]
@@ -180,3 +181,14 @@ def test_refuses_to_replace_the_sharded_model_or_its_weights(tmp_path):
     for path in tmp_path.iterdir():
         with pytest.raises(InputError, match="same file"):
             graphshard.unroll(tmp_path / "out.onnx", path)
+
+
+def test_every_ranks_results_keep_their_declared_types():
+    text = """g (float[n, 1, 64] q, float[n, 2, 5, 32] k) => (float[n, 1, 64] y, float[n, 2, 1, 5] scores) {
+        y, "", "", scores = com.microsoft.DecoderMaskedMultiHeadAttention<num_heads = 2, output_qk = 1>(q, k, k) }"""
+    check(text, "dp=2", sizes={"n": 4})
+
+
+def test_a_result_that_is_declared_with_another_rank():
+    text = "g (float[n, 6] x, int64[rank] shape) => (float[count] y) { y = Reshape(x, shape) }"
+    check(text, "dp=2", sizes={"n": 4}, feed={"shape": [4, 2, 3]})
