@@ -8,10 +8,16 @@ def find_batch(structure: Structure) -> list[Dimension]:
     """The leading factors of an input that reach the outputs.
 
     Where an op needs those whole and the next dimension is dynamic, the model is time-major.
+    A fixed length that no product sees, such as a cache's count of layers, is no batch.
     """
     graph, dimensions = structure.graph, structure.dimensions
     tables = [table for value in graph.inputs if (table := dimensions.of(value))]
-    leading = [table[0] for table in tables if table[0]]
+    multiplied = {port.value for site in structure.sites if site.rule.flops for port in site.ports}
+
+    def shares_work(run: list[Dimension]) -> bool:
+        return not multiplied or any(not multiplied.isdisjoint(factor.holders) for factor in run)
+
+    leading = [t[0] for t in tables if t[0] and (_is_dynamic(t[0]) or shares_work(t[0]))]
     second = [t[1] for t in tables if len(t) > 1 and t[0] and t[0][0].whole and _is_dynamic(t[1])]
 
     def merit(run: list[Dimension]) -> tuple[bool, bool, bool]:

@@ -107,8 +107,11 @@ class Symbols:
         return sizes.broadcast(self.resolve(left), self.resolve(right))
 
     def _follows(self, size: Size) -> bool:
+        """A size that is measured inside the model is no batch: it may be 1, and broadcast."""
         origins = (self.origins.get(name) for name in sizes.symbols(size))
-        return not at_least(1, size) and any(o and self.is_split(o) for o in origins)
+        if at_least(1, size) or self.age(size):
+            return False
+        return any(o and self.is_split(o) for o in origins)
 
     def require(self, left: Size, right: Size) -> None:
         """Have it checked at run time that two sizes are equal, and learn nothing from it."""
