@@ -17,6 +17,7 @@ from graphshard.format.manifest import Boundary
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import all_nodes, shape_of, subgraphs
 from graphshard.passes.context import Pass
+from graphshard.rules.forms.steps import is_movable
 from graphshard.rules.site import Slot, shardable_shape
 from graphshard.sharding import ShardingSpec, reshard_cost
 
@@ -28,6 +29,7 @@ class InsertReshards(Pass):
 
     def run(self) -> None:
         job = self.job
+        self._store_as_needed()
         self._owners = {g: node for node in all_nodes(self.graph) for g in subgraphs(node)}
         # The forms in which each value exists so far. Uses see only the form that it is pinned to.
         self._forms: defaultdict[ir.Value, list[ir.Value]] = defaultdict(list)
@@ -45,6 +47,30 @@ class InsertReshards(Pass):
         job.outputs = [gathered[value][1] for value in self.graph.outputs]
         self.graph.outputs[:] = [gathered[value][0] for value in self.graph.outputs]
         self.program.sort()
+
+    def _store_as_needed(self) -> None:
+        """A weight that no op can cut or join is stored once for each form that a use needs."""
+        job, opset = self.job, self.program.model.opset_imports[""]
+        uses: defaultdict[ir.Value, defaultdict[ShardingSpec, list[Slot]]]
+        uses = defaultdict(lambda: defaultdict(list))
+        for slot, need in job.needs.items():
+            if slot.value.is_initializer() and not is_movable(slot.value.dtype, opset):
+                uses[slot.value][need].append(slot)
+        for weight, by_need in uses.items():
+            first, *others = by_need
+            if weight in job.wishes.pinned and job.wishes.of(weight) != first:
+                job.warnings.append(
+                    f"{weight.name!r} is stored as its uses need it, not as planned: "
+                    f"onnxruntime cannot reshard {weight.dtype} at opset {opset}"
+                )
+            job.wishes.pinned.discard(weight)
+            job.specs[weight] = first
+            for need in others:
+                assert weight.const_value is not None
+                copy = self.program.initializer(f"{weight.name}/copy", weight.const_value)
+                job.specs[copy] = need
+                for slot in by_need[need]:
+                    slot.node.replace_input_with(slot.position, copy)
 
     def _model_inputs(self) -> list[ir.Value]:
         return [value for value in self.graph.inputs if value.name in self.job.original_names]

@@ -144,3 +144,36 @@ def test_rotary_embedding(shape, attributes, spec):
     feed = {"ids": np.arange(15).reshape(3, 5)}
     sharded = check(text, "x=4", f"a={spec}", weights="cos sin", feed=feed, sizes=SIZES)
     assert (sharded.collectives, sharded.fallbacks) == (["AllGather"], [])
+
+
+@pytest.mark.parametrize(
+    "scales", ["64", "4, 16", "1, 4, 16", "4, 1, 16", "1, 4, 1, 16", "1, 64", "2, 32"]
+)
+def test_the_scales_of_a_quantized_cache_follow_the_heads(scales):
+    cache = "int8[2, 4, 3, 16]"
+    text = f"""g (float[2, 1, 128] q, float[2, 1, 64] k, float[2, 1, 64] v, {cache} past_k, {cache} past_v,
+            int32[2] lengths, int32 total, float[{scales}] ks, float[{scales}] vs)
+            => (float[2, 1, 128] y, int8[] present_k, int8[] present_v) {{
+        y, present_k, present_v = com.microsoft.GroupQueryAttention <num_heads = 8, kv_num_heads = 4,
+            kv_cache_bit_width = 8, k_quant_type = "PER_CHANNEL", v_quant_type = "PER_CHANNEL">
+            (q, k, v, past_k, past_v, lengths, total, "", "", "", "", "", ks, vs) }}"""
+    random, shape = np.random.default_rng(0), [int(size) for size in scales.split(",")]
+    feed = {name: random.integers(-99, 99, (2, 4, 3, 16)) for name in ("past_k", "past_v")}
+    feed |= {name: random.uniform(0.01, 0.03, shape) for name in ("ks", "vs")}
+    feed |= {"lengths": [3, 3], "total": 4}
+    sharded = check(text, "x=3", "past_k=_,x,_,_", weights="ks vs total", feed=feed)
+    assert bool(sharded.fallbacks) == (scales == "2, 32")
+
+
+@pytest.mark.parametrize("mesh", ["dp=2", "tp=2"])
+def test_the_lengths_of_padded_queries_follow_the_batch(mesh):
+    text = grouped(4, 2, extra=', ""' * 7 + ", valid", inputs=", int32[batch] valid")
+    feed = {"lengths": [6, 3, 4], "total": 8, "valid": [3, 1, 2]}
+    sizes = {"batch": 3, "seq": 3, "past": 8, "width": 16}
+    model, feed = make_model(text, "w b out cos sin", feed, sizes)
+    sharded = shard(model, mesh)
+    actual, expected = sharded.run_unrolled(feed), run_stock(model, feed)
+    valid = np.arange(3) < feed["valid"][:, None]  # the other rows are unspecified
+    assert_same({"y": actual["y"][valid]}, {"y": expected["y"][valid]})
+    assert not sharded.fallbacks
+    assert mesh[:2] in sharded.spec("heads")

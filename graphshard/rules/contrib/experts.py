@@ -16,10 +16,11 @@ from graphshard.graph.shapes.symbols import Symbols
 from graphshard.rules.labels import Labels
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Rule, rule
-from graphshard.sharding.size import clamp, product
+from graphshard.sharding.size import Size, clamp, product
 
 _OPS = "com.microsoft.MoE com.microsoft.QMoE"
 _ROUTER = 1
+_MATRICES = ("fc1", "fc2", "fc3")
 _LAST_BY_EXPERT = 13  # of a QMoE's inputs; later ones change the routing or the number format
 _UNCHOSEN = -60000.0  # a logit whose exponential is 0, and that float16 holds
 
@@ -41,9 +42,8 @@ def _mixture_of_experts(op: Op) -> Rule:
     # Providers differ on whether a QMoE that is not asked to normalize does so.
     vague = op.type == "QMoE" and not op.attribute("normalize_routing_weights")
     whole = ["expert"] if unusual or vague or op.attribute("use_sparse_mixer") else []
-    matrices = filter(op.has, (2, 4, 6) if op.type == "MoE" else (2, 5, 8))
-    per_byte = 8 // op.attribute("expert_weight_bits", 4) if op.type == "QMoE" else 1
-    parameters = per_byte * sum(product(op.shape(at)[1:]) for at in matrices)
+    matrices = dict(zip(_MATRICES, (2, 4, 6) if op.type == "MoE" else (2, 5, 8), strict=True))
+    parameters = sum(_parameters(op, at, name) for name, at in matrices.items() if op.has(at))
     return Rule(
         [[*tokens, "hidden"], [tokens, None], *by_expert],
         [[*tokens, "hidden"]],
@@ -55,6 +55,13 @@ def _mixture_of_experts(op: Op) -> Rule:
         uncounted=["hidden"],
         heads=["expert"],  # like heads, they are independent, and what `tp` splits first
     )
+
+
+def _parameters(op: Op, at: int, name: str) -> Size:
+    """How many weights one expert has in a matrix, which a QMoE packs into bytes."""
+    stored = product(op.shape(at)[1:])
+    bits: int = op.attribute(f"{name}_expert_weight_bits", op.attribute("expert_weight_bits", 4))
+    return stored * 8 // bits if op.type == "QMoE" else stored
 
 
 def _with_own_experts(op: Op, local: Local) -> Sequence[ir.Value]:

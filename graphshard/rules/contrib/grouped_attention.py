@@ -9,10 +9,10 @@ from graphshard.graph.op import Op
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
 from graphshard.rules.contrib.attention import head_count, tie, tie_bias
-from graphshard.rules.labels import Label, Labels, trailing
+from graphshard.rules.labels import Dim, Label, Labels
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Rule, rule
-from graphshard.sharding.size import Size, maximum
+from graphshard.sharding.size import Size, maximum, product
 
 KEY, VALUE, PAST_KEY, PAST_VALUE, LENGTHS, TOTAL = range(1, 7)
 POSITIONS, BIAS, SINK, KEY_SCALE, VALUE_SCALE, QUERY_LENGTHS = 9, 10, 11, 12, 13, 16
@@ -65,7 +65,7 @@ def _group_query_attention(op: Op) -> Rule:
     for at in filter(op.has, (LENGTHS, POSITIONS, QUERY_LENGTHS)):
         operands[at] = ["batch", *[None] * op.rank(at)][: op.rank(at)]
     for at in filter(op.has, (KEY_SCALE, VALUE_SCALE)):
-        operands[at] = trailing([None, "kv", None, None], op.rank(at))
+        operands[at] = _scale_labels(op, at)
     return Rule(
         [operands.get(at) for at in range(len(op.inputs))],
         [result, cache, cache, scores],
@@ -79,18 +79,28 @@ def _group_query_attention(op: Op) -> Rule:
     )
 
 
+def _scale_labels(op: Op, at: int) -> Labels:
+    """The kernel reads one scale, or (kv)(width) of them in a row, whatever their shape."""
+    shape, kv_heads, width = op.shape(at), head_count(op, "kv_num_heads"), _width(op)
+    first = next((dim for dim, size in enumerate(shape) if size != 1), None)
+    if first is None or kv_heads == 1:
+        return [None] * len(shape)
+    forms: dict[Size, Dim] = {kv_heads: "kv", kv_heads * width: ("kv", "width")}
+    if product(shape) != kv_heads * width or shape[first] not in forms:
+        return None
+    return [forms[size] if dim == first else None for dim, size in enumerate(shape)]
+
+
 def _whole_labels(op: Op) -> list[Label]:
-    flat_scales = any(
-        op.rank(at) < 3 and set(op.shape(at)) - {1}
-        for at in filter(op.has, (KEY_SCALE, VALUE_SCALE))
-    )
+    scales = filter(op.has, (KEY_SCALE, VALUE_SCALE))
+    odd_scales = any(_scale_labels(op, at) is None for at in scales)
     by_query_head = (
         op.has(SINK) or op.has_result(SCORES) or (op.has(BIAS) and op.shape(BIAS)[1] != 1)
     )
     whole = {
         "query": True,
         "width": True,
-        "kv": not op.has(KEY) or flat_scales,
+        "kv": not op.has(KEY) or odd_scales,
         "group": not op.has(KEY) or by_query_head,
         # In a first prompt, the kernel starts every sample at the first one's position.
         "batch": op.has(POSITIONS),

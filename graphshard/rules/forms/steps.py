@@ -1,7 +1,9 @@
 """The local form of one step of a reshard."""
 
 from dataclasses import dataclass
+from functools import cache
 
+import onnx
 import onnx_ir as ir
 
 from graphshard.graph.builder import Builder
@@ -57,9 +59,26 @@ class _Cut:
         return start
 
 
+@cache
+def is_movable(dtype: ir.DataType | None, opset: int) -> bool:
+    """Whether a weight can be resharded. The narrowest types need a Cast for that."""
+    if dtype is None or dtype == ir.DataType.STRING or _is_wide(dtype):
+        return True
+    if dtype.is_floating_point() and dtype.bitwidth < 8:
+        return False  # onnxruntime has no such Cast on the CPU
+    if dtype == ir.DataType.FLOAT8E8M0:
+        return False  # onnxruntime fails as it folds a Cast to this
+    castable = onnx.defs.get_schema("Cast", opset).type_constraints[0].allowed_type_strs
+    return f"tensor({dtype.name.lower()})" in castable
+
+
+def _is_wide(dtype: ir.DataType) -> bool:
+    return dtype.bitwidth >= (16 if dtype.is_floating_point() else 8)
+
+
 def localize_step(b: Builder, x: ir.Value, step: Step, carries: str) -> ir.Value:
     assert x.dtype is not None
-    if x.dtype.bitwidth >= (16 if x.dtype.is_floating_point() else 8):
+    if _is_wide(x.dtype):
         return _move(b, x, step, carries)
     # No kernel slices or joins the narrowest types, and float32 holds each of their values.
     moved = _move(b, b.cast(x, ir.DataType.FLOAT), step, carries)
