@@ -1,14 +1,16 @@
 """ONNX's own node cases under every split of each input: `python -m tests.sweep [OP...]`.
 
 Each dimension is split over 2 ranks with symbolic sizes, and over 3 ranks with static ones. Each
-input also arrives once as a partial sum. The reference is stock onnxruntime on the same model.
+input also arrives once as a partial sum. The unrolled model runs with onnxruntime's optimizer on and
+off. The reference is stock onnxruntime on the same model.
 """
 
 import argparse
 import faulthandler
+import json
 import tempfile
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 from onnx import helper, numpy_helper
 
 from graphshard.api.rewrite import run_passes
@@ -27,11 +30,17 @@ from graphshard.passes.finish import finish
 from graphshard.plan.syntax import read_plan
 from tests.harness import assert_same, run_stock
 
-CACHE = Path(__file__).parents[1] / ".cache" / f"node_cases_{onnx.__version__}"
+CACHE = (
+    Path(__file__).parents[1]
+    / ".cache"
+    / f"node_cases_{onnx.__version__}_{onnxruntime.__version__}"
+)
+LEFT_OUT = "left_out.json"
 MAX_ELEMENTS = 200_000
 # Shards draw other numbers than the whole does, so only these cases' shapes are compared.
 RANDOM = ("bernoulli", "multinomial", "randomnormal", "randomuniform", "training_dropout")
 PARTIAL = "partial"
+EMPTY, STATIC = "the tensor is empty", "onnxruntime refuses the model with that input variable"
 
 
 @dataclass(frozen=True)
@@ -43,21 +52,31 @@ class Outcome:
     ranks: int
     gathered: bool = False
     error: str | None = None
+    skipped: str | None = None  # why the run says nothing of the split
 
 
-@cache
-def case_files():
-    """The cases that stock onnxruntime runs, by op, each stored with its inputs as initializers."""
+def _folder():
     if not CACHE.exists():
         CACHE.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE.parent) as scratch:
             _write_cases(folder := Path(scratch, "cases"))
             if not CACHE.exists():  # another worker may have been faster
                 folder.rename(CACHE)
+    return CACHE
+
+
+@cache
+def case_files():
+    """The cases that stock onnxruntime runs, by op, each stored with its inputs as initializers."""
     found = defaultdict(list)
-    for path in sorted(CACHE.iterdir()):
+    for path in sorted(_folder().glob("*.onnx")):
         found[path.name.split(".")[0]].append(path)
     return dict(found)
+
+
+def cases_left_out():
+    """How many single-node cases have no file, by cause."""
+    return Counter(json.loads((_folder() / LEFT_OUT).read_text(encoding="utf-8")))
 
 
 def _write_cases(folder):
@@ -66,28 +85,37 @@ def _write_cases(folder):
     folder.mkdir()
     with warnings.catch_warnings(action="ignore"):
         cases = collect_testcases()
+    left_out = Counter()
     for case in cases:
-        model, arrays = case.model, case.data_sets[0][0]
-        names = [value.name for value in model.graph.input]
-        try:
-            tensors = [
-                a if isinstance(a, onnx.TensorProto) else numpy_helper.from_array(np.asarray(a))
-                for a in arrays
-            ]
-            feed = dict(zip(names, map(numpy_helper.to_array, tensors), strict=True))
-            if any(isinstance(a, list) for a in arrays) or any(
-                a.size > MAX_ELEMENTS for a in feed.values()
-            ):
-                continue
-            _lower_until_it_runs(model, feed)
-            if model.graph.node[0].op_type == "Scan" and model.opset_import[0].version < 9:
-                continue  # refused, with a message
-        except Exception:  # onnxruntime lacks the opset, the op or the type
-            continue
-        model.graph.initializer.extend(numpy_helper.from_array(a, n) for n, a in feed.items())
-        nodes = model.graph.node
+        nodes = case.model.graph.node
         op = nodes[0].op_type if len(nodes) == 1 else "Expanded"
-        onnx.save(model, folder / f"{op}.{case.name}.onnx")
+        if (cause := _store_inputs(case.model, case.data_sets[0][0])) is None:
+            onnx.save(case.model, folder / f"{op}.{case.name}.onnx")
+        elif op != "Expanded":
+            left_out[cause] += 1
+    (folder / LEFT_OUT).write_text(json.dumps(left_out), encoding="utf-8")
+
+
+def _store_inputs(model, arrays):
+    """Put a case's inputs into its model, or else say why the case is left out."""
+    if any(a is None or isinstance(a, list) for a in arrays):
+        return "an input is a sequence, or absent"
+    feed = {
+        value.name: numpy_helper.to_array(a) if isinstance(a, onnx.TensorProto) else np.asarray(a)
+        for value, a in zip(model.graph.input, arrays, strict=True)
+    }
+    if any(array.size > MAX_ELEMENTS for array in feed.values()):
+        return f"an input has over {MAX_ELEMENTS:,} elements"
+    try:
+        _lower_until_it_runs(model, feed)
+    except Exception:
+        return "onnxruntime lacks the op, or cannot take or give one of its types"
+    if model.graph.node[0].op_type == "Scan" and model.opset_import[0].version < 9:
+        return "it is a Scan of opset 8"
+    if not any(_splits(model, feed)):
+        return "it has no numeric tensor to split"
+    model.graph.initializer.extend(numpy_helper.from_array(a, n) for n, a in feed.items())
+    return None
 
 
 def _lower_until_it_runs(model, feed):
@@ -102,36 +130,48 @@ def _lower_until_it_runs(model, feed):
         run_stock(model, feed)
 
 
-def sweep(path, announce=lambda text: None):
-    """The outcome of each split of one case."""
+def read_case(path):
+    """A case's model, its feed, and each way to split it: an input, a dimension and the ranks."""
     source = onnx.load(path)
-    op, case = path.name.split(".")[:2]
     feed = {tensor.name: numpy_helper.to_array(tensor) for tensor in source.graph.initializer}
     del source.graph.initializer[:]
-    tensors = [value.name for value in source.graph.input if value.type.HasField("tensor_type")]
-    for name, split, ranks in _splits({name: feed[name] for name in tensors}):
+    return source, feed, list(_splits(source, feed))
+
+
+def is_random(path):
+    return any(word in path.name for word in RANDOM)
+
+
+def sweep(path, announce=lambda text: None):
+    """The outcome of each split of one case."""
+    op, case = path.name.split(".")[:2]
+    source, feed, splits = read_case(path)
+
+    def compared(outputs):
+        return {n: np.array(a.shape) for n, a in outputs.items()} if is_random(path) else outputs
+
+    for name, split, ranks in splits:
         announce(f"{case} {name} {split} over {ranks}")
-        model, arrays, entry = _variant(source, feed, name, split, symbolic=ranks == 2)
+        model, arrays, entry = variant(source, feed, name, split, ranks)
         fields = case, op if op != "Expanded" else None, _operand(source, name), split, ranks
         try:
-            expected = run_stock(model, arrays)
-        except Exception:  # onnxruntime itself needs this input's sizes static
+            expected = compared(run_stock(model, arrays))
+        except Exception:
+            yield Outcome(*fields, skipped=STATIC)
             continue
         try:
-            actual, gathered = _run_sharded(model, arrays, ranks, entry, name)
-            if any(word in case for word in RANDOM):
-                actual, expected = (
-                    {n: np.array(a.shape) for n, a in o.items()} for o in (actual, expected)
-                )
-            assert_same(actual, expected)
+            unrolled, gathered = _unroll(model, ranks, entry, name)
+            for optimize in True, False:
+                assert_same(compared(run_stock(unrolled, arrays, optimize)), expected)
         except Exception as error:
             yield Outcome(*fields, error=f"{type(error).__name__}: {' '.join(str(error).split())}")
         else:
-            yield Outcome(*fields, gathered)
+            yield Outcome(*fields, gathered, skipped=None if feed[name].size else EMPTY)
 
 
-def _splits(feed):
-    for name, array in feed.items():
+def _splits(model, feed):
+    for name in (value.name for value in model.graph.input if value.type.HasField("tensor_type")):
+        array = feed[name]
         if array.dtype.kind not in "OU":
             yield from ((name, dim, ranks) for dim in range(array.ndim) for ranks in (2, 3))
         if array.dtype.name in ("float32", "int32", "int64") and np.isfinite(array).all():
@@ -143,7 +183,8 @@ def _is_parameter(array):
     return array.ndim <= 1 and array.size <= 8
 
 
-def _variant(source, feed, name, split, symbolic):
+def variant(source, feed, name, split, ranks):
+    """The model, the feed and the plan's entry for one split."""
     model = onnx.ModelProto()
     model.CopyFrom(source)
     graph, arrays = model.graph, dict(feed)
@@ -152,7 +193,7 @@ def _variant(source, feed, name, split, symbolic):
         if value.name != name and _is_parameter(array):
             graph.initializer.append(numpy_helper.from_array(arrays.pop(value.name), value.name))
             graph.input.remove(value)
-        elif symbolic and split != PARTIAL and not _is_parameter(array):
+        elif ranks == 2 and split != PARTIAL and not _is_parameter(array):
             for dim, size in zip(value.type.tensor_type.shape.dim, array.shape, strict=False):
                 if size > 1:
                     dim.dim_param = f"n{size}"
@@ -193,7 +234,7 @@ def _operand(model, name):
     return formals[min(list(node.input).index(name), len(formals) - 1)].name
 
 
-def _run_sharded(model, arrays, ranks, entry, name):
+def _unroll(model, ranks, entry, name):
     program = Program(ir.serde.deserialize_model(onnx.load_from_string(model.SerializeToString())))
     job = Job(program, read_plan({"x": ranks}, entry, None))
     run_passes(job)
@@ -210,7 +251,7 @@ def _run_sharded(model, arrays, ranks, entry, name):
         node.op_type in completes and ops.metadata(node).get(ops.CARRIES) == name
         for node in ops.walk(proto.graph.node)
     )
-    return run_stock(unroll_model(proto, manifest.mesh, shards), arrays), gathered
+    return unroll_model(proto, manifest.mesh, shards), gathered
 
 
 def main():
@@ -225,11 +266,13 @@ def main():
     for op in options.ops or case_files():
         paths = [path for path in case_files().get(op, ()) if options.k in path.name]
         outcomes = [outcome for path in paths for outcome in sweep(path, announce)]
+        skipped = sum(bool(outcome.skipped) for outcome in outcomes)
+        outcomes = [outcome for outcome in outcomes if not outcome.skipped]
         failed = [outcome for outcome in outcomes if outcome.error]
         gathered = {f"{o.operand}:{o.split}" for o in outcomes if o.gathered and o.split != PARTIAL}
         kept = sum(not o.gathered and not o.error and o.split != PARTIAL for o in outcomes)
-        print(f"{op}: {len(outcomes)} runs, {len(failed)} wrong, {kept} with no gather;", end=" ")
-        print("sometimes gathered:", *sorted(gathered), flush=True)
+        print(f"{op}: {len(outcomes)} runs, {skipped} skipped, {len(failed)} wrong,", end=" ")
+        print(f"{kept} with no gather; sometimes gathered:", *sorted(gathered), flush=True)
         for o in failed[:5]:
             print(f"  WRONG {o.case} {o.operand} {o.split} over {o.ranks}: {o.error[:400]}")
         wrong += len(failed)

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
-from tests.harness import assert_same, run_stock, shard
+from tests.harness import assert_same, check_on_ranks, run_stock, shard
 
 MESHES = ["x=2", "x=3", "x=4", "x=2,y=2", "x=2,y=3", "x=2,y=1,z=2", "dp=2,x=2", "tp=2,x=2"]
 LENGTHS = [1, 2, 3, 4, 5, 6, 8]
@@ -65,7 +65,7 @@ class RandomGraph:
         if shape:
             steps += [self.matmul, self.matmul, self.transpose, self.reshape, self.reshape]
             steps += [self.reduce, self.normalize, self.slice, self.concat, self.split]
-            steps += [self.gather, self.pad, self.size_as_data]
+            steps += [self.gather, self.pad, self.size_as_data, self.times_vector]
         if math.prod(shape) <= 2000:
             self.pick(steps)(x, shape, self.draw(st.integers(0, max(len(shape) - 1, 0))))
 
@@ -86,6 +86,13 @@ class RandomGraph:
         columns = self.pick(LENGTHS)
         batch = self.pick([[], shape[:-2]])
         self.node("MatMul", [x, self.operand([*batch, shape[-1], columns])], [*shape[:-1], columns])
+
+    def times_vector(self, x, shape, dim):
+        if len(shape) > 1 and self.pick([0, 1]):
+            shape[-2:] = shape[-1], shape[-2]
+            order = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+            x = self.node("Transpose", [x], shape, perm=order)
+        self.node("MatMul", [x, self.operand(shape[-1:])], shape[:-1])
 
     def transpose(self, x, shape, dim):
         order = self.draw(st.permutations(range(len(shape))))
@@ -184,13 +191,13 @@ class RandomGraph:
 
 
 @st.composite
-def problems(draw):
+def problems(draw, meshes=MESHES):
     graph = RandomGraph(draw)
     first = graph.source(draw(st.lists(st.sampled_from(LENGTHS), min_size=1, max_size=3)), False)
     graph.unary(first, graph.shapes[first], 0)
     for _ in range(draw(st.integers(1, 8))):
         graph.grow()
-    mesh = graph.pick(MESHES)
+    mesh = graph.pick(meshes)
     axes = [entry.split("=")[0] for entry in mesh.split(",")]
     entries = []
     named = st.sampled_from([name for name, shape in graph.shapes.items() if shape])
@@ -207,7 +214,10 @@ def agrees(problem):
     note(onnx.printer.to_text(model))
     sharded = shard(model, mesh, *entries)
     onnx.checker.check_model(sharded.model.proto)
-    assert_same(sharded.run_unrolled(feed), run_stock(model, feed))
+    # onnxruntime's optimizer gets some of the original graphs wrong.
+    expected = run_stock(model, feed, optimize=False)
+    for optimize in True, False:
+        assert_same(sharded.run_unrolled(feed, optimize), expected)
 
 
 def seeded(examples):
@@ -220,6 +230,20 @@ def seeded(examples):
 @given(problems())
 def test_random_graphs(problem):
     agrees(problem)
+
+
+@pytest.mark.parametrize("mesh", ["x=3", pytest.param("x=2,y=2", marks=pytest.mark.full)])
+def test_random_graphs_on_ranks(mesh):
+    drawn = []
+
+    @seeded(30)
+    @given(problems([mesh]))
+    def draw(problem):
+        model, feed, _, entries = problem
+        drawn.append((model, feed, entries))
+
+    draw()
+    assert {"AllGather", "AllReduce", "AllToAll"} <= set(check_on_ranks(drawn, mesh).collectives)
 
 
 @pytest.mark.full
