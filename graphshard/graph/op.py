@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 from graphshard.graph.facts import Contents, constant_of, contents_of, shape_of
 from graphshard.sharding.size import Shape
 
+# On a node in a form that no rule was written for: the words that follow its op's name.
+UNFAMILIAR = "unfamiliar"
+
 
 class NoRule(Exception):
     """Raised by a rule that cannot speak for this node. The message says why."""
@@ -21,7 +24,7 @@ class Op:
 
     def __init__(self, node: ir.Node) -> None:
         self.node = node
-        self.type = node.op_type
+        self.type: str = node.op_type + node.meta.data.get(UNFAMILIAR, "")
         self.inputs = node.inputs
         self.outputs = node.outputs
         self._shapes = [shape_of(value) if value else None for value in node.inputs]
@@ -93,8 +96,13 @@ class Op:
 
 
 def op_name(node: ir.Node) -> str:
-    """The name that rules are registered under: `MatMul`, `com.microsoft.FastGelu`."""
-    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    """The name that rules are registered under: `MatMul`, `com.microsoft.FastGelu`.
+
+    An unfamiliar node has a name that no table has: `MatMul at opset 40`.
+    """
+    name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    novelty: str = node.meta.data.get(UNFAMILIAR, "")
+    return name + novelty
 
 
 def _known(value: ir.Value, shape: Shape | None) -> Shape:

@@ -4,6 +4,7 @@ import re
 import runpy
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import overload
 
 from graphshard.errors import InputError
@@ -12,10 +13,11 @@ from graphshard.graph.facts import shape_of
 from graphshard.graph.op import NoRule, Op
 from graphshard.rules.labels import Dim, dims, trailing
 from graphshard.rules.result_sizes import sized_rule
-from graphshard.rules.rule import Rule, RuleFunction, rule
+from graphshard.rules.rule import RULES, Rule, RuleFunction, rule
 
 _TENSOR = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
 _EQUATION = re.compile(rf"{_TENSOR}(,{_TENSOR})*->{_TENSOR}(,{_TENSOR})*")
+_USERS_RULES: set[RuleFunction] = set()
 
 
 @overload
@@ -35,14 +37,20 @@ def register_rule(
         raise InputError(f"bad op name {op!r}: write DOMAIN.TYPE, as in com.example.Scale")
 
     def register(function: RuleFunction) -> RuleFunction:
+        _USERS_RULES.add(checked := partial(_checked, op, function))
         # ONNX infers the sizes of its own ops.
-        (sized_rule if "." in op else rule)(op)(lambda node: _checked(op, function, node))
+        (sized_rule if "." in op else rule)(op)(checked)
         return function
 
     if equation is None:
         return register
     register(_from_equation("".join(equation.split()), reduced, whole))
     return None
+
+
+def has_users_rule(op: str) -> bool:
+    """Such a rule holds for every node of its op."""
+    return RULES.get(op) in _USERS_RULES
 
 
 def load_rules(path: PathLike) -> None:

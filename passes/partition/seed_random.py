@@ -12,7 +12,7 @@ import onnx_ir as ir
 from graphshard.format import ops
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import all_nodes, constant_of
-from graphshard.graph.op import Op, op_name
+from graphshard.graph.op import Op
 from graphshard.passes.context import Pass
 from graphshard.sharding.size import Size
 from graphshard.sharding.spec import own_coordinates
@@ -52,7 +52,10 @@ def keep_dropout(b: Builder, op: Op) -> ir.Value | None:
 
 
 def draws(node: ir.Node) -> bool:
-    if op_name(node) == "Dropout" and (op := Op(node)).has(2):
+    """In any version of the op, since replicas that drew apart would be wrong."""
+    if node.domain:
+        return False
+    if node.op_type == "Dropout" and (op := Op(node)).has(2):
         training = constant_of(op.input(2))
         return training is None or bool(training.any())
-    return op_name(node) in _RANDOM
+    return node.op_type in _RANDOM
