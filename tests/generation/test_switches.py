@@ -74,7 +74,7 @@ def saved(folder, name, **config):
     import transformers
 
     torch.manual_seed(0)
-    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    sizes = {"vocab_size": 80, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "initializer_range": 0.5, "pad_token_id": 0}
     model_class = getattr(transformers, name)
     model_class(model_class.config_class(**sizes, **config)).save_pretrained(folder)
