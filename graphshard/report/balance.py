@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from graphshard.report.explain import Explanation
+from graphshard.report.explanation import Explanation
 from graphshard.report.words import plural, ranks
 
 TOLERATED = 0.05  # above the mean

@@ -1,17 +1,16 @@
-"""What each rank of a sharded model holds, computes and sends."""
+"""`explain`: working out an explanation from a sharded model's graph."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import onnx
 
 from graphshard.format import ops
 from graphshard.format.files import PathLike, check_output
-from graphshard.format.manifest import Fallback, Manifest
+from graphshard.format.manifest import Manifest
 from graphshard.format.sharded import ShardedModel
 from graphshard.format.stages import stages_of
 from graphshard.format.weights import weight_files
@@ -19,77 +18,11 @@ from graphshard.input_sizes import DEFAULT_SIZE, Inputs
 from graphshard.planner.cluster import Cluster, read_cluster
 from graphshard.planner.costs import Costs, rank_loads
 from graphshard.planner.ranks import RankSizes
+from graphshard.report.explanation import Collective, Explanation, RankShare
 from graphshard.report.inputs import given_sizes
-from graphshard.report.why import Answer, Teller
-from graphshard.report.words import grouped
+from graphshard.report.page import write_page
+from graphshard.report.why import Teller
 from graphshard.sharding import Mesh
-
-
-@dataclass(frozen=True)
-class RankShare:
-    rank: int
-    weight_bytes: int
-    activation_bytes: int  # at the peak
-    flops: int
-    files: list[str]
-
-    @property
-    def memory_bytes(self) -> int:
-        return self.weight_bytes + self.activation_bytes
-
-
-@dataclass(frozen=True)
-class Collective:
-    """A communicating node. It takes `value` from the spec `source` to the spec `target`."""
-
-    op: str
-    axes: list[str]
-    value: str
-    bytes: int  # of its operands on the first rank that runs it
-    seconds: float  # as predicted for the cluster
-    source: str
-    target: str
-    stages: list[int]  # the pipeline stages that run it
-
-
-@dataclass(frozen=True)
-class Explanation:
-    """`weight_bytes` and `flops` are the unsharded model's. `sizes` are those of its symbols."""
-
-    mesh: Mesh
-    sizes: dict[str, int]
-    assumed: list[str]  # the symbols whose size nobody gave
-    weight_bytes: int
-    flops: int
-    ranks: list[RankShare]
-    weights: dict[str, str]  # each weight's spec
-    collectives: list[Collective]
-    fallbacks: list[Fallback]
-    locations: dict[str, dict[str, Any]]
-    why: Answer | None = None
-
-    def alike_ranks(self) -> list[list[RankShare]]:
-        return grouped(self.ranks, lambda r: (r.weight_bytes, r.flops, r.activation_bytes))
-
-    def alike_collectives(self) -> list[list[Collective]]:
-        """The dearest in all come first. A Recv counts as part of its Send."""
-        sent = (each for each in self.collectives if each.op != ops.RECV)
-        groups = grouped(sent, lambda c: (c.op, *c.axes, c.bytes, c.source, c.target))
-        return sorted(groups, key=lambda group: -len(group) * group[0].seconds)
-
-    def alike_fallbacks(self) -> list[list[Fallback]]:
-        # Each reason may name its node's own operand.
-        return grouped(self.fallbacks, lambda f: (f.op, re.sub(r"'[^']*'", "", f.reason)))
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `explain --json` prints."""
-        return vars(self) | {
-            "mesh": dict(self.mesh),
-            "ranks": list(map(asdict, self.ranks)),
-            "collectives": list(map(asdict, self.collectives)),
-            "fallbacks": list(map(asdict, self.fallbacks)),
-            "why": self.why and self.why.to_dict(),
-        }
 
 
 def explain(
@@ -113,8 +46,6 @@ def explain(
     answer = None if why is None else Teller(sharded).answer(why)
     report = replace(_describe(sharded, given_sizes(sharded, dims, inputs), cluster), why=answer)
     if html is not None:
-        from graphshard.report.page import write_page  # slow to import
-
         write_page(html, report, sharded, cluster)
     return report
 

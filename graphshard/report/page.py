@@ -21,7 +21,7 @@ from graphshard.format.sharded import ShardedModel
 from graphshard.format.weights import bits
 from graphshard.report import words
 from graphshard.report.balance import imbalances
-from graphshard.report.explain import Explanation
+from graphshard.report.explanation import Explanation
 from graphshard.report.layers import Layer, layer_tree
 from graphshard.report.why import Teller
 from graphshard.sharding import Mesh
@@ -96,8 +96,9 @@ class _Page:
         """A spec's text, where every second piece is a mesh axis."""
         return self._axis_in_spec.split(spec)
 
-    def shade(self, amount: int, least: int, most: int) -> int:
-        return (amount - least) * (_SHADES - 1) // (most - least) if most > least else _SHADES // 2
+    def shade(self, amount: int, most: int) -> int:
+        """From zero, so that amounts that are nearly equal look it."""
+        return round(amount * (_SHADES - 1) / most) if most else 0
 
     def sent(self, tensors: Iterable[Tensor]) -> Counter[str]:
         return Counter(op for t in tensors for op in self._sent.get(t.name, ()))

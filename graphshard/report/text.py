@@ -6,7 +6,7 @@ from textwrap import indent
 from rich.filesize import decimal
 
 from graphshard.report.balance import imbalances
-from graphshard.report.explain import Explanation, RankShare
+from graphshard.report.explanation import Explanation, RankShare
 from graphshard.report.why import Account, Answer, Step
 from graphshard.report.words import (
     as_table,
