@@ -42,7 +42,7 @@ def verify(
     ] = None,
     rtol: Annotated[
         float | None,
-        Option(help="Allowed error, as a share of the largest value; by default 1e-4 for float32."),
+        Option(help="Allowed error, as a share of an output's scale; by default, measured."),
     ] = None,
     atol: Annotated[float | None, Option(help="Allowed error on top of that.")] = None,
     **shared: Any,

@@ -19,10 +19,14 @@ _TINY_BYTES = 1024
 class Stock:
     """A session for the model at `path`, or for a `variant` of it that shares its data files."""
 
-    def __init__(self, path: Path, variant: onnx.ModelProto | None = None) -> None:
+    def __init__(
+        self, path: Path, variant: onnx.ModelProto | None = None, fuse: bool = True
+    ) -> None:
         self.path = path
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
+        if not fuse:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         own = variant or read_model(path)
         if _inline_tiny(own, path.parent) or variant:
             key = "session.model_external_initializers_file_folder_path"

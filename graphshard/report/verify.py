@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,34 +15,51 @@ from graphshard.format import ops
 from graphshard.format.files import PathLike, read_model
 from graphshard.format.sharded import ShardedModel
 from graphshard.input_sizes import Arrays, Inputs, as_arrays
-from graphshard.report.compare import Comparison, Tolerance, compare
-from graphshard.report.inputs import given_sizes, made_inputs
-from graphshard.report.mismatch import first_difference
+from graphshard.report.compare import Comparison, Tolerance, is_quantized
+from graphshard.report.inputs import MadeInputs, given_sizes
+from graphshard.report.judge import Outputs, Trial, blindness, compare_outputs, judge
+from graphshard.report.mismatch import feeding
 from graphshard.report.stock import Stock
+from graphshard.report.stored import compare_weights
 from graphshard.runtime.rpc.ranks import checking
-from graphshard.runtime.session import run
+from graphshard.runtime.session import Session
+from graphshard.runtime.signature import Signature
 
 MIN_BATCH = 4
+_UNTOLD = "these inputs cannot tell"
 
 
 @dataclass(frozen=True)
 class Verification:
-    """True if every output agrees. If not, `origin` says where the difference starts."""
+    """True if every output and weight agrees. If not, `origin` says where the difference starts."""
 
     outputs: list[Comparison]
+    weights: list[Comparison]
     tolerance: Tolerance
     shapes: dict[str, tuple[int, ...]]  # of the inputs
     origin: str = ""
 
     def __bool__(self) -> bool:
-        return not any(output.problem for output in self.outputs)
+        return not any(each.problem for each in (*self.outputs, *self.weights))
 
     def __str__(self) -> str:
         shapes = ", ".join(f"{name}{list(shape)}" for name, shape in self.shapes.items())
-        wrong = [output.name for output in self.outputs if output.problem]
-        verdict = f"MISMATCH in {', '.join(wrong)}" if wrong else "OK: every output agrees"
-        lines = f"inputs: {shapes}", f"tolerance: {self.tolerance}", *map(str, self.outputs)
-        return "\n".join(filter(None, [*lines, self.origin, verdict]))
+        damaged = [weight for weight in self.weights if weight.problem]
+        agreeing = len(self.weights) - len(damaged)
+        weights = f"weights: {agreeing} of {len(self.weights)} agree with the original's"
+        weights += f"; the first that does not is {damaged[0]}" if damaged else ""
+        lines = f"inputs: {shapes}", f"tolerance: {self.tolerance}", self.weights and weights
+        parts = *lines, *self.outputs, self.origin, self._verdict(bool(damaged))
+        return "\n".join(map(str, filter(None, parts)))
+
+    def _verdict(self, damaged: bool) -> str:
+        untold = [each.name for each in self.outputs if each.problem.startswith(_UNTOLD)]
+        wrong = [each.name for each in self.outputs if each.problem and each.name not in untold]
+        if wrong or damaged:
+            return f"MISMATCH in {', '.join(wrong) or 'the weights'}"
+        if untold:
+            return f"UNDECIDED: give --inputs on which {', '.join(untold)} can vary"
+        return "OK: every output agrees"
 
 
 def verify(
@@ -57,11 +74,15 @@ def verify(
     progress: Callable[[str, int, int], None] = lambda label, done, total: None,
     **options: Any,
 ) -> Verification:
-    """Run both models and compare their outputs. `options` are those of `Session`.
+    """Compare both models' weights, and their outputs. `options` are those of `Session`.
 
     Without `inputs`, it makes seeded ones of the sizes in `dims`. With `expected` outputs, it does
     not run `source`.
     """
+
+    def say(label: str) -> None:
+        progress(label, 0, 0)
+
     with checking(options.get("transport"), options.get("provider")):
         if inputs is None and expected is not None:
             raise InputError("--expected needs the --inputs that those outputs came from")
@@ -70,27 +91,60 @@ def verify(
         source, model = Path(source), ShardedModel.load(sharded)
         original = read_model(source)
         _check_pair(source, original, model)
-        tolerance = Tolerance.choose(original, rtol, atol)
-        wanted = None if expected is None else _expected_outputs(expected, original.graph)
+        tolerance = Tolerance.choose(original, rtol, atol, runnable=expected is None)
+        quantized, needs = is_quantized(original), _weights_needed(original.graph)
+        references: list[tuple[Arrays, Outputs]] = []
         if inputs is None:
-            progress("running the original", 0, 0)
-            feed, wanted = _first_accepted(source, _candidates(original.graph, model, dims))
+            say("running the original")
+            references += _made_references(source, original.graph, model, dims)
         else:
-            feed = as_arrays(inputs)
+            feed = _checked_feed(model, inputs)
+            if expected is not None:
+                references.append((feed, _expected_outputs(expected, original.graph)))
+        say("comparing the weights")
+        exact = Tolerance(rtol or 0, atol or 0)
+        try:
+            weights = list(compare_weights(original.graph, source.parent, model, exact))
+        except InputError:
+            if expected is None:
+                raise
+            weights = []  # expected outputs stand in for the original's data files too
         del original  # which may hold every weight
+        if not references:
+            say("running the original")
+            references.append((feed, Stock(source).run(feed)))
 
-    progress("running the ranks", 0, 0)
-    actual = run(sharded, feed, **options)
-    if wanted is None:
-        progress("running the original", 0, 0)
-        wanted = Stock(source).run(feed)
-    outputs = [_compare(name, actual[name], value, tolerance) for name, value in wanted.items()]
-    origin = ""
-    if expected is None and (wrong := [output.name for output in outputs if output.problem]):
-        progress("looking for the first difference", 0, 0)
-        origin = _origin(source, model, feed, wrong, tolerance)
-    shapes = {name: np.shape(array) for name, array in feed.items()}
-    return Verification(outputs, tolerance, shapes, origin)
+    say("running the ranks")
+    with Session(sharded, **options) as session:
+        trials = [
+            Trial(feed, dict(zip(wanted, session.run(list(wanted), feed), strict=True)), wanted)
+            for feed, wanted in references
+        ]
+    verdicts = []
+    for trial in trials:
+        if expected is None:
+            verdict = judge(source, model, trial, tolerance, quantized, say)
+        else:
+            verdict = compare_outputs(trial, tolerance)
+        if verdict.wrong:
+            shapes = _shapes(trial)
+            return Verification(verdict.outputs, weights, verdict.tolerance, shapes, verdict.origin)
+        verdicts.append(verdict)
+    untold = _untold(trials, needs)
+    outputs = [
+        replace(max(same, key=Comparison.severity), problem=untold.get(same[0].name, ""))
+        for same in zip(*(verdict.outputs for verdict in verdicts), strict=True)
+    ]
+    widest = next((each.tolerance for each in verdicts if each.tolerance != tolerance), tolerance)
+    origin = next((f"the weight {each.name} differs" for each in weights if each.problem), "")
+    return Verification(outputs, weights, widest, _shapes(trials[0]), origin)
+
+
+def _shapes(trial: Trial) -> dict[str, tuple[int, ...]]:
+    arrays = trial.inputs.items()
+    return {
+        name: (len(item),) if isinstance(item, list) else np.shape(item) for name, item in arrays
+    }
 
 
 def _check_pair(source: Path, original: onnx.ModelProto, model: ShardedModel) -> None:
@@ -106,6 +160,15 @@ def _check_pair(source: Path, original: onnx.ModelProto, model: ShardedModel) ->
         )
 
 
+def _checked_feed(model: ShardedModel, inputs: Inputs) -> Arrays:
+    """The inputs as the ranks will get them: onnxruntime would misread big-endian ones."""
+    signature, given = Signature(model), as_arrays(inputs)
+    signature.check_names(given)
+    feed = {name: item for name, item in signature.convert(given).items() if name in given}
+    signature.check_shapes({n: item.shape for n, item in feed.items() if hasattr(item, "shape")})
+    return feed
+
+
 def _expected_outputs(expected: Inputs, graph: onnx.GraphProto) -> Arrays:
     arrays, names = as_arrays(expected), [value.name for value in graph.output]
     if arrays.keys() != set(names):
@@ -113,43 +176,59 @@ def _expected_outputs(expected: Inputs, graph: onnx.GraphProto) -> Arrays:
     return {name: np.asarray(arrays[name]) for name in names}
 
 
-def _candidates(
-    graph: onnx.GraphProto, model: ShardedModel, dims: Mapping[str, int] | None
-) -> Iterator[Arrays]:
+def _made_references(
+    source: Path, graph: onnx.GraphProto, model: ShardedModel, dims: Mapping[str, int] | None
+) -> Iterator[tuple[Arrays, Outputs]]:
+    """Made-up inputs with the original's outputs: one set, and for a decoder one more step."""
     sizes = {**given_sizes(model, dims, None), **(dims or {})}
     inferred = {each.name: each.spec.shape for each in model.manifest.inputs if each.spec}
-    return made_inputs(graph, sizes, max(MIN_BATCH, model.manifest.mesh.size), inferred)
-
-
-def _first_accepted(source: Path, candidates: Iterator[Arrays]) -> tuple[Arrays, dict[str, Any]]:
+    made = MadeInputs(graph, sizes, max(MIN_BATCH, model.manifest.mesh.size), inferred)
     session = Stock(source)
+    yield _most_telling(session, made.candidates())
+    try:
+        yield _most_telling(session, made.decoding_steps())
+    except InputError:
+        return
+
+
+def _most_telling(session: Stock, candidates: Iterable[Arrays]) -> tuple[Arrays, Outputs]:
+    best, reason = None, ""
     for feed in candidates:
         try:
-            return feed, session.run(feed)
+            outputs = session.run(feed)
         except InputError as error:
-            reason = str(error).strip()
-    raise InputError(f"made-up inputs do not suit: give --inputs, or sizes with --dim ({reason})")
+            reason = reason or str(error).strip()
+            continue
+        blind = sum(bool(blindness(value)) for value in outputs.values())
+        if best is None or blind < best[0]:
+            best = blind, feed, outputs
+        if not blind:
+            break
+    if best is None:
+        raise InputError(
+            f"made-up inputs do not suit: give --inputs, or sizes with --dim ({reason})"
+        )
+    return best[1:]
 
 
-def _compare(name: str, got: Any, expected: Any, tolerance: Tolerance) -> Comparison:
-    """Compare tensors, and the sequences, maps and optionals that hold them."""
-    if isinstance(expected, dict):
-        got, expected = ([*map(np.asarray, sum(each.items(), ()))] for each in (got, expected))
-    if not isinstance(expected, list):
-        return compare(name, np.asarray(got), np.asarray(expected), tolerance)
-    if len(got) != len(expected):
-        return Comparison(name, f"it has {len(got)} entries, expected {len(expected)}")
-    parts = (_compare(name, *pair, tolerance) for pair in zip(got, expected, strict=True))
-    return max(parts, key=lambda part: (bool(part.problem), part.error), default=Comparison(name))
+def _weights_needed(graph: onnx.GraphProto) -> dict[str, set[str]]:
+    """For each output, the initializers of more than one element that it is computed from."""
+    weights = {tensor.name for tensor in ops.tensors(graph) if np.prod(tensor.dims) > 1}
+    return {
+        output.name: weights.intersection(
+            name for node in ops.walk(feeding(graph, [output.name])) for name in node.input
+        )
+        for output in graph.output
+    }
 
 
-def _origin(
-    source: Path, model: ShardedModel, feed: Arrays, wrong: list[str], tolerance: Tolerance
-) -> str:
-    try:
-        first = first_difference(source, model, feed, wrong, tolerance)
-    except InputError as error:
-        return f"intermediate values cannot be compared: {error}"
-    if first is None:
-        return "no intermediate value differs in the unrolled model: suspect the provider or chance"
-    return f"the first value that differs is {first.name}: {first.problem}"
+def _untold(trials: list[Trial], needs: Mapping[str, set[str]]) -> dict[str, str]:
+    """The outputs that show nothing, unless other outputs show all that they are made from."""
+    reasons = {name: [blindness(trial.expected[name]) for trial in trials] for name in needs}
+    telling = [name for name in needs if not all(reasons[name])]
+    shown = set[str]().union(*(needs[name] for name in telling))
+    return {
+        name: f"{_UNTOLD}, since in the original {reasons[name][0]}"
+        for name in needs
+        if not telling or not needs[name] <= shown
+    }

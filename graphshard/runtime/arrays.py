@@ -56,6 +56,12 @@ def write_arrays(path: PathLike, arrays: Mapping[str, Any]) -> None:
                     np.lib.format.write_array(member, array, allow_pickle=False)
 
 
+def native(array: Any) -> NDArray[Any]:
+    """`array` in this processor's byte order, the only one that onnxruntime reads."""
+    given = np.asarray(array)
+    return given if given.dtype.isnative else given.astype(given.dtype.newbyteorder("="))
+
+
 def _is_safetensors(path: Path) -> bool:
     return path.suffix.lower() == ".safetensors"
 
@@ -63,7 +69,7 @@ def _is_safetensors(path: Path) -> bool:
 def _read_member(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
     with archive.open(name) as member:
         try:
-            return np.lib.format.read_array(member, allow_pickle=False)
+            return native(np.lib.format.read_array(member, allow_pickle=False))
         except ValueError as error:
             pickled = "allow_pickle" in str(error)
             why = (

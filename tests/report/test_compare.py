@@ -21,12 +21,13 @@ INF, NAN = np.inf, np.nan
         ([NAN, 1], [1, 1], False),
         ([1, 1], [NAN, 1], False),
         ([1e-3], [0], False),
+        ([-6e4, -6e4, 1, 2], [-6e4, -6e4, 1, 30], False),
         ([[1]], [1], False),
         ([], [], True),
         (1, 2, False),
     ],
 )
-def test_floats_are_held_to_the_largest_finite_value(got, expected, agrees, dtype):
+def test_floats_are_held_to_their_tensors_scale(got, expected, agrees, dtype):
     result = compare("y", np.array(got, dtype), np.array(expected, dtype), Tolerance(0.01))
     assert (not result.problem) == agrees
 
@@ -47,23 +48,26 @@ def test_says_where_the_first_difference_is():
     got[1, 7:9] = 3
     assert compare("y", got, expected, Tolerance(0, 1)).problem == (
         "3.0 at [1, 7], expected 0.0; 2 of 2,097,152 elements are wrong,"
-        " by up to 3 where 1 is allowed"
+        " one by 3 where 1 is allowed"
     )
 
 
 @pytest.mark.parametrize(
     ("body", "text"),
     [
-        ("t = Neg(x)", "0.0001 of the largest value"),
-        ("t = Cast <to = 10> (x)", "0.01 of the largest value, for a float16 model"),
-        ("t = Cast <to = 16> (x)", "0.05 of the largest value, for a bfloat16 model"),
-        ("t, s, z = DynamicQuantizeLinear(x)", "0.06 of the largest value, for a quantized model"),
+        ("t = Neg(x)", "0.0001 of each output's scale"),
+        ("t = Cast <to = 10> (x)", "0.01 of each output's scale, for a float16 model"),
+        ("t = Cast <to = 16> (x)", "0.05 of each output's scale, for a bfloat16 model"),
+        (
+            "t, s, z = DynamicQuantizeLinear(x)",
+            "0.06 of each output's scale, for a quantized model whose noise cannot be measured",
+        ),
     ],
 )
 def test_types_inside_the_graph_widen_the_tolerance(body, text):
     model = parse(f"g (float[1] x) => (float[1] y) {{ {body} y = Cast <to = 1> (t) }}")
-    assert str(Tolerance.choose(model, None, None)) == text
-    assert Tolerance.choose(model, 0, 2) == Tolerance(0, 2)
+    assert str(Tolerance.choose(model, None, None, runnable=False)) == text
+    assert Tolerance.choose(model, 0, 2, True) == Tolerance(0, 2)
     for bad in -1, NAN, INF:
         with pytest.raises(InputError, match="--rtol"):
-            Tolerance.choose(model, bad, None)
+            Tolerance.choose(model, bad, None, True)

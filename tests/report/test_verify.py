@@ -5,7 +5,6 @@ import pytest
 import graphshard
 from graphshard import InputError, Mesh, ShardingSpec
 from graphshard.format.sharded import ShardedModel
-from graphshard.report.inputs import made_inputs
 from graphshard.report.printed_spec import read_spec
 from graphshard.sharding.size import minimum, symbol
 from graphshard.testing import fill_weights
@@ -85,19 +84,6 @@ def test_refuses_models_that_are_no_pair(pair, tmp_path):
     for source, message in (pair[1], "already sharded"), (other, "was not made from"):
         with pytest.raises(InputError, match=message):
             graphshard.verify(source, pair[1])
-
-
-def test_made_inputs_have_valid_ids_masks_and_caches():
-    model = parse("""g (int64[b, s] ids, int64[b, total] mask, float[b, past, "2*s"] cache,
-                        float[9, 2] table) => (float[b, s, 2] y) {
-        narrow = Cast <to = 6> (ids)
-        y = Gather(table, narrow)
-    }""")
-    fill_weights(model.graph, ["table"])
-    first, second = made_inputs(model.graph, {}, 4, {})
-    assert set(first["ids"].flat) == set(range(9))
-    assert first["mask"].tolist() == [[1] * (16 - row) + [0] * row for row in range(4)]
-    assert (first["cache"].shape, second["cache"].shape) == ((4, 16, 32), (4, 0, 32))
 
 
 def test_reads_a_printed_spec_back():

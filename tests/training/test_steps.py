@@ -257,3 +257,10 @@ def test_running_statistics_are_tracked_when_every_weight_is_named_frozen(tmp_pa
     with graphshard.Trainer(source, freeze="*", unfreeze=head) as trainer:
         assert np.isfinite(trainer.step(Convolutional.data(4)).loss)
         assert [weight.name for weight in trainer.weights if not weight.frozen] == [head]
+
+
+def test_big_endian_batches_give_the_same_loss(tmp_path):
+    batch = Mlp.data(6)
+    swapped = {name: array.astype(array.dtype.newbyteorder(">")) for name, array in batch.items()}
+    with Trainer(Mlp().export(tmp_path / "in.onnx"), mesh="dp=2") as trainer:
+        assert trainer.evaluate([swapped]) == trainer.evaluate([batch])
