@@ -79,7 +79,7 @@ def calibrate(
 def _earlier(path: PathLike) -> Cluster:
     """The user may have described the network in a file that is now measured again."""
     try:
-        return read_cluster(path)
+        return read_cluster(path if Path(path).is_file() else None)
     except InputError:
         return Cluster()
 

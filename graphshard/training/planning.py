@@ -14,7 +14,7 @@ from graphshard.planner.search import Progress, choose
 from graphshard.planner.subject import Step, Subject, Update
 from graphshard.training.compile.programs import TRAINING_PASSES
 from graphshard.training.compile.task import Task
-from graphshard.training.settings import Settings
+from graphshard.training.worker.optimizers import optimizer_of
 
 
 def choose_for(
@@ -29,13 +29,9 @@ def choose_for(
     names = {value.name for value in graph.inputs}
     inputs = {name: array for name, array in (batch or {}).items() if name in names}
     plan = replace(task.plan, input_sizes=typical_lengths(graph, task.plan, None, inputs))
-    step = Step(settings.accumulate, _state_copies(settings), _updates)
+    step = Step(settings.accumulate, len(optimizer_of(settings).state), _updates)
     subject = Subject(task.model, lambda each: make_task(each).job, TRAINING_PASSES, step)
     return choose(subject, plan, goal, progress)
-
-
-def _state_copies(settings: Settings) -> int:
-    return {"adamw": 2, "adagrad": 1}.get(settings.optimizer, int(bool(settings.momentum)))
 
 
 def _updates(job: Job) -> Iterator[Update]:

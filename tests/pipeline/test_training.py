@@ -13,7 +13,7 @@ from graphshard import InputError, Trainer
 from graphshard.format import ops
 from graphshard.format.stages import stages_of
 from graphshard.training.worker.accumulation import Accumulation
-from graphshard.training.worker.optimizers import HostKernels
+from graphshard.training.worker.kernels import HostKernels
 from graphshard.training.worker.tensors import Tensors
 from tests.pipeline.samples import plan_file
 from tests.training import test_real_models as real

@@ -14,7 +14,8 @@ from graphshard.runtime.execute.engine import Engine
 from graphshard.runtime.providers import Provider
 from graphshard.runtime.timeline import Timeline
 from graphshard.training.settings import Settings
-from graphshard.training.worker.optimizers import DeviceKernels, formula_of, numbers_of
+from graphshard.training.worker.kernels import DeviceKernels
+from graphshard.training.worker.optimizers import numbers_of, optimizer_of
 from tests.runtime.test_providers import provider  # noqa: F401
 from tests.training.reference import (
     OPTIMIZERS,
@@ -229,24 +230,27 @@ def skip_an_overflow(plan, tmp_path):
     assert_agrees(tmp_path / "out.onnx", expected, batches[0], 2e-3)
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "adamw"])
-def test_an_accelerators_optimizer_graph_follows_torch(optimizer):
-    tuning = {"lr": 0.1, "weight_decay": 0.2} | ({"momentum": 0.9} if optimizer == "sgd" else {})
-    settings = Settings.checked("mse", optimizer, 1, None, False, 3, 0, **tuning)
-    formula, kernels = (
-        formula_of(settings),
+@pytest.mark.parametrize(
+    ("optimizer", "tuning"),
+    [("sgd", {}), ("sgd", {"momentum": 0.9}), ("adagrad", {}), ("adamw", {})],
+)
+def test_an_accelerators_optimizer_graph_follows_torch(optimizer, tuning):
+    tuning = {"lr": 0.1, "weight_decay": 0.2} | tuning
+    settings = Settings.checked(optimizer=optimizer, **tuning)
+    (rule, state), kernels = (
+        optimizer_of(settings),
         DeviceKernels(SimpleNamespace(engine=Engine(Provider(), 1), timeline=Timeline())),
     )
     start, *gradients = np.random.default_rng(0).normal(size=(4, 5, 3)).astype("f")
     weight = torch.tensor(start, requires_grad=True)
     stepper = OPTIMIZERS[optimizer]([weight], **tuning)
-    tensors = [start, *(np.zeros_like(start) for _ in formula.updated[1:])]
+    tensors = [start, *(np.zeros_like(start) for _ in state)]
     for update, g in enumerate(gradients, start=1):
         weight.grad = torch.tensor(g)
         stepper.step()
         doubled = kernels.add(g, g)
         assert kernels.squares(doubled) == pytest.approx(4 * np.sum(g**2))
-        tensors = kernels.apply(formula, tensors, doubled, numbers_of(settings, 0.1, update, 0.5))
+        tensors = kernels.apply(rule, tensors, doubled, numbers_of(settings, 0.1, update, 0.5))
     np.testing.assert_allclose(tensors[0], weight.detach(), atol=1e-6)
 
 

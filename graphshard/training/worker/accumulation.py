@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from graphshard.format.stages import stage_count
 from graphshard.runtime.execute.executor import Halfway
 from graphshard.runtime.values import Array, Value
-from graphshard.training.worker.optimizers import Kernels
+from graphshard.training.worker.kernels import Kernels
 from graphshard.training.worker.shipped import Runner
 from graphshard.training.worker.tensors import Tensors
 

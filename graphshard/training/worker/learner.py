@@ -21,13 +21,8 @@ from graphshard.sharding.size import static
 from graphshard.training.checkpoint import shard_files
 from graphshard.training.settings import Settings, clip_factor
 from graphshard.training.worker.accumulation import Accumulation, MicroBatch
-from graphshard.training.worker.optimizers import (
-    DeviceKernels,
-    HostKernels,
-    Kernels,
-    formula_of,
-    numbers_of,
-)
+from graphshard.training.worker.kernels import DeviceKernels, HostKernels, Kernels
+from graphshard.training.worker.optimizers import numbers_of, optimizer_of
 from graphshard.training.worker.shipped import Runner, Shipped
 from graphshard.training.worker.tensors import Tensors
 
@@ -58,7 +53,7 @@ class Learner:
         self._rank, self._settings = rank, Settings(**settings)
         self._trained, self._statistics = trained, statistics
         rank.engine.frugal = True
-        self._formula = formula_of(self._settings)
+        self._optimizer = optimizer_of(self._settings)
         self._kernels: Kernels = DeviceKernels(rank) if rank.engine.accelerated else HostKernels()
         self.tensors = Tensors(rank)
         self.gradient = Runner(rank, gradient, self._settings.seed)
@@ -143,7 +138,7 @@ class Learner:
         return [*self._trained, *self._statistics, *states]
 
     def _state_of(self, weight: str) -> list[str]:
-        return [f"{weight}:{state}" for state in self._formula.updated[1:]]
+        return [f"{weight}:{state}" for state in self._optimizer.state]
 
     @property
     def _own_buckets(self) -> list[tuple[list[str], list[Runner | None]]]:
@@ -197,7 +192,7 @@ class Learner:
                 states = self._state_of(name)
                 old = [weights[name], *(tensors[state] for state in states)]
                 weights[name], *new = self._kernels.apply(
-                    self._formula, old, gradients.pop(name), numbers
+                    self._optimizer.rule, old, gradients.pop(name), numbers
                 )
                 tensors.update(zip(states, new, strict=True))
             _move(widen, weights)
