@@ -127,12 +127,16 @@ def add_prefix(graph: GraphProto, prefix: str, shared: dict[str, str]) -> None:
     def own(name: str) -> str:
         return shared.get(name, prefix + name)
 
-    for node in ops.walk(graph.node):
+    for node in graph.node:
         node.name = node.name and prefix + node.name
         node.input[:], node.output[:] = list(map(own, node.input)), list(map(own, node.output))
-    for tensor in ops.tensors(graph):
+        for inner in ops.subgraphs(node):
+            # Ops such as BeamSearch read the names of their subgraphs' inputs and outputs.
+            kept = {v.name: v.name for v in (*inner.input, *inner.output) if node.domain}
+            add_prefix(inner, prefix, shared | kept if kept else shared)
+    for tensor in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)):
         tensor.name = own(tensor.name)
-    for value in ops.values(graph):
+    for value in (*graph.input, *graph.value_info, *graph.output):
         value.name = own(value.name)
         # onnxruntime takes equal names for equal sizes, but data-dependent ones differ by rank.
         for dim in value.type.tensor_type.shape.dim:

@@ -80,11 +80,14 @@ class Builder:
         for value, keep in zip(outputs, wanted, strict=True):
             value.name = value.name if keep else ""
         if like is None:
-            self.program.inference.infer(node)
+            self._infer(node)
         for value, (dtype, shape) in zip(outputs, like or (), strict=False):
             value.type = ir.TensorType(dtype) if dtype else None
             set_shape(value, shape)
         return outputs
+
+    def _infer(self, node: ir.Node) -> None:
+        self.program.inference.infer(node)
 
     def value(self, operand: Operand) -> ir.Value:
         assert operand is not None
@@ -160,3 +163,10 @@ class Builder:
         if (source := holds.producer()) and is_arithmetic(source):
             for node in self.nodes[first:]:
                 mark_arithmetic(node)
+
+
+class Draft(Builder):
+    """Adds nodes before types and shapes are inferred."""
+
+    def _infer(self, node: ir.Node) -> None:
+        pass

@@ -91,6 +91,11 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
             yield from attribute.as_graphs()
 
 
+def foreign_graphs(graph: ir.Graph) -> list[ir.Graph]:
+    """The subgraphs of ops such as BeamSearch, which read their inputs' and outputs' names."""
+    return [inner for node in all_nodes(graph) if node.domain for inner in subgraphs(node)]
+
+
 def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
     """As `graph.all_nodes()`, in a third of the time."""
     for node in graph:

@@ -4,19 +4,20 @@ import os
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.format.files import LFS_POINTER, PathLike, read_model
 from graphshard.garbage import paused_collection
+from graphshard.graph.constants import settle_constants
 from graphshard.graph.facts import subgraphs
 from graphshard.graph.maps import hide_maps
 from graphshard.graph.stored import FileTensor
 
 MAX_NESTING = 24  # protobuf itself reads about 30 levels of subgraphs
 SMALL_BYTES = 1024  # a smaller constant is held in memory and in the graph
+SOURCE = "source"  # in a main graph's `meta`, the file that it was read from
 
 
 @paused_collection()
@@ -28,8 +29,7 @@ def load_model(path: PathLike, *, weights: bool = True) -> tuple[ir.Model, set[P
     proto = read_model(path)
     if ops.MANIFEST in ops.metadata(proto):
         raise InputError(f"{path} is already sharded: give the model that it was made from")
-    for graph in ops.graphs(proto.graph):
-        _densify(graph)
+    settle_constants(Path(path), proto)
     hide_maps(proto)
     try:
         model = ir.serde.deserialize_model(proto)
@@ -39,17 +39,8 @@ def load_model(path: PathLike, *, weights: bool = True) -> tuple[ir.Model, set[P
             cause = cause.__cause__
         raise InputError(f"{path} is not a valid ONNX model: {cause}") from None
     _check_structure(path, model.graph, depth=0)
+    model.graph.meta[SOURCE] = Path(path)
     return model, _attach_external_data(Path(path), model, weights)
-
-
-def _densify(graph: onnx.GraphProto) -> None:
-    for sparse in graph.sparse_initializer:
-        values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
-        dense = np.zeros(sparse.dims, values.dtype)
-        flat = np.ravel_multi_index(tuple(indices.T), dense.shape) if indices.ndim > 1 else indices
-        dense.flat[flat] = values
-        graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
-    del graph.sparse_initializer[:]
 
 
 def _check_structure(path: PathLike, graph: ir.Graph, depth: int) -> None:

@@ -11,6 +11,7 @@ from graphshard.graph.facts import shape_of, values
 from graphshard.graph.load import SMALL_BYTES
 from graphshard.graph.maps import restore_maps
 from graphshard.graph.program import Program
+from graphshard.graph.shapes.symbols import Origin
 
 IR_VERSION = 10  # the first with metadata on nodes and values
 
@@ -30,20 +31,26 @@ def publish(program: Program, weights: Collection[ir.Value]) -> onnx.ModelProto:
     """
     program.sort()
     program.model.ir_version = max(program.model.ir_version, IR_VERSION)
-    with _known_shapes(program.graph), _as_inputs(program.graph, weights):
+    with _known_shapes(program), _as_inputs(program.graph, weights):
         proto = ir.serde.serialize_model(program.model)
     restore_maps(proto)
     return proto
 
 
 @contextmanager
-def _known_shapes(graph: ir.Graph) -> Iterator[None]:
+def _known_shapes(program: Program) -> Iterator[None]:
+    graph = program.graph
+    # Told the number that a measured size is assumed to be, onnxruntime would drop the check.
+    measured = {origin: name for name, origin in program.symbols.origins.items()}
     boundary = {*graph.inputs, *graph.outputs}
     declared = {value: value.shape for value in values(graph) if value not in boundary}
     for value in declared:
         if "shape" in value.meta or value.const_value is not None:
             shape = shape_of(value)
-            dims = (size if isinstance(size, int) else str(size) for size in shape or ())
+            dims = (
+                measured.get(Origin(value, dim), size) if isinstance(size, int) else str(size)
+                for dim, size in enumerate(shape or ())
+            )
             value.shape = None if shape is None else ir.Shape(dims)
     yield
     for value, shape_before in declared.items():

@@ -8,9 +8,12 @@ import onnx
 import onnx_ir as ir
 
 from graphshard.errors import InputError
+from graphshard.graph.builder import Draft
 from graphshard.graph.facts import all_nodes
-from graphshard.graph.op import Op
-from graphshard.graph.program import Program
+from graphshard.graph.old_ops import OLD_OPS
+from graphshard.graph.op import NoRule, Op
+from graphshard.graph.program import Program, remove_node, replace_value
+from graphshard.graph.validity import require_valid
 
 OPSET = 18
 OLDEST_OPSET = 7  # also onnxruntime's
@@ -22,6 +25,7 @@ _NOW_INPUTS: dict[str, tuple[int, tuple[str, ...]]] = {
     "Dropout": (12, ("ratio",)),
     "Pad": (11, ("pads", "value")),
     "ReduceSum": (13, ("axes",)),
+    "Reshape": (5, ("shape",)),
     "Slice": (10, ("starts", "ends", "axes")),
     "Split": (13, ("split",)),
     "Squeeze": (13, ("axes",)),
@@ -34,22 +38,28 @@ _NOW_INPUTS: dict[str, tuple[int, tuple[str, ...]]] = {
 
 def upgrade(program: Program) -> None:
     opsets = program.model.opset_imports
-    if "ai.onnx" in opsets:
-        opsets[""] = opsets.pop("ai.onnx")
-    old = opsets.get("", OPSET)
+    *_, old = OPSET, *(version for domain, version in opsets.items() if domain in ("", "ai.onnx"))
+    opsets.pop("ai.onnx", None)
     opsets[""] = max(old, OPSET)
     for node in list(all_nodes(program.graph)) if old < OPSET else ():
         if not node.domain:
             _refuse_ancient(node, old)
             _move_attributes(program, node, old)
-            _keep_meaning(program, node, old)
+            _keep_meaning(node, old)
+            _spell_out(program, node, old)
 
 
 def _refuse_ancient(node: ir.Node, old: int) -> None:
     if old >= OLDEST_OPSET or not onnx.defs.has(node.op_type, OLDEST_OPSET):
         return
-    if onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version > old:
-        raise InputError(f"the model has opset {old}: export it at opset {OLDEST_OPSET} or later")
+    if node.op_type in ("Dropout", "Reshape"):  # onnxruntime removes the one, and has the other
+        node.attributes.pop("consumed_inputs", None)
+        node.attributes.pop("is_test", None)
+    elif onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version > old:
+        raise InputError(
+            f"onnxruntime has no {node.op_type} of opset {old}: "
+            f"export the model at opset {OLDEST_OPSET} or later"
+        )
 
 
 def _move_attributes(program: Program, node: ir.Node, old: int) -> None:
@@ -61,12 +71,12 @@ def _move_attributes(program: Program, node: ir.Node, old: int) -> None:
         array = np.array(attribute.value, np.float32 if floats else np.int64, ndmin=int(not floats))
         value = program.constant(array)
         if floats and node.op_type in ("Clip", "Pad"):
-            value = _insert(program, node, "CastLike", value, node.inputs[0])
+            value = Draft(program, node).CastLike(value, node.inputs[0])
         node.resize_inputs(index + 1)
         node.replace_input_with(index, value)
 
 
-def _keep_meaning(program: Program, node: ir.Node, old: int) -> None:
+def _keep_meaning(node: ir.Node, old: int) -> None:
     op, attributes = Op(node), node.attributes
     match node.op_type:
         case "Softmax" | "LogSoftmax" | "Hardmax" if old < 13:
@@ -78,41 +88,36 @@ def _keep_meaning(program: Program, node: ir.Node, old: int) -> None:
             node.op_type = "ScatterElements"
         case "RoiAlign" if old < 16:
             attributes.add(ir.AttrString("coordinate_transformation_mode", "output_half_pixel"))
-        case "BatchNormalization" if old < 14:
-            attributes.pop("spatial", None)
-            if any(op.has_result(index) for index in range(1, 5)):
-                raise InputError(
-                    f"node {node.name!r} is in training mode: export at opset 14 or later"
-                )
-            node.resize_outputs(1)
-        case "Upsample" | "Resize" if old < 11:
-            _upgrade_resize(op)
-        case "Scan" if old < 9:
-            raise InputError(f"node {node.name!r} is a Scan of opset 8: export at a later opset")
+        case "LayerNormalization" if old < 17:
+            node.meta[MAY_MIX_TYPES] = True
 
 
-def _upgrade_resize(op: Op) -> None:
-    node, scales = op.node, op.input(1)
-    # Before opset 11, onnxruntime rounds down when it enlarges and up when it shrinks.
-    known = None if scales.const_value is None else scales.const_value.numpy()
-    shrinks = known is not None and bool((known < 1).any())
-    rounds = op.attribute("mode", "nearest") == "nearest" and op.type == "Resize"
-    if rounds and (known is None or (shrinks and (known > 1).any())):
-        raise InputError(f"node {node.name!r} is a Resize of opset 10: export at a later opset")
-    node.op_type = "Resize"
-    node.resize_inputs(3)
-    node.replace_input_with(1, None)
-    node.replace_input_with(2, scales)
-    node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
-    node.attributes.add(ir.AttrString("nearest_mode", "ceil" if shrinks else "floor"))
+def _spell_out(program: Program, node: ir.Node, old: int) -> None:
+    spellings = [spell for until, spell in OLD_OPS.get(node.op_type, {}).items() if old < until]
+    if not spellings:
+        return
+    b = Draft(program, node)
+    try:
+        results = spellings[0](b, Op(node))
+    except (NoRule, LookupError, TypeError, ValueError):
+        require_valid(program.graph)
+        raise InputError(
+            f"node {node.name!r} ({node.op_type}) lacks an attribute or an input that it needs"
+        ) from None
+    if results is None:
+        return
+    for added in b.nodes:
+        added.metadata_props.update(node.metadata_props)
+    for value, result in zip(node.outputs, results, strict=False):
+        if value.name:
+            result.type = value.type
+            replace_value(value, result)
+    if last := results[0].producer():
+        last.name = node.name
+    remove_node(node)
 
 
-def _insert(program: Program, before: ir.Node, op_type: str, *inputs: ir.Value | None) -> ir.Value:
-    name = program.name(f"{before.outputs[0].name}/{op_type}")
-    node = ir.node(op_type, inputs, outputs=[ir.Value(name=name)], name=name)
-    before.prepend(node)
-    return node.outputs[0]
-
-
+# Marks onnxruntime's own LayerNormalization, whose input and scale may differ in type.
+MAY_MIX_TYPES = "may mix types"
 # Marks an old Softmax, which acts on all dimensions from its axis on. Mending it takes the rank.
 SPANS_TRAILING_DIMS = "spans trailing dims"

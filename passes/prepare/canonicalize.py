@@ -5,9 +5,8 @@
 
 Afterwards: no functions, opset 18 or later, all constants are initializers of the main graph,
 names are unique across subgraphs, and each subgraph output comes from an Identity of its own.
+The inputs and outputs of the subgraphs of other domains' ops, such as BeamSearch, stay as they are.
 """
-
-from functools import partial
 
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -15,8 +14,8 @@ from onnx_ir.passes import common
 from graphshard.analysis.structure import weight_bytes
 from graphshard.errors import InputError
 from graphshard.format import ops
-from graphshard.graph.builder import Builder
-from graphshard.graph.facts import all_nodes, values
+from graphshard.graph.builder import Draft
+from graphshard.graph.facts import all_nodes, foreign_graphs, values
 from graphshard.graph.op import Op, op_name
 from graphshard.graph.program import remove_node
 from graphshard.graph.torch_names import TorchNames
@@ -56,6 +55,7 @@ class Canonicalize(Pass):
             )
         common.RemoveInitializersFromInputsPass()(model)
         self.program.reserve_names()
+        self._foreign = set(foreign_graphs(self.graph))
         self._make_names_unique()
         self._lift_constants()
         self._give_outputs_producers()
@@ -66,11 +66,12 @@ class Canonicalize(Pass):
         model.device_configurations = ()
         model.metadata_props.pop(annotations.METADATA, None)
         upgrade(self.program)
+        self._give_outputs_producers()  # of the subgraphs that came with that
         self._make_cache_lengths_sizes()
         model.opset_imports[ops.DOMAIN] = ops.DOMAIN_VERSION
 
     def _make_names_unique(self) -> None:
-        border = {*self.graph.inputs, *self.graph.outputs}
+        border = {v for g in (self.graph, *self._foreign) for v in (*g.inputs, *g.outputs)}
         coordinates = {COORDINATE_PREFIX + axis for axis in self.job.mesh}
         if clash := coordinates.intersection(value.name for value in border):
             raise InputError(f"the name {min(clash)!r} is reserved: rename it, or the mesh axis")
@@ -89,8 +90,8 @@ class Canonicalize(Pass):
     def _lift_constants(self) -> None:
         for graph in list(self.graph.subgraphs()):
             for name, value in list(graph.initializers.items()):
-                if not value.is_graph_input():
-                    self._route_outputs(graph)
+                self._route_outputs(graph)
+                if not (value.is_graph_input() or value.is_graph_output()):
                     self.graph.register_initializer(graph.initializers.pop(name))
         for node in list(all_nodes(self.graph)):
             if (tensor := _constant_tensor(node)) is not None:
@@ -119,17 +120,11 @@ class Canonicalize(Pass):
             if op_name(node) != "com.microsoft.GroupQueryAttention" or not Op(node).has(TOTAL):
                 continue
             if (key := (Op(node).input(TOTAL), node.graph)) not in lengths:
-                emit = partial(self._insert, node)
-                total = emit("Reshape", emit("Cast", key[0], to=ir.DataType.INT64), [1])
-                empty = emit("ConstantOfShape", emit("Concat", total, [0], axis=0))
-                lengths[key] = emit("Cast", emit("Shape", empty, end=1), to=ir.DataType.INT32)
+                b = Draft(self.program, node)
+                total = b.Reshape(b.Cast(key[0], to=ir.DataType.INT64), [1])
+                empty = b.ConstantOfShape(b.Concat(total, [0], axis=0))
+                lengths[key] = b.Cast(b.Shape(empty, end=1), to=ir.DataType.INT32)
             node.replace_input_with(TOTAL, lengths[key])
-
-    def _insert(
-        self, before: ir.Node, op_type: str, *operands: ir.Value | list[int], **attributes: int
-    ) -> ir.Value:
-        b = Builder(self.program, before)
-        return b.node(op_type, operands, attributes, like=[(None, None)])[0]
 
     def _give_outputs_producers(self) -> None:
         for graph in list(self.graph.subgraphs()):
@@ -142,7 +137,7 @@ class Canonicalize(Pass):
 
     def _route_outputs(self, graph: ir.Graph) -> None:
         for at, value in enumerate(graph.outputs):
-            if "end" not in value.meta:
+            if "end" not in value.meta and graph not in self._foreign:
                 graph.outputs[at] = end = self._identity(graph, value)
                 end.meta["end"] = True
 

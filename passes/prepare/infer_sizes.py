@@ -7,9 +7,8 @@ Sizes that an op needs equal become one. Whatever is assumed on the way is recor
 `fold_sizes` has it checked at run time.
 """
 
-from functools import partial
-
 from graphshard.graph.shapes.control import GraphInference
+from graphshard.graph.shapes.schemas import is_known
 from graphshard.graph.shapes.symbols import Origin
 from graphshard.passes.context import Pass
 from graphshard.sharding.size import Size
@@ -23,9 +22,24 @@ class InferSizes(Pass):
     name = "infer_sizes"
 
     def run(self) -> None:
-        self.program.symbols.is_split = partial(may_split, self.job.mesh)
+        self.program.symbols.is_split = self._is_split
         self._name_input_sizes()
-        GraphInference(self.program).infer(self.graph)
+        self.program.inference.undeclared = {  # onnxruntime only warns if these are wrong
+            value
+            for value in self.graph.outputs
+            if not value.uses() and (node := value.producer()) and is_known(node)
+        }
+        inference = GraphInference(self.program)
+        inference.infer(self.graph)
+        if inference.rejected:
+            first, *others = inference.rejected.values()
+            more = f" (and {len(others)} more)" if others else ""
+            self.job.warnings.append(f"shape inference fails, so this runs whole: {first}{more}")
+
+    def _is_split(self, origin: Origin) -> bool:
+        """Strategies split the sizes of inputs. One that the run computes may well be 1."""
+        is_input = origin.value.is_graph_input() and origin.value.graph is self.graph
+        return is_input and may_split(self.job.mesh, origin)
 
     def _name_input_sizes(self) -> None:
         inference, symbols = self.program.inference, self.program.symbols

@@ -30,6 +30,8 @@ class Simplify(Pass):
         for node in list(all_nodes(self.graph)):
             if SPANS_TRAILING_DIMS in node.meta:
                 _flatten_old_softmax(Builder(self.program, node), node)
+            if op_name(node) == "Mul":
+                _shield_mixed_norm(Builder(self.program, node), Op(node))
             rewrite, old = REWRITES.get(op_name(node)), node.outputs[0]
             if rewrite is None or old in measured:
                 continue
@@ -130,6 +132,33 @@ def _counting_dim(value: ir.Value) -> int | None:
     return next(
         (at for at, size in enumerate(new) if size == old[dim] and product(new[:at]) == outer), None
     )
+
+
+def _shield_mixed_norm(b: Builder, op: Op) -> None:
+    """Keep onnxruntime from fusing the Casts of a written-out layer norm into it.
+
+    From opset 17 on it would refuse the node that it made, whose input and scale differ in type.
+    A Sum of one operand is a copy that it neither removes nor looks through.
+    """
+    for at in range(2):
+        unit = _producer(_before_cast(op.input(at)), "Div")
+        centered = unit and _producer(_before_cast(unit.input()), "Sub")
+        if not (unit and centered and _producer(unit.input(1), "Sqrt")):
+            continue
+        x, dtype = centered.input(), op.input(1 - at).dtype
+        if x.dtype != dtype:
+            op.node.replace_input_with(at, b.Sum(op.input(at)))
+        elif _before_cast(x).dtype != dtype and (cast := x.producer()):
+            # Here the norm can still be fused, without the Cast.
+            early = Builder(b.program, cast)
+            cast.replace_input_with(0, early.Cast(cast.inputs[0], **cast.attributes))
+            cast.op_type = "Sum"
+            cast.attributes.clear()
+
+
+def _before_cast(value: ir.Value) -> ir.Value:
+    cast = _producer(value, "Cast")
+    return cast.input() if cast else value
 
 
 def _producer(value: ir.Value, op_type: str) -> Op | None:

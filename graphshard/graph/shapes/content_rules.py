@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -111,6 +111,8 @@ _WIDE_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _REAL: dict[str, Callable[..., real_sizes.Real]] = {
     "Mul": real_sizes.scale,
     "Div": real_sizes.shrink,
+    "Min": partial(real_sizes.choose, minimum),
+    "Max": partial(real_sizes.choose, maximum),
     "Floor": real_sizes.floor,
     "Ceil": real_sizes.ceil,
 }

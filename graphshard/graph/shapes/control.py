@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from graphshard.errors import InputError
-from graphshard.graph.builder import Builder
-from graphshard.graph.facts import constant_of, contents_of, shape_of, subgraphs, values
-from graphshard.graph.op import Op, op_name
+from graphshard.graph.facts import all_nodes, constant_of, contents_of, shape_of, subgraphs, values
+from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import Program, remove_node, replace_value
 from graphshard.graph.scan import arrange_scan_outputs, scan_to_loop
+from graphshard.graph.shapes.leniency import conform, hide_shapes
+from graphshard.graph.shapes.schemas import is_known
 from graphshard.graph.shapes.size_rules import Dims
+from graphshard.graph.validity import require_valid
 from graphshard.sharding.size import Shape, Size, maximum, symbols
 
 _CARRIED = "carried sizes"
@@ -20,6 +22,8 @@ class GraphInference:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._inference, self._symbols = program.inference, program.symbols
+        # The nodes that inference rejects and onnxruntime takes, each with the objection.
+        self.rejected: dict[ir.Node, str] = {}
 
     def infer(self, graph: ir.Graph) -> None:
         self._infer_nodes(graph)
@@ -45,21 +49,24 @@ class GraphInference:
                     self._plain(node)
 
     def _plain(self, node: ir.Node) -> None:
+        if not node.domain and not is_known(node):
+            require_valid(self._program.graph)
         try:
-            if op_name(node) == "Range":
-                _make_bounds_scalars(Builder(self._program, node), node)
+            conform(self._program, node)
             self._inference.infer(node)
-        except InputError:
-            if node.graph is self._program.graph:
-                raise
-            self._opaque(node)  # exporters leave such nodes in branches that never run
+        except (InputError, NoRule) as error:
+            require_valid(self._program.graph)
+            self.rejected.setdefault(node, str(error))
+            hide_shapes(self._program, node)
+            self._inference.infer_types(node)
 
     def _opaque(self, node: ir.Node) -> None:
+        for inner in [inner for graph in subgraphs(node) for inner in all_nodes(graph)]:
+            conform(self._program, inner)
         if op_name(node) == "SequenceMap":
             for value, end in zip(node.outputs, next(subgraphs(node)).outputs, strict=True):
                 value.type = value.type or (end.type and ir.SequenceType(end.type))
-        for value in node.outputs:
-            self._inference.give(value, None, trust_declared=True)
+        self._inference.infer_types(node)
 
     def _if(self, node: ir.Node) -> None:
         op = Op(node)
@@ -128,13 +135,6 @@ class GraphInference:
                 return carried
             carried = agreed
             del self._symbols.requirements[recorded:]
-
-
-def _make_bounds_scalars(b: Builder, node: ir.Node) -> None:
-    """Exporters also write vectors of one, which onnxruntime takes only while it cannot tell."""
-    for at, value in enumerate(node.inputs):
-        if value is not None and shape_of(value):
-            node.replace_input_with(at, b.Reshape(value, []))
 
 
 def _like(shape: Shape | None, earlier: Dims | None) -> Dims | None:

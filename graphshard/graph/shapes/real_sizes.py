@@ -3,8 +3,10 @@
 Only steps that floating point takes exactly are followed, for any size below 2**24.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import reduce
 
 from graphshard.sharding.size import Expr, Size, at_least, ceil_divide
 
@@ -36,6 +38,14 @@ def shrink(left: Real, right: Real) -> Real:
     if not isinstance(left, Ratio) or divisor is None or left.denominator.bit_count() > 1:
         return None
     return Ratio(left.numerator * divisor.denominator, left.denominator * divisor.numerator)
+
+
+def choose(pick: Callable[[Size, Size], Size], *reals: Real) -> Real:
+    """The least or the greatest of whole numbers."""
+    ratios = [r for r in map(_exact, reals) if isinstance(r, Ratio) and r.denominator == 1]
+    if len(ratios) < len(reals):
+        return None
+    return from_size(reduce(pick, (ratio.numerator for ratio in ratios)))
 
 
 def floor(real: Real) -> Real:

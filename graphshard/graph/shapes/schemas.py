@@ -57,6 +57,12 @@ class Schemas:
         return [_read(found.get(value.name or "", onnx.TypeProto())) for value in node.outputs]
 
 
+def is_known(node: ir.Node) -> bool:
+    """Whether ONNX or onnxruntime has such an op, at any opset."""
+    key = node.domain, node.op_type
+    return onnx.defs.has(node.op_type, node.domain) or key in _runtime_schemas()
+
+
 def runtime_result_types(node: ir.Node) -> list[ir.DataType | None]:
     """Element types of an op that only onnxruntime knows, where its schema fixes them."""
     schema = _runtime_schemas().get((node.domain, node.op_type))
