@@ -15,6 +15,7 @@ from graphshard.passes.partition.lower_collectives import LowerCollectives
 from graphshard.passes.partition.place import Place
 from graphshard.passes.partition.schedule import Schedule
 from graphshard.passes.partition.seed_random import SeedRandom
+from graphshard.passes.partition.spell_out_axes import SpellOutAxes
 from graphshard.passes.partition.widen_vectors import WidenVectors
 from graphshard.passes.prepare.canonicalize import Canonicalize
 from graphshard.passes.prepare.find_dimensions import FindDimensions
@@ -49,6 +50,7 @@ PASSES: tuple[type[Pass], ...] = (
     SeedRandom,
     Localize,
     WidenVectors,
+    SpellOutAxes,
     Schedule,
     Place,
     ConnectStages,
