@@ -23,6 +23,7 @@ from graphshard.graph.upgrade import upgrade
 from graphshard.passes.context import Pass
 from graphshard.plan import annotations
 from graphshard.rules.contrib.grouped_attention import TOTAL
+from graphshard.rules.signatures import mark_unfamiliar
 from graphshard.sharding.spec import COORDINATE_PREFIX
 
 _CONSTANT_TYPES = {
@@ -67,6 +68,7 @@ class Canonicalize(Pass):
         model.metadata_props.pop(annotations.METADATA, None)
         upgrade(self.program)
         self._give_outputs_producers()  # of the subgraphs that came with that
+        mark_unfamiliar(model)
         self._make_cache_lengths_sizes()
         model.opset_imports[ops.DOMAIN] = ops.DOMAIN_VERSION
 

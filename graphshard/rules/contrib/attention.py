@@ -118,8 +118,6 @@ def _multi_head(op: Op) -> tuple[Size, Size, Size]:
     width = query[-1] // heads if len(query) == 3 else query[-1]
     value_width = width if not op.has(2) else op.shape(2)[-1] // (heads if op.rank(2) == 3 else 1)
     new = op.shape(1)[2 if op.rank(1) == 4 else 1] if op.has(1) else query[1]
-    if op.has(8) or op.has(9):
-        raise NoRule("its cache is a buffer for beam search")
     return width, value_width, new + (op.shape(6)[2] if op.has(6) else 0)
 
 
