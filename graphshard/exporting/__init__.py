@@ -64,8 +64,11 @@ def export(
         check_output(output, *Path(source).glob("*.safetensors"), *Path(source).glob("*.json"))
         _require("torch", "onnxscript", "transformers")
         from graphshard.exporting.pretrained import load_pretrained
+        from graphshard.exporting.trace import trace
 
-        call, new = load_pretrained(os.fspath(source), task, labels, kv_cache, seed)
+        pretrained = load_pretrained(os.fspath(source), task, labels, kv_cache, seed)
+        call, new = pretrained.call, pretrained.new
+        model = pretrained.traced(lambda call: trace(call, opset, training))
     else:
         if task is not None or labels is not None or kv_cache:
             raise InputError(
@@ -73,11 +76,10 @@ def export(
             )
         _require("torch", "onnxscript")
         from graphshard.exporting.call import module_call
+        from graphshard.exporting.trace import trace
 
         call, new = module_call(source, inputs, dims), []
-    from graphshard.exporting.trace import trace
-
-    model = trace(call, opset, training)
+        model = trace(call, opset, training)
     _save(model, Path(output))
     return Export(
         Path(output),

@@ -1,44 +1,87 @@
-"""A Hugging Face model, loaded without running or unpickling anything, and a call of it."""
+"""A Hugging Face model, loaded without running or unpickling anything, and its graph."""
 
-import inspect
 import json
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
+import onnx_ir as ir
 import torch
 import transformers
 
 from graphshard.errors import InputError
-from graphshard.exporting.call import Call, Tensors, named_tensors, usual_dims
-from graphshard.exporting.dynamic_rope import unbranch_dynamic_rope
+from graphshard.exporting.call import Call
+from graphshard.exporting.pretrained_call import OWN_EXAMPLE, cached_call, plain_call
+from graphshard.exporting.task_loss import loss_record
 from graphshard.exporting.tasks import TASKS, Task, find_task
+from graphshard.graph import recorded_task
 
 MAX_LABELS = 1_000_000
-PAST, PRESENT = "past_key_values", "present"
-# The example's sizes differ from each other and from 1, so that the trace keeps them apart.
-_BATCH, _TOKENS, _EARLIER = 2, 3, 5
+# What older checkpoints stored, and models now compute.
+_OLD_BUFFER = re.compile(r"((attn|attention)\.(masked_)?bias|causal_mask|position_ids|inv_freq)$")
+# Parts of a body that only some heads have.
+_OPTIONAL_PART = re.compile(r"pooler|mask_token|masked_spec_embed")
+
+
+class Pretrained(NamedTuple):
+    call: Call
+    #: The names of the parameters that start at random.
+    new: list[str]
+    #: The metadata that says how the model trains.
+    record: dict[str, str]
+
+    def traced(self, trace: Callable[[Call], ir.Model]) -> ir.Model:
+        # Its assertions on tensors cannot be exported.
+        with mock.patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"), _quietly():
+            try:
+                model = self._in_either_attention(trace)
+            except InputError as error:
+                if "inferred a static" not in str(error):
+                    raise
+                raise InputError(
+                    f"the code of a {type(self.call.module).__name__} exports for only one size of "
+                    f"its inputs: {OWN_EXAMPLE} of the size that you need, and `dims`"
+                ) from error
+        model.metadata_props.update(self.record)
+        return model
+
+    def _in_either_attention(self, trace: Callable[[Call], ir.Model]) -> ir.Model:
+        module = self.call.module
+        try:
+            return trace(self.call)
+        except InputError:
+            if module.config._attn_implementation == "eager":
+                raise
+        for part in module.modules():  # T5's stacks have configs of their own
+            if isinstance(part, transformers.PreTrainedModel):
+                part.set_attn_implementation("eager")
+        return trace(self.call)
 
 
 def load_pretrained(
     source: str, task_name: str | None, labels: int | None, kv_cache: bool, seed: int
-) -> tuple[Call, list[str]]:
-    """The call to trace, and the names of the parameters that start at random."""
-    task = None if task_name is None else find_task(task_name)
+) -> Pretrained:
+    asked = None if task_name is None else find_task(task_name)
     if labels is not None and not 1 <= labels <= MAX_LABELS:
         raise InputError(f"--labels is {labels}: give a number from 1 to {MAX_LABELS}")
     with _loading(source):
         config = _config(source)
-        task = task or _own_task(config)
+        task, model_class = _asked_class(config, asked) if asked else _saved_class(config, source)
         if labels is not None and not task.head.endswith("Classification"):
             raise InputError(f"--labels needs a classification --task, not {task.name}")
         if kv_cache and task.head != "ForCausalLM":
             raise InputError(f"--kv-cache needs --task text-generation, not {task.name}")
         _require_safetensors(source, config)
-        model, new = _load(source, config, task, labels, seed)
-    unbranch_dynamic_rope(model)
-    return _cached_call(model) if kv_cache else _plain_call(model), new
+        model, report = _load(source, config, model_class, labels, seed)
+        new = _new_weights(source, model, report, task, bool(asked), labels is not None)
+        only_text = asked is not None and task.head == "ForCausalLM"
+        call = plain_call(model, only_text)
+        record = {recorded_task.TASK: task.name} | loss_record(call)
+        return Pretrained(cached_call(model) if kv_cache else call, new, record)
 
 
 def _config(source: str) -> Any:
@@ -51,17 +94,37 @@ def _config(source: str) -> Any:
     return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
 
 
-def _auto(task: Task) -> Any:
-    return getattr(transformers, f"AutoModel{task.head}")
+def _classes(config: Any, task: Task) -> tuple[Any, ...]:
+    auto = getattr(transformers, f"AutoModel{task.head}")
+    found = auto._model_mapping.get(type(config), ())
+    return tuple(found) if isinstance(found, tuple | list) else (found,)
 
 
-def _own_task(config: Any) -> Task:
-    """The task of the class that the checkpoint was saved from."""
-    for task in TASKS:
-        model_class = _auto(task)._model_mapping.get(type(config), None)
-        if getattr(model_class, "__name__", None) in (config.architectures or ()):
-            return task
-    return TASKS[-1]
+def _tasks_of(config: Any) -> str:
+    return ", ".join(task.name for task in TASKS if _classes(config, task)) or "none"
+
+
+def _asked_class(config: Any, task: Task) -> tuple[Task, Any]:
+    if not _classes(config, task):
+        raise InputError(
+            f"a {config.model_type} model has no {task.name} head: it has {_tasks_of(config)}"
+        )
+    return task, getattr(transformers, f"AutoModel{task.head}")
+
+
+def _saved_class(config: Any, source: str) -> tuple[Task, Any]:
+    """The class that the checkpoint was saved from. One that no task has is a task of its own."""
+    if not config.architectures:
+        return _asked_class(config, TASKS[-1])
+    name = str(config.architectures[0])
+    found = getattr(transformers, name, None) if name.isidentifier() else None
+    if not isinstance(found, type) or not issubclass(found, transformers.PreTrainedModel):
+        raise InputError(
+            f"{source} was saved from a {name}, which transformers does not have: choose a --task "
+            f"({_tasks_of(config)}), or {OWN_EXAMPLE}"
+        )
+    tasks = (task for task in TASKS if found in _classes(config, task))
+    return next(tasks, Task(name, name, "")), found
 
 
 def _require_safetensors(source: str, config: Any) -> None:
@@ -82,18 +145,17 @@ def _require_safetensors(source: str, config: Any) -> None:
 
 
 def _load(
-    source: str, config: Any, task: Task, labels: int | None, seed: int
-) -> tuple[Any, list[str]]:
-    if type(config) not in _auto(task)._model_mapping:
-        fits = ", ".join(t.name for t in TASKS if type(config) in _auto(t)._model_mapping)
-        raise InputError(f"a {config.model_type} model has no {task.name} head: it has {fits}")
-    if labels is not None:
+    source: str, config: Any, model_class: Any, labels: int | None, seed: int
+) -> tuple[Any, dict[str, Any]]:
+    if labels is not None and labels != config.num_labels:
         config.num_labels = labels
-    if task.head == "ForSequenceClassification" and getattr(config, "pad_token_id", 0) is None:
+        config.problem_type = _problem_type(getattr(config, "problem_type", None), labels)
+    classifies = model_class.__name__.endswith("ForSequenceClassification")
+    if classifies and getattr(config, "pad_token_id", 0) is None:
         config.pad_token_id = config.eos_token_id  # a decoder classifies its last real token
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model, report = _auto(task).from_pretrained(
+        model, report = model_class.from_pretrained(
             source,
             config=config,
             dtype=torch.float32,
@@ -102,14 +164,51 @@ def _load(
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
+    for part in model.modules():  # torch cannot export a grouped product
+        if (
+            isinstance(part, transformers.PreTrainedModel)
+            and part._can_set_experts_implementation()
+        ):
+            part.set_experts_implementation("batched_mm")
+    return model, report
+
+
+def _problem_type(saved: str | None, labels: int) -> str | None:
+    """A new head keeps the old one's kind of problem, unless that went with its size."""
+    return saved if saved == "multi_label_classification" and labels > 1 else None
+
+
+def _new_weights(
+    source: str, model: Any, report: dict[str, Any], task: Task, asked: bool, resized: bool
+) -> list[str]:
+    """Only a head that is `asked` for or `resized` may start at random, or replace another."""
+    kind = type(model).__name__
+    body = "" if model.base_model is model else f"{model.base_model_prefix}."
     misfits = sorted(name for name, *_ in report["mismatched_keys"])
-    body = f"{model.base_model_prefix}."
-    if wrong := [name for name in misfits if labels is None or name.startswith(body)]:
+    if wrong := [name for name in misfits if not resized or name.startswith(body)]:
         raise InputError(f"{wrong[0]} in {source} does not have the shape that its config gives")
-    new = sorted({*report["missing_keys"], *misfits})
-    if set(new) >= dict(model.named_parameters()).keys():
-        raise InputError(f"{source} holds no weight of a {type(model).__name__}")
-    return model, new
+    missing = sorted(report["missing_keys"])
+    if {*missing, *misfits} >= dict(model.named_parameters()).keys():
+        raise InputError(f"{source} holds no weight of a {kind}")
+    unused = sorted(name for name in report["unexpected_keys"] if not _OLD_BUFFER.search(name))
+
+    def in_any_layer(name: str) -> str:
+        return re.sub(r"\d+", "", name.removeprefix(f"{model.base_model_prefix}."))
+
+    layers = {in_any_layer(name) for name in model.state_dict() if re.search(r"\.\d+\.", name)}
+    if lost := [n for n in missing if n.startswith(body) and not _OPTIONAL_PART.search(n)]:
+        raise InputError(f"{source} lacks {lost[0]}, which a {kind} of its config has")
+    if extra := [name for name in unused if in_any_layer(name) in layers]:
+        raise InputError(f"{source} has {extra[0]}, a layer more than its config gives")
+    if not asked and (missing or unused):
+        fate = f"start {missing[0]} at random" if missing else f"leave out {unused[0]}"
+        named = task in TASKS and model.config.architectures
+        flag = task.name if named else f"({_tasks_of(model.config)})"
+        raise InputError(
+            f"a {kind} from {source} would {fate}: to ask for that, give --task {flag}; "
+            f"or {OWN_EXAMPLE}"
+        )
+    return sorted({*missing, *misfits})
 
 
 @contextmanager
@@ -119,84 +218,25 @@ def _loading(source: str) -> Iterator[None]:
         raise InputError(f"{source} is a file: give the folder that holds config.json")
     if Path(source).is_dir() and not Path(source, "config.json").exists():
         raise InputError(f"{source} has no config.json: give a folder from `save_pretrained`")
+    try:
+        with _quietly():
+            yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().split("\n")[0]
+        raise InputError(f"cannot load {source}: {cause}") from error
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
     logging = transformers.utils.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield
-    except InputError:
-        raise
-    except Exception as error:
-        cause = str(error).strip().split("\n")[0]
-        raise InputError(f"cannot load {source}: {cause}") from error
     finally:
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
-
-
-def _ids(length: int) -> torch.Tensor:
-    return torch.ones(_BATCH, length, dtype=torch.int64)
-
-
-def _takes(model: Any, argument: str) -> bool:
-    return argument in inspect.signature(model.forward).parameters
-
-
-def _main_inputs(model: Any) -> Tensors:
-    config = model.config
-    match model.main_input_name:
-        case "input_ids":
-            names = ["input_ids", "attention_mask"]
-            names += ["token_type_ids"] if getattr(config, "type_vocab_size", 0) > 1 else []
-            return {name: _ids(_TOKENS) for name in names if _takes(model, name)}
-        case "pixel_values":
-            size = getattr(config, "image_size", 224)
-            sides = [size, size] if isinstance(size, int) else size
-            return {"pixel_values": torch.zeros(_BATCH, config.num_channels, *sides)}
-        case "input_features" if hasattr(config, "max_source_positions"):
-            frames = 2 * config.max_source_positions
-            return {"input_features": torch.zeros(_BATCH, config.num_mel_bins, frames)}
-    raise InputError(
-        f"no example is known for the input {model.main_input_name!r}: "
-        "call graphshard.export with the module and example inputs"
-    )
-
-
-def _plain_call(model: Any) -> Call:
-    inputs = _main_inputs(model)
-    dims = usual_dims(inputs)
-    if "pixel_values" in inputs and not hasattr(model.config, "image_size"):
-        dims["pixel_values"] |= {2: "height", 3: "width"}
-    if model.config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = _ids(_EARLIER)
-        dims["decoder_input_ids"] = {0: "batch", 1: "decoder_sequence"}
-    fixed = {"return_dict": True} | ({"use_cache": False} if _takes(model, "use_cache") else {})
-    return Call(model, lambda tensors: named_tensors(model(**tensors, **fixed)), inputs, dims)
-
-
-def _cached_call(model: Any) -> Call:
-    def step(tensors: Tensors) -> Tensors:
-        # Without the config, layers with a sliding window keep every token, and only mask.
-        cache = transformers.DynamicCache()
-        past = [tensor for name, tensor in tensors.items() if name.startswith(PAST)]
-        for layer, (key, value) in enumerate(zip(past[::2], past[1::2], strict=True)):
-            cache.update(key, value, layer)
-        rest = {name: tensor for name, tensor in tensors.items() if not name.startswith(PAST)}
-        rest["cache" if _takes(model, "cache") else PAST] = cache
-        logits = model(**rest, use_cache=True, return_dict=True).logits
-        layers = [{"key": layer.keys, "value": layer.values} for layer in cache.layers]
-        return named_tensors({"logits": logits, PRESENT: layers})
-
-    with _loading(model.name_or_path), torch.no_grad():
-        first = step({"input_ids": _ids(_EARLIER)})
-    past = {name.replace(PRESENT, PAST): t for name, t in first.items() if name != "logits"}
-    if not past:
-        raise InputError(f"a {model.config.model_type} model has no KV cache: drop --kv-cache")
-    inputs = {"input_ids": _ids(_TOKENS), "attention_mask": _ids(_EARLIER + _TOKENS)}
-    if _takes(model, "position_ids"):
-        inputs["position_ids"] = torch.arange(_EARLIER, _EARLIER + _TOKENS).repeat(_BATCH, 1)
-    dims = usual_dims(inputs) | {name: {0: "batch", 2: "past"} for name in past}
-    dims["attention_mask"][1] = "total"
-    return Call(model, step, inputs | past, dims)

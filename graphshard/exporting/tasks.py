@@ -13,14 +13,20 @@ class Task(NamedTuple):
     head: str
 
 
+# A class that several tasks have counts as the first's.
 TASKS = (
+    Task("image-text-to-text", "vision-language", "ForImageTextToText"),
     Task("text-generation", "causal-lm", "ForCausalLM"),
-    Task("fill-mask", "masked-lm", "ForMaskedLM"),
     Task("text2text-generation", "seq2seq-lm", "ForSeq2SeqLM"),
+    Task("fill-mask", "masked-lm", "ForMaskedLM"),
     Task("text-classification", "sequence-classification", "ForSequenceClassification"),
     Task("token-classification", "ner", "ForTokenClassification"),
     Task("question-answering", "qa", "ForQuestionAnswering"),
+    Task("multiple-choice", "choice", "ForMultipleChoice"),
     Task("image-classification", "image", "ForImageClassification"),
+    Task("object-detection", "detection", "ForObjectDetection"),
+    Task("audio-classification", "audio", "ForAudioClassification"),
+    Task("speech-ctc", "ctc", "ForCTC"),
     Task("automatic-speech-recognition", "speech-seq2seq", "ForSpeechSeq2Seq"),
     Task("feature-extraction", "base", ""),
 )

@@ -100,6 +100,11 @@ def a_config_that_names_a_pickle(model, folder):
     torch.save(model.state_dict(), folder / "adapter_model.bin")
 
 
+def another_head(model, folder):
+    model.score = torch.nn.Linear(16, 2, bias=False)
+    model.save_pretrained(folder)
+
+
 def its_own_code(model, folder):
     configured(model_type="mine", auto_map={"AutoConfig": "mine.Config"})(model, folder)
     (folder / "mine.py").write_text("raise SystemExit('this code ran')")
@@ -115,6 +120,13 @@ def its_own_code(model, folder):
         (configured(n_embd=8), {}, "does not have the shape"),
         (lambda _, folder: (folder / "model.safetensors").write_text("cut"), {}, "cannot load"),
         (lambda _, folder: (folder / "config.json").unlink(), {}, "has no config.json"),
+        (configured(n_layer=3), {}, "lacks transformer.h.2"),
+        (configured(n_layer=3), {"task": "ner"}, "lacks transformer.h.2"),
+        (configured(n_layer=1), {"task": "causal-lm"}, "a layer more than its config"),
+        (configured(architectures=["MyGPT"]), {}, "saved from a MyGPT.*choose a --task"),
+        (configured(architectures=["pipeline"]), {}, "saved from a pipeline"),
+        (configured(tie_word_embeddings=False), {}, "would start lm_head.weight at random"),
+        (another_head, {}, "would leave out score.weight.*give --task text-generation"),
         (None, {"task": "poetry"}, "unknown task 'poetry'"),
         (None, {"task": "image-classification"}, "has no image-classification head"),
         (None, {"labels": 3}, "needs a classification --task"),

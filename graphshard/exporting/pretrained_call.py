@@ -1,0 +1,164 @@
+"""A call of a Hugging Face model with an example of each of its inputs."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import transformers
+
+from graphshard.errors import InputError
+from graphshard.exporting.call import Call, Tensors, named_tensors, usual_dims
+from graphshard.graph.recorded_task import DECODER_INPUT
+
+PAST, PRESENT = "past_key_values", "present"
+OWN_EXAMPLE = "load it yourself, and call graphshard.export with the module and example inputs"
+# The example's sizes differ from each other and from 1, so that the trace keeps them apart.
+_BATCH, _TOKENS, _EARLIER, _IMAGES, _CHOICES, _SAMPLES = 2, 3, 5, 7, 4, 8000
+_SIDE = 224
+# Arguments that a model can do without: labels, caches, other forms of an input that is given,
+# and what it derives from those or uses only in pretraining.
+_OPTIONAL = re.compile(
+    r".*(labels?|_positions|inputs_embeds|position_ids|attention_mask|token_type_ids|head_mask)"
+    r"|(mm_)?encoder_(outputs|hidden_states)|past_key_values|cache.*|state|mems|logits_to_keep"
+    r"|bool_masked_pos|mask_time_indices|sampled_negative_indices|image_sizes|(question_)?lengths"
+    r"|is_impossible|cls_index|(p|perm|input)_mask|target_mapping|langs|task_type_ids"
+)
+
+
+def takes(model: Any, argument: str) -> bool:
+    return argument in inspect.signature(model.forward).parameters
+
+
+def plain_call(model: Any, only_text: bool) -> Call:
+    """Refuses a model that has an input without an example, unless `only_text` is asked for."""
+    inputs, dims = _examples(model, only_text)
+    arguments = inspect.signature(model.forward).parameters.items()
+    tensors = (name for name, argument in arguments if "Tensor" in str(argument.annotation))
+    lost = [name for name in tensors if name not in inputs and not _OPTIONAL.fullmatch(name)]
+    if (lost and not only_text) or not inputs:
+        raise InputError(
+            f"no example is known for the input {[*lost, model.main_input_name][0]!r} of a "
+            f"{type(model).__name__}: {OWN_EXAMPLE}"
+        )
+    fixed = {"return_dict": True} | ({"use_cache": False} if takes(model, "use_cache") else {})
+    # Llava and its kin make a list of the images, which would fix their number.
+    joins = "pixel_values" in inputs and model.config.model_type in ("llava", "vipllava")
+
+    def run(tensors: Tensors) -> Tensors:
+        with _images_joined(model) if joins else nullcontext():
+            results = named_tensors(model(**tensors, **fixed))
+        return dict(sorted(results.items(), key=lambda result: result[0].endswith("loss")))
+
+    return Call(model, run, inputs, dims)
+
+
+def _examples(model: Any, only_text: bool) -> tuple[Tensors, dict[str, dict[int, str]]]:
+    config, generator = model.config, torch.Generator().manual_seed(0)
+    media: Tensors = {}
+    dims: dict[str, dict[int, str]] = {}
+    if takes(model, "pixel_values") and not only_text:
+        vision = _part(config, "vision_config", "encoder")
+        size = getattr(vision, "image_size", None)
+        sides = [size or _SIDE] * 2 if isinstance(size, int | None) else list(size)
+        frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
+        # A model that compares texts with images takes any number of each.
+        apart = hasattr(model, "get_text_features") and hasattr(model, "get_image_features")
+        shape = _IMAGES if apart else _BATCH, *frames, getattr(vision, "num_channels", 3), *sides
+        media["pixel_values"] = torch.rand(shape, generator=generator)
+        rows = "images" if apart or _image_token(model) is not None else "batch"
+        dims["pixel_values"] = {0: rows} | ({} if size else {2: "height", 3: "width"})
+        if takes(model, "pixel_mask"):
+            media["pixel_mask"] = torch.ones(shape[0], *sides, dtype=torch.int64)
+            dims["pixel_mask"] = {0: rows} | ({} if size else {1: "height", 2: "width"})
+    if takes(model, "input_features") and hasattr(config, "max_source_positions"):
+        shape = _BATCH, config.num_mel_bins, 2 * config.max_source_positions
+        media["input_features"] = torch.rand(shape, generator=generator)
+    if takes(model, "input_values") and hasattr(config, "conv_stride"):
+        media["input_values"] = torch.rand(_BATCH, _SAMPLES, generator=generator)
+        media["attention_mask"] = _ids(_SAMPLES)
+        dims |= {name: {0: "batch", 1: "samples"} for name in ("input_values", "attention_mask")}
+    inputs = (_text(model, media) if takes(model, "input_ids") else {}) | media
+    dims = usual_dims(inputs) | {name: {0: "batch"} for name in media} | dims
+    if "bbox" in inputs:
+        dims["bbox"][1] = "sequence"
+    if type(model).__name__.endswith("ForMultipleChoice"):
+        inputs = {name: torch.stack([tensor] * _CHOICES, 1) for name, tensor in inputs.items()}
+        dims = {name: {0: "batch", 1: "choices", 2: "sequence"} for name in inputs}
+    # A classifier's decoder reads the encoder's tokens.
+    classifies = type(model).__name__.endswith(("Classification", "QuestionAnswering"))
+    if config.is_encoder_decoder and takes(model, DECODER_INPUT) and not classifies:
+        inputs[DECODER_INPUT] = _ids(_EARLIER)
+        dims[DECODER_INPUT] = {0: "batch", 1: "decoder_sequence"}
+    return inputs, dims
+
+
+def _text(model: Any, media: Tensors) -> Tensors:
+    config, ids = _part(model.config, "text_config"), _ids(_TOKENS)
+    end = getattr(config, "eos_token_id", None)
+    if isinstance(end, int) and end < getattr(config, "vocab_size", 0):
+        ids[:, -1] = end  # some classifiers read the text's end
+    types = torch.zeros_like(ids) if getattr(config, "type_vocab_size", 0) > 1 else None
+    if "pixel_values" in media and (token := _image_token(model)) is not None:
+        with torch.no_grad():
+            features = model.get_image_features(media["pixel_values"][:1]).pooler_output[0]
+        ids = torch.cat([token * _ids(features.numel() // features.shape[-1]), ids], 1)
+        types = (ids == token).long()
+    if kinds := getattr(config, "type_vocab_sizes", None):
+        raise InputError(f"its tokens have {len(kinds)} kinds of types: {OWN_EXAMPLE}")
+    found = {
+        "input_ids": ids,
+        "attention_mask": torch.ones_like(ids),
+        "token_type_ids": types,
+        "bbox": torch.zeros(*ids.shape, 4, dtype=torch.int64),
+    }
+    return {name: x for name, x in found.items() if x is not None and takes(model, name)}
+
+
+def _image_token(model: Any) -> int | None:
+    """The id that holds an image's place in the text."""
+    return getattr(model.config, "image_token_id", None) if takes(model, "input_ids") else None
+
+
+def _part(config: Any, *names: str) -> Any:
+    return next(filter(None, (getattr(config, name, None) for name in names)), config)
+
+
+def _ids(length: int) -> torch.Tensor:
+    return torch.ones(_BATCH, length, dtype=torch.int64)
+
+
+@contextmanager
+def _images_joined(model: Any) -> Iterator[None]:
+    """The features of all images pass as those of one. They are concatenated anyway."""
+    projector = model.base_model.multi_modal_projector
+    with projector.register_forward_hook(lambda _, __, features: features.flatten(0, 1)[None]):
+        yield
+
+
+def cached_call(model: Any) -> Call:
+    def step(tensors: Tensors) -> Tensors:
+        # Without the config, layers with a sliding window keep every token, and only mask.
+        cache = transformers.DynamicCache()
+        past = [tensor for name, tensor in tensors.items() if name.startswith(PAST)]
+        for layer, (key, value) in enumerate(zip(past[::2], past[1::2], strict=True)):
+            cache.update(key, value, layer)
+        rest = {name: tensor for name, tensor in tensors.items() if not name.startswith(PAST)}
+        rest["cache" if takes(model, "cache") else PAST] = cache
+        logits = model(**rest, use_cache=True, return_dict=True).logits
+        layers = [{"key": layer.keys, "value": layer.values} for layer in cache.layers]
+        return named_tensors({"logits": logits, PRESENT: layers})
+
+    with torch.no_grad():
+        first = step({"input_ids": _ids(_EARLIER)})
+    past = {name.replace(PRESENT, PAST): t for name, t in first.items() if name != "logits"}
+    if not past:
+        raise InputError(f"a {model.config.model_type} model has no KV cache: drop --kv-cache")
+    inputs = {"input_ids": _ids(_TOKENS), "attention_mask": _ids(_EARLIER + _TOKENS)}
+    if takes(model, "position_ids"):
+        inputs["position_ids"] = torch.arange(_EARLIER, _EARLIER + _TOKENS).repeat(_BATCH, 1)
+    dims = usual_dims(inputs) | {name: {0: "batch", 2: "past"} for name in past}
+    dims["attention_mask"][1] = "total"
+    return Call(model, step, inputs | past, dims)
