@@ -25,6 +25,7 @@ _OPTIONAL = re.compile(
     r"|(mm_)?encoder_(outputs|hidden_states)|past_key_values|cache.*|state|mems|logits_to_keep"
     r"|bool_masked_pos|mask_time_indices|sampled_negative_indices|image_sizes|(question_)?lengths"
     r"|is_impossible|cls_index|(p|perm|input)_mask|target_mapping|langs|task_type_ids"
+    r"|decoder_input_ids"
 )
 
 
