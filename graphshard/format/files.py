@@ -176,7 +176,7 @@ def atomic(path: PathLike) -> Iterator[Path]:
 def atomic_together(paths: list[Path], earlier: Iterable[Path] = ()) -> Iterator[list[Path]]:
     """A scratch path for each of `paths`: the files that a model names, and last the model.
 
-    Unless the model is put in place, no new file stays. The block may still change `paths`.
+    Unless the model is put in place, no file changes. The block may still change `paths`.
     Once it is in place, the `earlier` model's other files are removed, unless a copy needs them.
     A link is followed, and all files get the permissions of the model that they replace.
     """
@@ -193,6 +193,7 @@ def atomic_together(paths: list[Path], earlier: Iterable[Path] = ()) -> Iterator
         model = follow_link(given)
         scratches = [scratch_beside(model) for _ in paths]
         new: list[Path] = []
+        backups: dict[Path, Path] = {}
         _remove_abandoned(model)
         try:
             for scratch in scratches:  # a private file's successor is private from the start
@@ -206,12 +207,19 @@ def atomic_together(paths: list[Path], earlier: Iterable[Path] = ()) -> Iterator
             new = [path for path in targets if not path.exists()]
             for scratch, path in zip(scratches, targets, strict=True):
                 _set_permissions(scratch, path.stat() if path.exists() else default)
+            backups = {path: scratch_beside(model) for path in paths[:-1] if path.exists()}
+            for path, backup in backups.items():
+                with suppress(OSError):  # not every file system has hard links
+                    backup.hardlink_to(path)
             for scratch, path in zip(scratches, targets, strict=True):
                 scratch.replace(path)
         finally:
             if scratches[-1].exists():
                 scratches += new
-            for scratch in scratches:
+                for path, backup in backups.items():
+                    with suppress(OSError):
+                        backup.rename(path)
+            for scratch in *scratches, *backups.values():
                 scratch.unlink(missing_ok=True)
         for path in stale:
             path.unlink(missing_ok=True)

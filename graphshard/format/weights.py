@@ -118,7 +118,7 @@ class WeightFile:
 
 def checksum_of(file: BufferedReader) -> str:
     """Of the rest of `file`."""
-    return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+    return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def weight_files(manifest: Manifest, rank: int | None = None) -> list[WeightFile]:

@@ -3,13 +3,14 @@ import signal
 import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
 import graphshard
-from graphshard.format.files import atomic, check_output
+from graphshard.format.files import atomic, atomic_together, check_output
 from tests.format.handmade import save_linear
 from tests.harness import check
 
@@ -32,6 +33,22 @@ def test_writing_again_removes_what_a_killed_writer_left(tmp_path):
         with atomic(out) as fast:  # a writer that still runs keeps its file
             fast.write_text("fast")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["slow"]
+
+
+def test_an_interrupt_between_the_data_and_the_model_keeps_the_old_pair(tmp_path, monkeypatch):
+    def replace(scratch, path):
+        if path.name == "model":
+            raise KeyboardInterrupt
+        scratch.rename(path)
+
+    paths = [tmp_path / "data", tmp_path / "model"]
+    for path in paths:
+        path.write_text("old")
+    monkeypatch.setattr(Path, "replace", replace)
+    with pytest.raises(KeyboardInterrupt), atomic_together(paths) as scratches:
+        for scratch in scratches:
+            scratch.write_text("new")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old", "old"]
 
 
 def write(path):
