@@ -146,6 +146,8 @@ def _shield_mixed_norm(b: Builder, op: Op) -> None:
         if not (unit and centered and _producer(unit.input(1), "Sqrt")):
             continue
         x, dtype = centered.input(), op.input(1 - at).dtype
+        if not any(_producer(value, "Cast") for value in (x, unit.input(), op.input(at))):
+            continue
         if x.dtype != dtype:
             op.node.replace_input_with(at, b.Sum(op.input(at)))
         elif _before_cast(x).dtype != dtype and (cast := x.producer()):

@@ -5,6 +5,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import graphshard
+from graphshard.format import ops
 from tests.harness import assert_same, check, make_model, run_stock, shard
 
 PRODUCT = "g (float[n,4] x) => (float[n,4] y) { y = MatMul (x, w) }"
@@ -84,12 +85,48 @@ def search_model(op, attributes, inputs):
         ("GreedySearch", "", "", "dp=2"),
         ("GreedySearch", "", "", "fsdp=2"),
         ("BeamSearch", "", ", one, beams, one, penalty, penalty", "tp=2"),
-        ("Sampling", "top_p = 0.001, min_tokens_to_keep = 1,", "", "dp=2"),
+        ("Sampling", "top_p = 0.9,", "", "dp=2"),
     ],
 )
 def test_generation_ops(op, attributes, inputs, mesh):
     sharded = same(*search_model(op, attributes, inputs), mesh)
     assert set(sharded.fallbacks) <= {f"com.microsoft.{op}", op}
+
+
+def test_beam_search_over_an_encoder_and_a_decoder_that_hold_weights_and_share_names():
+    cache = "float[b,2,{},4]".format
+    kinds = [f"{part}_{kind}_0" for kind in ("self", "cross") for part in ("key", "value")]
+    text = f"""g (int32[n,3] input_ids) => (tokens) <int32[1] longest = {{6}}, int32[1] one = {{1}},
+        int32[1] beams = {{2}}, float[1] penalty = {{1}}> {{
+        tokens = com.microsoft.BeamSearch <eos_token_id = 39, pad_token_id = 0, model_type = 1,
+            decoder_start_token_id = 1,
+        encoder = e (int32[b,s] encoder_input_ids, int32[b,s] encoder_attention_mask)
+            => ({cache("s")} present_key_cross_0, {cache("s")} present_value_cross_0)
+            <int64[4] heads = {{0, 2, -1, 4}}> {{
+            x = Gather (table, encoder_input_ids)
+            present_key_cross_0 = Reshape (x, heads)
+            present_value_cross_0 = Neg (present_key_cross_0)
+        }},
+        decoder = d (int32[b,1] input_ids, int32[b,s] encoder_attention_mask,
+            {", ".join(f"{cache('p' if 'self' in k else 's')} past_{k}" for k in kinds)})
+            => (float[b,1,40] logits, {cache("t")} present_key_self_0,
+                {cache("t")} present_value_self_0)
+            <int64[4] heads = {{0, 2, 1, 4}}, int64[3] flat = {{0, 1, 8}}> {{
+            x = Gather (table, input_ids)
+            new = Reshape (x, heads)
+            present_key_self_0 = Concat <axis = 2> (past_key_self_0, new)
+            present_value_self_0 = Concat <axis = 2> (past_value_self_0, new)
+            all = Concat <axis = 2> (present_key_self_0, past_value_cross_0)
+            mean = ReduceMean <axes = [2]> (all)
+            hidden = Reshape (mean, flat)
+            logits = Einsum <equation = "bsh,vh->bsv"> (hidden, table)
+        }}> (input_ids, longest, one, beams, one, penalty, penalty)
+    }}"""
+    model, feed = make_model(text, feed={"input_ids": [[2, 3, 4], [5, 6, 7]]}, opset=14)
+    for seed, graph in enumerate(ops.subgraphs(model.graph.node[0])):
+        table = np.random.default_rng(seed).standard_normal((40, 8), np.float32)
+        graph.initializer.append(numpy_helper.from_array(table, "table"))
+    same(model, feed, "fsdp=2")
 
 
 def test_positions_cut_by_sizes_that_passed_through_floats():
@@ -132,6 +169,22 @@ def test_a_short_time_fourier_transform_of_a_signal_of_rank_2():
     text = of_hidden_rank('y = STFT (v, step, "", frame)', ", int64 step = {4}, int64 frame = {8}")
     sharded = check(text, "dp=2", sizes={"n": 3})
     assert (sharded.collectives, sharded.fallbacks) == (["AllGather"], [])
+
+
+@pytest.mark.parametrize(
+    ("node", "constant"),
+    [
+        ("Transpose <perm = [0, 2, 1]> (v)", ""),
+        ("Squeeze (v, c)", ", int64[1] c = {1}"),
+        ("Reshape (v, c)", ", int64[3] c = {0, 0, 0}"),
+        ("Add (v, c)", ", float[3] c = {1, 2, 3}"),
+    ],
+)
+def test_onnxruntime_still_loads_a_bad_node_in_a_branch_that_never_runs(node, constant):
+    body = f"""never = Equal (nothing, two)
+        y = If (never) <then_branch = t () => (p) {{ p = {node} }},
+                        else_branch = e () => (q) {{ q = Neg (v) }}>"""
+    check(of_hidden_rank(body, constant), "dp=2", sizes={"n": 3})
 
 
 def test_a_node_that_inference_rejects_runs_whole():
@@ -186,3 +239,10 @@ def test_a_declared_size_that_is_relied_on_is_checked():
     model, feed = make_model(text, sizes={"n": 3})
     with pytest.raises(Exception, match="requires that dimension 1 of 'g' equals 2"):
         shard(model, "dp=2").run_unrolled(feed)
+
+
+def test_the_planner_hears_of_an_invalid_model_too(tmp_path):
+    model, _ = make_model("g (float[3,4] x) => (y) { y = MatMul (x, x) }")
+    (tmp_path / "in.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(graphshard.InputError, match="onnxruntime refuses it"):
+        graphshard.rewrite(tmp_path / "in.onnx", tmp_path / "out.onnx", ranks=2)

@@ -1,7 +1,10 @@
 """Nodes that onnxruntime runs although they break ONNX's rules."""
 
+from contextlib import suppress
+
 import onnx_ir as ir
 
+from graphshard.errors import InputError
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import shape_of
 from graphshard.graph.op import Op, op_name
@@ -48,5 +51,6 @@ def hide_shapes(program: Program, node: ir.Node) -> None:
         if value is None or value.is_initializer() or shape_of(value) is None:
             continue
         b = Builder(program, node)
-        empty = b.SequenceEmpty(dtype=value.dtype)
-        node.replace_input_with(at, b.SequenceAt(b.SequenceInsert(empty, value), 0))
+        with suppress(InputError):  # no sequence holds the narrowest types
+            held = b.SequenceInsert(b.SequenceEmpty(dtype=value.dtype), value)
+            node.replace_input_with(at, b.SequenceAt(held, 0))
