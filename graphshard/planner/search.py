@@ -86,7 +86,8 @@ class _Search:
             try:
                 self._sketches[family] = Sketch(self._subject, self._plan, family)
             except InputError:
-                serving = tuple(axis for axis in family if self._serves(axis))
+                if not (serving := tuple(axis for axis in family if self._serves(axis))):
+                    raise
                 self._sketches[family] = Sketch(self._subject, self._plan, serving)
         return self._sketches[family]
 

@@ -200,11 +200,12 @@ def test_a_node_that_inference_rejects_runs_whole():
         ("i = Shape (x) y = Add (x, i)", "bound to different types"),
         ("y = Relu <steep = 1> (x)", "steep"),
         ("y = Frobnicate (x)", "Frobnicate"),
-        ("y = Crop ()", "Crop"),
+        ("y = Resize (x)", "Resize"),
+        ("y = Affine (x)", "Affine"),
     ],
 )
 def test_an_invalid_model_gets_onnxruntimes_message(body, message):
-    model, _ = make_model(f"g (float[3,4] x) => (y) {{ {body} }}", opset=9)
+    model, _ = make_model(f"g (float[3,4] x) => (y) {{ {body} }}", opset=10)
     with pytest.raises(graphshard.InputError, match=f"(?s)onnxruntime refuses it.*{message}"):
         shard(model, "dp=2")
 

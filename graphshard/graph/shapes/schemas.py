@@ -58,9 +58,11 @@ class Schemas:
 
 
 def is_known(node: ir.Node) -> bool:
-    """Whether ONNX or onnxruntime has such an op, at any opset."""
-    key = node.domain, node.op_type
-    return onnx.defs.has(node.op_type, node.domain) or key in _runtime_schemas()
+    """Whether ONNX has such an op, or onnxruntime still has one of its own."""
+    if onnx.defs.has(node.op_type, node.domain):
+        return True
+    own = _runtime_schemas().get((node.domain, node.op_type))
+    return own is not None and not own.deprecated
 
 
 def runtime_result_types(node: ir.Node) -> list[ir.DataType | None]:
@@ -85,7 +87,8 @@ def runtime_result_types(node: ir.Node) -> list[ir.DataType | None]:
 def _runtime_schemas() -> dict[tuple[str, str], Any]:
     from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
-    return {(schema.domain, schema.name): schema for schema in runtime.get_all_operator_schema()}
+    schemas = sorted(runtime.get_all_operator_schema(), key=lambda schema: schema.since_version)
+    return {(schema.domain, schema.name): schema for schema in schemas}
 
 
 @cache
