@@ -16,6 +16,7 @@ from graphshard.report.noise import nudged_outputs
 from graphshard.runtime.arrays import native
 
 Outputs = Mapping[str, Any]
+UNTOLD = "these inputs cannot tell"
 _MARGIN = 2  # over the noise that was seen
 
 
@@ -36,7 +37,11 @@ class Verdict:
 
     @property
     def wrong(self) -> list[str]:
-        return [output.name for output in self.outputs if output.problem]
+        return [output.name for output in self.outputs if is_wrong(output)]
+
+
+def is_wrong(output: Comparison) -> bool:
+    return bool(output.problem) and not output.problem.startswith(UNTOLD)
 
 
 def compare_outputs(
@@ -103,8 +108,8 @@ def _with_noise(
     """
     tolerance = replace(tolerance, reason="plus the noise of rounding, measured on the original")
     noise: dict[tuple[str, int], Array] = {}
-    for outputs in nudged_outputs(source, sharded, trial.inputs):
-        for name, value in outputs.items():
+    for nudged in nudged_outputs(source, sharded, trial.inputs):
+        for name, value in nudged.items():
             sides = map(tensors, (value, trial.expected[name], trial.got[name]))
             for at, (moved, expected, got) in enumerate(zip(*sides, strict=False)):
                 if not moved.shape == expected.shape == got.shape:
@@ -116,7 +121,25 @@ def _with_noise(
                     if quantized and np.sum(got != expected) <= _MARGIN * seen.sum():
                         seen = np.asarray(True)
                 noise[name, at] = np.maximum(seen, noise.get((name, at), seen))
-        yield compare_outputs(trial, tolerance, noise)
+        verdict = compare_outputs(trial, tolerance, noise)
+        drowned = {
+            name
+            for (name, at), seen in noise.items()
+            if _drowns(seen, tensors(trial.expected[name])[at], tolerance)
+        }
+        problem = f"{UNTOLD}, since the original's own noise is as large as its values"
+        outputs = [
+            replace(each, problem=problem) if each.name in drowned and not each.problem else each
+            for each in verdict.outputs
+        ]
+        yield replace(verdict, outputs=outputs)
+
+
+def _drowns(noise: Array, expected: Array, tolerance: Tolerance) -> bool:
+    if not is_float(expected):
+        return False
+    sizes = np.maximum(np.abs(expected), replace(tolerance, strict=False).scale(expected))
+    return bool(2 * np.sum(noise > sizes / 2) > noise.size)
 
 
 def _float_noise(moved: Array, expected: Array, tolerance: Tolerance, shared: bool) -> Array:
@@ -128,7 +151,8 @@ def _float_noise(moved: Array, expected: Array, tolerance: Tolerance, shared: bo
             noise = needed_rtol(moved, expected, scale) * sizes
         else:
             noise = np.abs(np.subtract(moved, expected, dtype=wide))
-    return np.asarray(np.where(np.isfinite(noise), noise, 0))
+    tipped = np.isfinite(moved) != np.isfinite(expected)
+    return np.asarray(np.where(tipped, np.inf, np.where(np.isfinite(noise), noise, 0)), wide)
 
 
 def tensors(value: Any) -> list[Array]:

@@ -17,7 +17,15 @@ from graphshard.format.sharded import ShardedModel
 from graphshard.input_sizes import Arrays, Inputs, as_arrays
 from graphshard.report.compare import Comparison, Tolerance, is_quantized
 from graphshard.report.inputs import MadeInputs, given_sizes
-from graphshard.report.judge import Outputs, Trial, blindness, compare_outputs, judge
+from graphshard.report.judge import (
+    UNTOLD,
+    Outputs,
+    Trial,
+    blindness,
+    compare_outputs,
+    is_wrong,
+    judge,
+)
 from graphshard.report.mismatch import feeding
 from graphshard.report.stock import Stock
 from graphshard.report.stored import compare_weights
@@ -26,7 +34,6 @@ from graphshard.runtime.session import Session
 from graphshard.runtime.signature import Signature
 
 MIN_BATCH = 4
-_UNTOLD = "these inputs cannot tell"
 
 
 @dataclass(frozen=True)
@@ -53,12 +60,11 @@ class Verification:
         return "\n".join(map(str, filter(None, parts)))
 
     def _verdict(self, damaged: bool) -> str:
-        untold = [each.name for each in self.outputs if each.problem.startswith(_UNTOLD)]
-        wrong = [each.name for each in self.outputs if each.problem and each.name not in untold]
+        wrong = [each.name for each in self.outputs if is_wrong(each)]
         if wrong or damaged:
             return f"MISMATCH in {', '.join(wrong) or 'the weights'}"
-        if untold:
-            return f"UNDECIDED: give --inputs on which {', '.join(untold)} can vary"
+        if untold := [each.name for each in self.outputs if each.problem]:
+            return f"UNDECIDED: give --inputs that show more in {', '.join(untold)}"
         return "OK: every output agrees"
 
 
@@ -131,10 +137,9 @@ def verify(
             return Verification(verdict.outputs, weights, verdict.tolerance, shapes, verdict.origin)
         verdicts.append(verdict)
     untold = _untold(trials, needs)
-    outputs = [
-        replace(max(same, key=Comparison.severity), problem=untold.get(same[0].name, ""))
-        for same in zip(*(verdict.outputs for verdict in verdicts), strict=True)
-    ]
+    sides = zip(*(verdict.outputs for verdict in verdicts), strict=True)
+    worst = (max(same, key=Comparison.severity) for same in sides)
+    outputs = [replace(each, problem=untold.get(each.name, each.problem)) for each in worst]
     widest = next((each.tolerance for each in verdicts if each.tolerance != tolerance), tolerance)
     origin = next((f"the weight {each.name} differs" for each in weights if each.problem), "")
     return Verification(outputs, weights, widest, _shapes(trials[0]), origin)
@@ -228,7 +233,7 @@ def _untold(trials: list[Trial], needs: Mapping[str, set[str]]) -> dict[str, str
     telling = [name for name in needs if not all(reasons[name])]
     shown = set[str]().union(*(needs[name] for name in telling))
     return {
-        name: f"{_UNTOLD}, since in the original {reasons[name][0]}"
+        name: f"{UNTOLD}, since in the original {reasons[name][0]}"
         for name in needs
         if not telling or not needs[name] <= shown
     }

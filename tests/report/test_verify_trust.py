@@ -82,6 +82,17 @@ def test_a_tie_may_go_either_way(tmp_path):
     assert not output.problem
 
 
+def test_noise_as_large_as_the_values_is_no_agreement(tmp_path):
+    text = """g (float[n, 64] x, float[64, 2] w) => (float[n, 2] y) <float gain = {1e8}> {
+        sums = MatMul(x, w)
+        phase = Mul(sums, gain)
+        y = Sin(phase)
+    }"""
+    model, feed = make_model(text, "w", sizes={"n": 4})
+    (output,) = verdict(tmp_path, model, model, ("x=2", "w=x,_"), feed).outputs
+    assert "cannot tell" in output.problem
+
+
 def int4_stack(first_bias="Add"):
     layers, random = range(12), np.random.default_rng(2)
     inputs = "".join(f", uint8[256, 8, 16] q{at}, float[256, 8] s{at}" for at in layers)
@@ -152,7 +163,7 @@ def test_outputs_that_show_nothing_leave_it_undecided(tmp_path):
     source, sharded = saved(model, tmp_path), shard(model, "x=2", "w=_,x")
     result = graphshard.verify(source, sharded.model.path, feed, threads=1)
     assert not result
-    assert str(result).endswith("UNDECIDED: give --inputs on which y can vary")
+    assert str(result).endswith("UNDECIDED: give --inputs that show more in y")
     assert graphshard.verify(source, sharded.model.path, threads=1)  # on positive numbers
 
 
