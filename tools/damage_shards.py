@@ -1,6 +1,6 @@
 """Measures the share of wrongly written shards that `verify` catches.
 
-    python -m tools.damage_shards MODEL.onnx... [--mesh tp=2] [--sample 30]
+    python -m tools.damage_shards MODEL.onnx... [--mesh tp=2] [--sample 30] [--shards N]
 
 Each shard in turn is written as zeros, by graphshard's own writer, so its checksum is valid.
 """
@@ -10,6 +10,8 @@ import random
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import onnx
 
 import graphshard
 from graphshard.format import ops
@@ -50,26 +52,28 @@ def write_damaged(model: ShardedModel, victim: StoredShard, path: Path) -> None:
     save_sharded(path, proto, replace(model.manifest), read)
 
 
-def measure(source: Path, mesh: str, sample: int, folder: Path) -> Tally:
+def measure(source: Path, mesh: str, folder: Path, sample: int, most: int | None = None) -> Tally:
     """Shards that are zeros already are left out."""
     model = ShardedModel.load(graphshard.rewrite(source, folder / "right.onnx", mesh=mesh).path)
     if not (result := graphshard.verify(source, model.path, threads=1)):
         raise SystemExit(f"a false alarm for {source}:\n{result}")
     stored = (shard for rank in range(model.manifest.mesh.size) for shard in model.shards(rank))
     shards = [shard for shard in dict.fromkeys(stored) if any(content(model, shard))]
-    sampled = set(random.Random(0).sample(shards, min(sample, len(shards))))
+    random.Random(0).shuffle(shards)
     graph, damaged, tally = read_model(source).graph, folder / "damaged.onnx", Tally({}, {})
-    for shard in shards:
-        label = f"{shard.weight.name} in {shard.file}"
+    for at, shard in enumerate(shards[:most]):
+        name = shard.weight.name
+        label = f"{name} in {shard.file}"
         write_damaged(model, shard, damaged)
         # `verify` fails whenever this step of it does, which spares starting the ranks.
-        weights = compare_weights(graph, source.parent, ShardedModel.load(damaged), Tolerance(0))
-        if shard not in sampled and any(weight.problem for weight in weights):
+        alone = onnx.GraphProto(initializer=[t for t in graph.initializer if t.name == name])
+        weights = compare_weights(alone, source.parent, ShardedModel.load(damaged), Tolerance(0))
+        if at >= sample and any(weight.problem for weight in weights):
             tally.caught[label] = True
             continue
         result = graphshard.verify(source, damaged, threads=1)
         tally.caught[label] = not result
-        if shard in sampled:
+        if at < sample:
             tally.caught_by_outputs[label] = any(output.problem for output in result.outputs)
     return tally
 
@@ -79,10 +83,13 @@ def main() -> None:
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--mesh", default="tp=2")
     parser.add_argument("--sample", type=int, default=30, help="shards to try on outputs alone")
+    parser.add_argument("--shards", type=int, help="try only so many, chosen at random")
     arguments = parser.parse_args()
     for source in arguments.models:
         with tempfile.TemporaryDirectory() as folder:
-            tally = measure(source, arguments.mesh, arguments.sample, Path(folder))
+            tally = measure(
+                source, arguments.mesh, Path(folder), arguments.sample, arguments.shards
+            )
         for what, found in ("caught", tally.caught), ("by outputs alone", tally.caught_by_outputs):
             print(f"{source}: {what}: {sum(found.values())} of {len(found)}", flush=True)
             for label in (label for label, caught in found.items() if not caught):

@@ -38,6 +38,7 @@ _PASSES_ON = {
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
 _KEEPS_TABLE = {"Cast", "DequantizeLinear", "Identity", *_ARITHMETIC}
 _PRODUCT = re.compile("MatMul|Gemm|Conv|Einsum")
+_CACHE_SCALE = 0.05  # larger random keys and values make a decoder chaotic
 _LEVELS = 256  # of integers that are numbers to compute with, such as pixels
 
 
@@ -130,7 +131,9 @@ class MadeInputs:
         if dtype.kind not in "iub":
             if name in self._masks:
                 return _padding_mask(shape, dtype)
-            return np.asarray((random.random if positive else random.standard_normal)(shape), dtype)
+            values = random.random(shape) if positive else random.standard_normal(shape)
+            is_cache = self._masks and self._caches & self._symbols([name])
+            return np.asarray(values * (_CACHE_SCALE if is_cache else 1), dtype)
         if dtype.kind == "b":
             if varied and name in self._factors - self._masks:
                 return np.asarray(random.random(shape) < 0.5)

@@ -54,7 +54,7 @@ def first_difference(
 
     specs = {value.name: ops.metadata(value).get(ops.SPEC) for value in graph.value_info}
     sizes = given_sizes(sharded, None, inputs)
-    drift = _Drift(model.graph)
+    drift = _Drift(model.graph, computed)
     first = None
     for node in nodes:
         noisy = drift.enters(node)
@@ -71,7 +71,8 @@ def first_difference(
                 drift.identical.add(name)
             if result := next((result for result in results if result.problem), None):
                 result = replace(result, name=f"{name!r} (of {node.op_type}) {result.name}")
-                if not noisy and is_float(whole):
+                # Other integers may be sizes, which are a rank's own, or ties.
+                if not noisy and (is_float(whole) or QUANTIZED_OP.search(node.op_type)):
                     return Difference(first or result, certain=True)
                 first = first or result
                 drift.noisy.add(name)
@@ -81,7 +82,8 @@ def first_difference(
 class _Drift:
     """Follows which values lie behind a quantization of operands that were not quite the same."""
 
-    def __init__(self, graph: onnx.GraphProto) -> None:
+    def __init__(self, graph: onnx.GraphProto, exposed: Collection[str]) -> None:
+        self._exposed = exposed
         self.identical = {"", *(v.name for v in graph.input), *(t.name for t in graph.initializer)}
         self.noisy: set[str] = set()
 
@@ -90,8 +92,8 @@ class _Drift:
         inputs = {name for each in inner for name in each.input}
         if node.op_type == "Constant":
             self.identical.update(node.output)
-        # onnxruntime may fuse a DequantizeLinear into a kernel that quantizes its other operand.
-        exact = inputs <= self.identical and node.op_type != "DequantizeLinear"
+        # Unless its result is exposed, a node may be fused into a kernel that quantizes more.
+        exact = inputs <= self.identical and node.output[0] in self._exposed
         quantizes = any(QUANTIZED_OP.search(each.op_type) for each in inner)
         if noisy := (quantizes and not exact) or not self.noisy.isdisjoint(inputs):
             self.noisy.update(node.output)

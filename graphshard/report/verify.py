@@ -138,7 +138,8 @@ def verify(
         verdicts.append(verdict)
     untold = _untold(trials, needs)
     sides = zip(*(verdict.outputs for verdict in verdicts), strict=True)
-    worst = (max(same, key=Comparison.severity) for same in sides)
+    # No output is wrong, so one with a problem could not tell. Another trial may have.
+    worst = (max(same, key=lambda each: (not each.problem, each.severity())) for same in sides)
     outputs = [replace(each, problem=untold.get(each.name, each.problem)) for each in worst]
     widest = next((each.tolerance for each in verdicts if each.tolerance != tolerance), tolerance)
     origin = next((f"the weight {each.name} differs" for each in weights if each.problem), "")

@@ -119,19 +119,26 @@ def test_the_noise_of_int4_is_allowed_but_hides_no_error_ahead_of_it(tmp_path):
     assert "'b0' (of Add)" in found.origin
 
 
-def test_an_exact_split_of_int8_is_allowed_no_noise(tmp_path):
-    text = """g (float[n, 32] x, int8[32, 64] w, float[64] bias) => (float[n, 64] y) {
+@pytest.mark.parametrize("damaged", ["w", "bias"])
+def test_an_exact_split_of_int8_is_allowed_no_noise(damaged, tmp_path):
+    text = """g (int8[n, 32] rows, int8[32, 64] w, float[64] bias) => (float[n, 64] y)
+            <float step = {0.013}> {
+        x = DequantizeLinear(rows, step)
         q, scale, zero = DynamicQuantizeLinear(x)
         sums = MatMulInteger(q, w, zero)
         wide = Cast <to = 1> (sums)
         scaled = Mul(wide, scale)
         y = Add(scaled, bias)
     }"""
-    w, plan = np.random.default_rng(0).integers(-60, 60, (32, 64)), ("x=2", "w=x,_")
-    right, feed = make_model(text, "w bias", {"w": w, "bias": np.full(64, 0.5)}, {"n": 8})
-    wrong, _ = make_model(text, "w bias", {"w": w, "bias": np.zeros(64)}, {"n": 8})
+    rows, w = (np.random.default_rng(0).integers(-60, 60, s) for s in ((8, 32), (32, 64)))
+    arrays, plan = {"rows": rows, "w": w, "bias": np.full(64, 0.5)}, ("x=2", "w=x,_")
+    right, feed = make_model(text, "w bias", arrays)
+    arrays[damaged].flat[0] -= 1
+    wrong, _ = make_model(text, "w bias", arrays)
     assert not verdict(tmp_path, right, right, plan, feed, quantized=True).wrong
-    assert verdict(tmp_path, right, wrong, plan, feed, quantized=True).wrong
+    found = verdict(tmp_path, right, wrong, plan, feed, quantized=True)
+    assert found.wrong
+    assert "noise" not in str(found.tolerance)
 
 
 @pytest.mark.parametrize(
@@ -192,7 +199,7 @@ def test_big_endian_arrays_give_the_same_numbers(tmp_path):
 
 def test_every_wrongly_written_shard_is_caught(tmp_path):
     model, _ = make_model(MLP, WEIGHTS, sizes={"n": 4})
-    tally = measure(saved(model, tmp_path), "tp=2", 1, tmp_path)
+    tally = measure(saved(model, tmp_path), "tp=2", tmp_path, sample=1)
     assert len(tally.caught) >= 4
     assert all(tally.caught.values())
     assert list(tally.caught_by_outputs.values()) == [True]
