@@ -21,8 +21,10 @@ from graphshard.autodiff.backward import (
     is_backward,
     known_shape,
 )
+from graphshard.autodiff.custom import custom_backwards, release_patterns
 from graphshard.errors import InputError
 from graphshard.graph.facts import is_floating, reads, subgraphs
+from graphshard.graph.marks import Role, role_of
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import Program, remove_node
 from graphshard.sharding.size import Shape, Size
@@ -35,13 +37,18 @@ class Gradients:
     of: Mapping[ir.Value, ir.Value]
 
 
+class NoGradient(InputError):
+    #: The values that would have needed the missing gradients.
+    blocked: Sequence[ir.Value] = ()
+
+
 def differentiate(
     program: Program, seeds: Mapping[ir.Value, ir.Value], wrt: Sequence[ir.Value]
 ) -> Gradients:
     """Append the nodes that carry `seeds`, the gradients of some values, back to `wrt`.
 
     The program's sizes must be inferred and not yet folded. A value that no seed depends on gets
-    no gradient. Raises InputError, naming every op on the way that has none.
+    no gradient. Raises NoGradient, naming every op on the way that has none.
     """
     program.graph.sort()
     forward = list(program.graph)
@@ -51,10 +58,13 @@ def differentiate(
     except NoRule as reason:
         raise InputError(f"no gradient can be found: {reason}") from None
     if walk.failures:
-        raise InputError(_explain(walk.failures))
+        error = NoGradient(_explain(walk.failures))
+        error.blocked = walk.blocked(wrt)
+        raise error
     found = {value: dy for value, dy in walk.gradients.items() if not _is_recomputed(value)}
     for value in filter(found.__contains__, wrt):
         found[value] = walk.builder(value).Identity(found[value])
+    release_patterns(program.graph)
     _remove_unused(program.graph, set(found.values()))
     program.graph.sort()
     return Gradients(found)
@@ -64,6 +74,7 @@ class _Walk:
     def __init__(self, program: Program, wrt: Iterable[ir.Value]) -> None:
         self._program = program
         self._varying = set(filter(_may_vary, wrt))
+        self._custom = custom_backwards(program.graph)
         self._origin: ir.Node | None = None
         self.gradients: dict[ir.Value, ir.Value] = {}
         # The nodes that have no gradient, by op and reason.
@@ -76,7 +87,7 @@ class _Walk:
 
     def run(self, nodes: Sequence[ir.Node], seeds: Mapping[ir.Value, ir.Value]) -> None:
         for node in nodes:
-            if not self._varying.isdisjoint(_sources(node)):
+            if not self._varying.isdisjoint(self._sources(node)):
                 self._varying.update(filter(_may_vary, node.outputs))
         for value, seed in seeds.items():
             self._accumulate(value, seed)
@@ -89,11 +100,33 @@ class _Walk:
                     self._fail(node, str(reason))
                 self._origin = forward_of(node)
 
+    def blocked(self, wrt: Iterable[ir.Value]) -> list[ir.Value]:
+        """Those of `wrt` that come before a node with no gradient."""
+        failed = {node for nodes in self.failures.values() for node in nodes}
+        before: set[ir.Value] = set()
+        for node in reversed(self._program.graph):
+            if node in failed or not before.isdisjoint(node.outputs):
+                before.update(self._sources(node))
+        return [value for value in wrt if value in before]
+
+    def _sources(self, node: ir.Node) -> Iterable[ir.Value]:
+        """The values that the gradient of a node's results goes on to."""
+        if role_of(node) == Role.DETACH:
+            return ()
+        if custom := self._custom.get(node):
+            return custom.inputs
+        if op_name(node) == "CastLike":
+            return filter(None, node.inputs[:1])
+        return reads(node) if any(subgraphs(node)) else filter(None, node.inputs)
+
     def _step(self, node: ir.Node) -> None:
         for value in filter(None, (*node.inputs, *node.outputs)):
             self._program.inference.refresh(value)
         name, b = op_name(node), self.builder(node.outputs[0])
-        if rule := GRADIENTS.get(name):
+        if custom := self._custom.get(node):
+            for x, dx in custom.gradients(b, self.gradients[node.outputs[0]]):
+                self._accumulate(x, dx)
+        elif rule := GRADIENTS.get(name):
             found = rule(Backward(node, b, self.gradients, self._varying))
             for operand, part in zip(node.inputs, found, strict=False):
                 if operand is not None and part is not None:
@@ -122,7 +155,7 @@ class _Walk:
     def _fail(self, node: ir.Node, reason: str) -> None:
         self.failures.setdefault((op_name(node), reason), []).append(node)
         # Any value of the right shape lets the walk go on to the next failure.
-        for value in self._varying.intersection(_sources(node)):
+        for value in self._varying.intersection(self._sources(node)):
             self.gradients.setdefault(value, value)
 
 
@@ -143,12 +176,6 @@ def _unbroadcast(b: BackwardBuilder, part: ir.Value, shape: Shape) -> ir.Value:
 
 def _may_vary(value: ir.Value) -> bool:
     return value.dtype is None or is_floating(value)
-
-
-def _sources(node: ir.Node) -> Iterable[ir.Value]:
-    if op_name(node) == "CastLike":
-        return filter(None, node.inputs[:1])
-    return reads(node) if any(subgraphs(node)) else filter(None, node.inputs)
 
 
 def _is_recomputed(value: ir.Value) -> bool:

@@ -1,12 +1,12 @@
-"""torch's dynamo exporter, kept from harming what training needs.
+"""A module's graphs for inference and for training, as one model.
 
-Left alone, it folds parameters into constants, merges equal ones, drops zero biases, unties
-tables, and forgets which BatchNormalization and Dropout nodes are in training mode.
+Left alone, torch's exporter folds parameters into constants, merges equal ones, drops zero biases,
+unties tables, and forgets which BatchNormalization and Dropout nodes are in training mode.
 """
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -16,104 +16,165 @@ import torch
 from onnx_ir.passes import common
 
 from graphshard.errors import InputError
+from graphshard.exporting.autograd import Untrainable
 from graphshard.exporting.call import Call
+from graphshard.exporting.capture import Capture, capture
+from graphshard.exporting.check import check_training
+from graphshard.exporting.difference import record_difference
+from graphshard.exporting.state import hooked, in_mode, named_state
+from graphshard.graph.facts import reads
+from graphshard.graph.marks import FROZEN, ROLE, Role, role_of
 from graphshard.graph.modes import TRAINS
+from graphshard.graph.op import Op
+from graphshard.graph.training_form import UNTRAINABLE
 
 TIED = "graphshard.tied"  # a weight's other torch names, separated by spaces
 _SOURCE = "pkg.torch.onnx.fx_node"
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _TRAINING_NORM = "aten._native_batch_norm_legit_functional"
 _SWITCH = "dropout_is_"
-_PREFIX = "traced_module"
+_UNKNOWN = "unknown.to.the.optimizer"
+_BOUNDS = "Max", "Min", "Relu"
+_ARITHMETIC = {"Add", "Cast", "Clip", "Identity", "Max", "Mul", "Reshape", "Squeeze", "Sub"}
 
 
-def trace(call: Call, opset: int, training: bool) -> ir.Model:
-    with _in_mode(call.module, training), _quietly():
-        model = _export(call, opset)
-        _drop_prefix(model.graph)
-        weights = _restore_weights(model.graph, call.module)
-        _switch_dropout(model.graph, on=True)  # or the optimizer would remove attention's
-        _optimize_around(model, weights)
+def trace(call: Call, opset: int, training: bool, check: bool = True) -> ir.Model:
+    """The module in eval mode. It trains in that mode too, unless `training`."""
+    with _quietly():
+        model = _both_forms(call, opset, training)
+        if training and check:
+            check_training(model, call)
+    return model
+
+
+def _both_forms(call: Call, opset: int, training: bool) -> ir.Model:
+    with in_mode(call.module, False):
+        inferring = capture(call, opset, training=False)
+    model, learning = inferring.model, None
+    try:
+        if names := hooked(call.module):
+            raise Untrainable(f"{names[0]!r} has a backward hook: use an autograd.Function")
+        if training or inferring.misses_training:
+            with in_mode(call.module, training):
+                learning = _capture_training(call, opset, inferring)
+    except (Untrainable, InputError) as reason:
+        if training:
+            name = type(call.module).__name__
+            raise InputError(f"{name} cannot be exported for training: {reason}") from reason
+        model.metadata_props[UNTRAINABLE] = str(reason)
+    needed = _finish(learning, call.module, learning.updated) if learning else set()
+    weights = _finish(inferring, call.module, needed)
+    if learning:
+        record_difference(model, learning.model.graph, weights)
+    for name, value in model.graph.initializers.items():
+        if name not in weights:
+            value.metadata_props.setdefault(_KIND, "CONSTANT_TENSOR")
+    return model
+
+
+def _capture_training(call: Call, opset: int, inferring: Capture) -> Capture:
+    learning = capture(call, opset, training=True)
+    if learning.outputs != inferring.outputs:
+        raise Untrainable(
+            f"it returns {', '.join(learning.outputs)} in training, but "
+            f"{', '.join(inferring.outputs)} in eval mode: return the same outputs in both"
+        )
+    return learning
+
+
+def _finish(found: Capture, module: torch.nn.Module, needed: Collection[str]) -> set[str]:
+    """Optimize the graph. Returns the names of its weights, among which are those `needed`."""
+    model, graph = found.model, found.model.graph
+    common.InlinePass()(model)
+    weights = _restore_weights(graph, module, needed)
+    _mark_updates(found)
+    _drop_idle_detaches(graph)
+    _keep_small_chances(graph)
+    _switch_dropout(graph, on=True)  # or the optimizer would remove attention's
+    _optimize_around(model, weights)
+    del graph.outputs[len(found.outputs) :]
     _mark_training(model)
     common.NameFixPass()(model)
-    return model
+    return {weight.name or "" for weight in weights}
 
 
-class _Flat(torch.nn.Module):
-    """Takes and gives tensors by position."""
-
-    def __init__(self, call: Call, on_outputs: Callable[[list[str]], None]) -> None:
-        super().__init__()
-        self.add_module(_PREFIX, call.module)
-        self._run, self._inputs, self._on_outputs = call.run, list(call.inputs), on_outputs
-
-    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results = self._run(dict(zip(self._inputs, tensors, strict=True)))
-        self._on_outputs(list(results))
-        return tuple(results.values())
-
-
-def _export(call: Call, opset: int) -> ir.Model:
-    traces: list[list[str]] = []
-    try:
-        model: ir.Model = torch.onnx.export(
-            _Flat(call, traces.append),
-            tuple(call.inputs.values()),
-            input_names=list(call.inputs),
-            dynamic_shapes=(tuple(dict(call.dims.get(name, {})) for name in call.inputs),),
-            opset_version=opset,
-            optimize=False,
-            verbose=False,
-        ).model
-    except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().split("\n\n")[0]
-        raise InputError(f"torch cannot export {type(call.module).__name__}: {cause}") from error
-    if not model.graph.outputs:
-        raise InputError(f"{type(call.module).__name__} returns no tensor")
-    for at, name in enumerate(traces[-1]):
-        old = model.graph.outputs[at]
-        new = model.graph.outputs[at] = ir.Value(name=name, type=old.type, shape=old.shape)
-        model.graph.append(ir.node("Identity", [old], outputs=[new]))
-    return model
-
-
-def _restore_weights(graph: ir.Graph, module: torch.nn.Module) -> list[ir.Value]:
+def _restore_weights(
+    graph: ir.Graph, module: torch.nn.Module, needed: Collection[str]
+) -> list[ir.Value]:
     """Every parameter, and each saved buffer in use, as one value under its first name."""
-    state = module.state_dict(keep_vars=True)
+    state, saved = named_state(module), module.state_dict(keep_vars=True)
     aliases: dict[int, list[str]] = {}
     for name, tensor in state.items():
         aliases.setdefault(id(tensor), []).append(name)
     weights = []
-    for names in aliases.values():
-        found = [graph.initializers[name] for name in names if name in graph.initializers]
-        if not found and not isinstance(state[names[0]], torch.nn.Parameter):
+    for name, *others in aliases.values():
+        found = [graph.initializers[n] for n in (name, *others) if n in graph.initializers]
+        is_parameter = isinstance(state[name], torch.nn.Parameter)
+        if not (is_parameter or name in needed or (found and name in saved)):
             continue
-        first, *twins = found or [_unused_parameter(graph, names[0], state[names[0]])]
+        first, *twins = found or [_unused_weight(graph, name, state[name])]
         for twin in twins:
             twin.replace_all_uses_with(first)
             del graph.initializers[twin.name or ""]
-        first.name = names[0]
-        if names[1:]:
-            first.metadata_props[TIED] = " ".join(names[1:])
+        first.name = name
+        first.metadata_props[_KIND] = "PARAMETER" if is_parameter else "BUFFER"
+        if others:
+            first.metadata_props[TIED] = " ".join(others)
+        if is_parameter and not state[name].requires_grad:
+            first.metadata_props[FROZEN] = "1"
         weights.append(first)
     return weights
 
 
-def _unused_parameter(graph: ir.Graph, name: str, parameter: torch.Tensor) -> ir.Value:
-    tensor = ir.tensor(parameter.detach())
-    value = ir.val(name, tensor.dtype, list(parameter.shape), const_value=tensor)
-    value.metadata_props[_KIND] = "PARAMETER"
+def _unused_weight(graph: ir.Graph, name: str, weight: torch.Tensor) -> ir.Value:
+    tensor = ir.tensor(weight.detach())
+    value = ir.val(name, tensor.dtype, list(weight.shape), const_value=tensor)
     graph.register_initializer(value)
     return value
 
 
-def _drop_prefix(graph: ir.Graph) -> None:
-    """Names and module paths become those of the module itself, not of its wrapper."""
-    for value in list(graph.initializers.values()):
-        value.name = (value.name or "").removeprefix(f"{_PREFIX}.")
-    for notes in graph.metadata_props, *(node.metadata_props for node in graph.all_nodes()):
-        notes.pop("pkg.torch.onnx.stack_trace", None)  # it holds the user's paths
-        notes |= {k: v.replace(f"{_PREFIX}.", "").replace(_PREFIX, "") for k, v in notes.items()}
+def _mark_updates(found: Capture) -> None:
+    graph = found.model.graph
+    for at, name in enumerate(found.updated, len(found.outputs)):
+        old, new = graph.initializers[name], graph.outputs[at]
+        if new.shape != old.shape:
+            raise InputError(
+                f"the forward pass gives the buffer {name!r} the shape {new.shape}, and it had "
+                f"{old.shape}: a buffer must keep its shape"
+            )
+        end = graph.outputs[at] = ir.Value(name=f"{name}/next", type=old.type, shape=old.shape)
+        notes: dict[str, str] = {ROLE: Role.UPDATE.value}
+        graph.append(ir.node("CastLike", [new, old], outputs=[end], metadata_props=notes))
+
+
+def _drop_idle_detaches(graph: ir.Graph) -> None:
+    """Those that no gradient would pass anyway."""
+    weights = graph.initializers.values()
+    learnt = {value for value in weights if value.metadata_props.get(_KIND) == "PARAMETER"}
+    for node in graph:
+        passes = node.op_type != "Shape" and not learnt.isdisjoint(reads(node))
+        if role_of(node) != Role.DETACH:
+            learnt.update(node.outputs if passes or role_of(node) == Role.CUSTOM else ())
+        elif not passes:
+            del node.metadata_props[ROLE]
+
+
+def _keep_small_chances(graph: ir.Graph) -> None:
+    """onnxruntime's Sigmoid is 0 below -18, and coarse before. That matters to a logarithm."""
+    logged: set[ir.Value] = set()
+    for node in reversed(graph):
+        is_logged = node.outputs[0] in logged
+        if node.op_type == "Log" or (is_logged and node.op_type in _ARITHMETIC):
+            logged.update(reads(node))
+        elif is_logged and node.op_type == "Sigmoid" and node.outputs[0].dtype == ir.DataType.FLOAT:
+            x = Op(node).input()
+            for op_type in "Neg", "Softplus", "Neg":
+                node.prepend(
+                    step := ir.node(op_type, [x], metadata_props=dict(node.metadata_props))
+                )
+                x = step.outputs[0]
+            node.op_type = "Exp"
+            node.replace_input_with(0, x)
 
 
 def _optimize_around(model: ir.Model, weights: list[ir.Value]) -> None:
@@ -123,11 +184,27 @@ def _optimize_around(model: ir.Model, weights: list[ir.Value]) -> None:
         del graph.initializers[weight.name or ""]
         weight.const_value = None
     graph.inputs.extend(weights)
+    graph.opset_imports[_UNKNOWN] = 1
+    for node in [node for node in graph.all_nodes() if _must_stay(node)]:
+        node.domain, node.overload = _UNKNOWN, role_of(node) or ""
     onnxscript.optimizer.optimize_ir(model)
+    for node in graph.all_nodes():
+        if node.domain == _UNKNOWN:
+            node.domain = node.overload = ""
+    graph.opset_imports.pop(_UNKNOWN, None)
     for weight, tensor in zip(weights, tensors, strict=True):
         graph.inputs.remove(weight)
         weight.const_value = tensor
         graph.register_initializer(weight)
+
+
+def _must_stay(node: ir.Node) -> bool:
+    """The optimizer would drop a marked node, and join two bounds to a Clip with other kinks."""
+    near = (*node.predecessors(), *node.successors())
+    joins = any(other.op_type in (*_BOUNDS, "Clip") for other in near)
+    dtype = node.outputs[0].dtype
+    is_bound = node.op_type in _BOUNDS and dtype is not None and dtype.is_floating_point()
+    return bool(role_of(node)) or (is_bound and joins)
 
 
 def _switch_dropout(graph: ir.Graph, on: bool) -> None:
@@ -158,17 +235,6 @@ def _mark_training(model: ir.Model) -> None:
     for switch in [w for name, w in model.graph.initializers.items() if name.startswith(_SWITCH)]:
         if not switch.uses():
             del model.graph.initializers[switch.name or ""]
-
-
-@contextmanager
-def _in_mode(module: torch.nn.Module, training: bool) -> Iterator[None]:
-    modes = {part: part.training for part in module.modules()}
-    module.train(training)
-    try:
-        yield
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
 
 
 @contextmanager

@@ -1,12 +1,14 @@
-"""Make Dropout and BatchNormalization train, or evaluate, in a way that no mesh changes.
+"""Make random ops and BatchNormalization train, or evaluate, in a way that no mesh changes.
 
     y = Dropout (x, 0.1, true)           →     y = Mul (x, mask (random, node, index) / 0.9)
 
 onnxruntime's own Dropout would give every rank the same mask. A training BatchNormalization becomes
-plain reductions, which span the ranks like any others.
+plain reductions, which span the ranks like any others. Updated buffers join its statistics.
 """
 
+import math
 import zlib
+from contextlib import suppress
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +17,7 @@ from numpy.typing import NDArray
 from graphshard.errors import InputError
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import set_shape
+from graphshard.graph.marks import updates
 from graphshard.graph.modes import stop_training, trains
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import remove_node, replace_value
@@ -23,6 +26,7 @@ from graphshard.sharding.size import Shape, Size, maximum, product
 
 _WORD = ir.DataType.UINT32
 _MULTIPLIERS = 0x85EBCA6B, 0xC2B2AE35  # of MurmurHash3's finalizer
+_DRAWS = {"Bernoulli", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 
 class SetMode(TrainingPass):
@@ -30,6 +34,10 @@ class SetMode(TrainingPass):
 
     def run(self) -> None:
         self._random: ir.Value | None = None
+        for buffer, update in updates(self.graph).items():
+            self.job.statistics[buffer] = update.outputs[0]
+        if not self.job.evaluates:
+            self.replace_draws()
         for node in filter(trains, list(self.graph.all_nodes())):
             try:
                 if self.job.evaluates:
@@ -48,19 +56,50 @@ class SetMode(TrainingPass):
             if op_name(node) == "Dropout" and not any(mask.uses() for mask in node.outputs[1:]):
                 _make_identity(node)
 
+    def replace_draws(self) -> None:
+        for node in [node for node in self.graph if op_name(node) in _DRAWS]:
+            with suppress(NoRule):
+                self._draw(Builder(self.program, node), Op(node))
+
+    def words(self, b: Builder, salt: str, shape: Shape) -> ir.Value:
+        """A uniform 32-bit word for each element of `shape`."""
+        if self._random is None:
+            self._random = self.add_input("random", _WORD, [2])
+            set_shape(self._random, (2,))
+        return _random_words(b, self._random, salt, shape)
+
+    def _draw(self, b: Builder, op: Op) -> None:
+        def uniform(salt: str) -> ir.Value:
+            """In [0, 1), and small where Dropout would keep an element."""
+            words = self.words(b, f"{op.node.name}{salt}", op.result_shape())
+            bits = b.BitShift(b.BitwiseXor(words, _word(2**32 - 1)), _word(8), direction="RIGHT")
+            return b.Mul(b.cast(bits, ir.DataType.FLOAT), _real(2**-24))
+
+        if op.type == "Bernoulli":
+            drawn = b.Less(uniform(""), b.cast(op.input(), ir.DataType.FLOAT))
+        elif op.type.startswith("RandomUniform"):
+            low, high = op.attribute("low", 0.0), op.attribute("high", 1.0)
+            drawn = b.Add(b.Mul(uniform(""), _real(high - low)), _real(low))
+        else:  # the Box-Muller transform
+            radius = b.Sqrt(b.Mul(b.Log(b.Sub(_real(1), uniform(""))), _real(-2)))
+            normal = b.Mul(radius, b.Cos(b.Mul(uniform("/angle"), _real(math.tau))))
+            scaled = b.Mul(normal, _real(op.attribute("scale", 1.0)))
+            drawn = b.Add(scaled, _real(op.attribute("mean", 0.0)))
+        replace_value(op.outputs[0], b.cast(drawn, op.outputs[0].dtype))
+        mark_added(b.nodes)
+        remove_node(op.node)
+
     def _drop_out(self, b: Builder, op: Op) -> None:
         ratio = float(op.constant(1).item()) if op.has(1) else 0.5
-        if not 0 <= ratio < 1:
+        if not 0 <= ratio <= 1:
             raise NoRule(f"its ratio is {ratio}")
         if not ratio:
             stop_training(op.node)
             return
-        if self._random is None:
-            self._random = self.add_input("random", _WORD, [2])
-            set_shape(self._random, (2,))
-        words = _random_words(b, self._random, op.node.name or "", op.shape())
-        kept = b.Greater(words, _word(int(ratio * 2**32)))
-        mask = b.Mul(b.cast(kept, op.dtype()), b.number(1 / (1 - ratio), op.input()))
+        words = self.words(b, op.node.name or "", op.shape())
+        kept = b.Greater(words, _word(min(int(ratio * 2**32), 2**32 - 1)))
+        gain = 1 / (1 - ratio) if ratio < 1 else 0
+        mask = b.Mul(b.cast(kept, op.dtype()), b.number(gain, op.input()))
         mark_added(b.nodes)
         for old, new in zip(op.outputs, (b.Mul(op.input(), mask), kept), strict=False):
             if old.name:
@@ -135,6 +174,10 @@ def _mix(b: Builder, x: ir.Value) -> ir.Value:
     for bits, multiplier in zip((16, 13), _MULTIPLIERS, strict=True):
         x = b.Mul(fold(x, bits), _word(multiplier))
     return fold(x, 16)
+
+
+def _real(number: float) -> NDArray[np.float32]:
+    return np.array(number, np.float32)
 
 
 def _word(number: int) -> NDArray[np.uint32]:

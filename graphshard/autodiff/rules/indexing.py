@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from graphshard.autodiff.backward import Backward, BackwardBuilder, gradient, known_shape
+from graphshard.graph.marks import BY_FREQUENCY, PADDING
 from graphshard.graph.op import NoRule
 from graphshard.sharding.size import Size, product
 
@@ -39,7 +40,15 @@ def add_at(
 
 @gradient("Gather")
 def _gather(op: Backward) -> list[ir.Value]:
-    return [add_at(op.b, op.dy, op.input(1), op.axis(), op.shape()[op.axis()])]
+    b, dy, ids, dim, notes = op.b, op.dy, op.input(1), op.axis(), op.node.metadata_props
+    rows, beside = op.shape()[dim], [*op.shape(1), *[1] * (op.rank() - dim - 1)]
+    if PADDING in notes:
+        is_padding = b.Equal(ids, b.number(int(notes[PADDING]), ids))
+        dy = b.where(b.reshape(b.Not(is_padding), beside), dy, 0)
+    if BY_FREQUENCY in notes:
+        counts = add_at(b, b.full(op.shape(1), 1, ir.DataType.FLOAT), ids, 0, rows)
+        dy = b.Div(dy, b.cast(b.reshape(b.Gather(counts, ids), beside), dy.dtype))
+    return [add_at(b, dy, ids, dim, rows)]
 
 
 @gradient("GatherElements")

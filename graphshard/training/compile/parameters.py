@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from graphshard.errors import InputError
 from graphshard.graph.facts import is_floating, reads
+from graphshard.graph.marks import FROZEN, updates
 from graphshard.graph.op import op_name
 from graphshard.passes.context import Job
 from graphshard.plan.names import Names
@@ -62,7 +63,8 @@ def choose_weights(
     """The weights that the loss reads, among the initializers that the file has `stored`."""
     graph = job.program.graph
     candidates = (value for name, value in graph.initializers.items() if name in stored)
-    weights = [w for w in candidates if is_floating(w) or _is_quantized(w)]
+    updated = updates(graph)
+    weights = [w for w in candidates if is_floating(w) or _is_quantized(w) or w in updated]
     names = Names(graph, job.original_names)
     frozen = _matching("--freeze", freeze, names, weights)
     thawed = _matching("--unfreeze", unfreeze, names, weights)
@@ -70,10 +72,13 @@ def choose_weights(
     reaching, angles = _upstream(graph.outputs), _angles(graph)
 
     def why_frozen(weight: ir.Value) -> str | None:
-        if (uses := _uses(weight)) & {("BatchNormalization", 3), ("BatchNormalization", 4)}:
+        uses = _uses(weight)
+        if weight in updated or uses & {("BatchNormalization", 3), ("BatchNormalization", 4)}:
             return STATISTIC
         if weight in frozen - thawed:
             return "on request"
+        if FROZEN in weight.metadata_props and weight not in thawed:
+            return "requires no gradient"
         if _is_quantized(weight):
             raise InputError(
                 f"the weight {weight.name!r} is quantized, so it cannot be trained: use the model "
@@ -91,7 +96,7 @@ def choose_weights(
     found = [Weight(w.name or "", _shape(w), why_frozen(w)) for w in weights]
     if all(weight.frozen for weight in found):
         raise InputError(
-            "no weight is left to train: --freeze less, or name a constant with --unfreeze"
+            "no weight is left to train: --freeze less, or name a weight with --unfreeze"
         )
     job.warnings += _untied([graph.initializers[w.name] for w in found if not w.frozen])
     return found

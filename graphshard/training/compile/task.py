@@ -12,6 +12,7 @@ from graphshard.format.files import PathLike
 from graphshard.graph.facts import set_contents
 from graphshard.graph.load import load_model
 from graphshard.graph.program import Program
+from graphshard.graph.training_form import take_form
 from graphshard.passes.prepare.canonicalize import Canonicalize
 from graphshard.passes.prepare.infer_sizes import InferSizes
 from graphshard.passes.training.context import TrainingJob
@@ -51,8 +52,7 @@ class Task:
         self.weighing = self._weighing()
 
     def evaluation_job(self) -> TrainingJob:
-        job = self._canonical_job()
-        job.evaluates = True
+        job = self._canonical_job(evaluates=True)
         self._prepare(job)
         join_outputs(job)
         return job
@@ -68,9 +68,10 @@ class Task:
 
     def _prepare(self, job: TrainingJob) -> None:
         initializers = job.program.graph.initializers
-        job.trained = [initializers[weight.name] for weight in self.weights if not weight.frozen]
+        weights = [weight for weight in self.weights if weight.name in initializers]
+        job.trained = [initializers[weight.name] for weight in weights if not weight.frozen]
         # However small, a weight that changes must not be taken for a constant.
-        for weight in self.weights:
+        for weight in weights:
             if weight.frozen in (None, STATISTIC):
                 set_contents(initializers[weight.name], None)
                 job.resident.add(weight.name)
@@ -88,15 +89,17 @@ class Task:
                 digest.update(f"{name} {tensor.shape} {checksum(tensor)}".encode())
         return digest.hexdigest()[:16]
 
-    def _canonical_job(self) -> TrainingJob:
+    def _canonical_job(self, evaluates: bool = False) -> TrainingJob:
         settings, model = self.settings, self.model.clone()
         warnings: list[str] = []
         plan = self._choose_plan(model, warnings)
+        take_form(model, training=not evaluates)
         model.graph.outputs[:] = loss_outputs(model.graph, self.loss)
         job = TrainingJob(
             Program(model),
             plan,
             warnings=warnings,
+            evaluates=evaluates,
             loss=self.loss,
             label_smoothing=settings.label_smoothing,
             amp=settings.amp,

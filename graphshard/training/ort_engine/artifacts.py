@@ -20,6 +20,7 @@ from graphshard.format import ops
 from graphshard.format.files import MAX_MODEL_BYTES
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import known_shape
+from graphshard.graph.marks import BY_FREQUENCY, PADDING, role_of
 from graphshard.graph.modes import stop_training, trains
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import replace_value
@@ -68,6 +69,12 @@ def make_artifacts(job: TrainingJob, settings: Settings) -> Artifacts:
         raise InputError(
             "--engine ort-training trains up to 2 GB of float32 weights: use --engine graphshard"
         )
+    for node in graph:
+        if lost := role_of(node) or (BY_FREQUENCY in node.metadata_props and "scale_grad_by_freq"):
+            raise InputError(
+                f"--engine ort-training would not train node {node.name!r} as torch does "
+                f"({lost}): use --engine graphshard"
+            )
     statistics = _set_modes(job)
     _add_scaled_loss(job)
     program.remove_unused()
@@ -100,6 +107,8 @@ def _set_modes(job: TrainingJob) -> list[str]:
         elif name == "BatchNormalization":
             with suppress(NoRule):
                 replace_value(node.outputs[0], _fixed_normalization(b, op))
+        elif PADDING in node.metadata_props:
+            replace_value(node.outputs[0], _padded_lookup(b, op))
         elif name == "Gelu" and op.attribute("approximate") == "tanh":
             replace_value(node.outputs[0], _tanh_gelu(b, op.input()))
     return list(dict.fromkeys(statistics))
@@ -110,6 +119,15 @@ def _fixed_normalization(b: Builder, op: Op) -> ir.Value:
     scale, bias, mean, variance = (b.reshape(op.input(at), channels) for at in range(1, 5))
     deviation = b.Sqrt(b.Add(variance, b.number(op.attribute("epsilon", 1e-5), variance)))
     return b.Add(b.Mul(b.Sub(op.input(), mean), b.Div(scale, deviation)), bias)
+
+
+def _padded_lookup(b: Builder, op: Op) -> ir.Value:
+    """The padding row goes through fixed point, since no gradient passes through integers."""
+    ids, index = op.input(1), int(op.node.metadata_props[PADDING])
+    rows = b.Gather(op.input(), ids)
+    unit = b.number(2.0**-40, rows)
+    fixed = b.Mul(b.cast(b.cast(b.Div(rows, unit), ir.DataType.INT64), rows.dtype), unit)
+    return b.Where(b.Unsqueeze(b.Equal(ids, b.number(index, ids)), [-1]), fixed, rows)
 
 
 def _tanh_gelu(b: Builder, x: ir.Value) -> ir.Value:

@@ -1,0 +1,161 @@
+"""One run of torch's dynamo exporter, for the graph that infers or the one that trains."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from graphshard.errors import InputError
+from graphshard.exporting import translations
+from graphshard.exporting.autograd import Untrainable, watching
+from graphshard.exporting.call import Call
+from graphshard.exporting.spellings.layers import cumulative_batch_norm
+from graphshard.exporting.state import named_state
+
+_PREFIX = "traced_module"
+
+
+@dataclass
+class Capture:
+    """A graph's outputs are the module's, the new values of `updated`, and ends of other kinds."""
+
+    model: ir.Model = field(init=False)
+    outputs: list[str] = field(default_factory=list)
+    updated: list[str] = field(default_factory=list)
+    #: Whether the graph that trains may be another one, even in the same mode.
+    misses_training: bool = False
+    refusal: Untrainable | None = None
+
+
+def capture(call: Call, opset: int, training: bool) -> Capture:
+    """Raises Untrainable only for `training`. The module is in the mode that is wanted."""
+    found, name = Capture(), type(call.module).__name__
+    table = translations.FOR_TRAINING if training else translations.FOR_INFERENCE
+    try:
+        found.model = torch.onnx.export(
+            _Flat(call, training, lambda: found),
+            tuple(call.inputs.values()),
+            input_names=list(call.inputs),
+            dynamic_shapes=(tuple(dict(call.dims.get(name, {})) for name in call.inputs),),
+            custom_translation_table=table,
+            opset_version=opset,
+            optimize=False,
+            verbose=False,
+        ).model
+    except torch.onnx.OnnxExporterError as error:
+        if found.refusal:
+            raise found.refusal from None
+        cause = str(error.__cause__ or error).strip().split("\n\n")[0]
+        raise InputError(f"torch cannot export {name}: {cause}") from error
+    if not found.outputs:
+        raise InputError(f"{name} returns no tensor")
+    graph = found.model.graph
+    for at, output in enumerate(found.outputs):
+        old = graph.outputs[at]
+        new = graph.outputs[at] = ir.Value(name=output, type=old.type, shape=old.shape)
+        graph.append(ir.node("Identity", [old], outputs=[new]))
+    _drop_prefix(graph)
+    return found
+
+
+class _Flat(torch.nn.Module):
+    """Takes and gives tensors by position."""
+
+    def __init__(self, call: Call, training: bool, found: Any) -> None:
+        super().__init__()
+        self.add_module(_PREFIX, call.module)
+        # The exporter copies containers among the attributes, and leaves functions alone.
+        self._call, self._found, self._trains = lambda: call, found, training
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        call, found = self._call(), self._found()
+        if found.refusal:  # the exporter tries again by other means
+            raise found.refusal
+        before = {name: (t, t._version) for name, t in named_state(call.module).items()}
+        hidden = _hidden_state(call.module)
+        try:
+            with _cumulative_norms(call.module), watching(self._trains) as mode:
+                results = call.run(dict(zip(call.inputs, tensors, strict=True)))
+            updated = _updated(call.module, before)
+            if self._trains:
+                _refuse(call.module, updated, hidden)
+        except Untrainable as refusal:
+            found.refusal = refusal
+            raise
+        changes = bool(updated) or hidden != _hidden_state(call.module)
+        found.misses_training = mode.misses_gradients or changes
+        found.outputs, found.updated = list(results), list(updated) if self._trains else []
+        new = (updated[name].clone() for name in found.updated)
+        return (*results.values(), *new, *mode.ends)
+
+
+def _updated(
+    module: torch.nn.Module, before: dict[str, tuple[torch.Tensor, int]]
+) -> dict[str, torch.Tensor]:
+    """The new value of each tensor that was assigned or written to, under its first name."""
+    firsts = {id(tensor): name for name, (tensor, _) in reversed(before.items())}
+    now, updated = named_state(module), {}
+    for name, (old, version) in before.items():
+        if name in now and (now[name] is not old or old._version != version):
+            updated[firsts[id(old)]] = now[name]
+    for path, part in module.named_modules():
+        if isinstance(part, _BatchNorm) and part.momentum is not None:  # nothing reads the count
+            updated.pop(f"{path}.num_batches_tracked".lstrip("."), None)
+    return updated
+
+
+def _hidden_state(module: torch.nn.Module) -> dict[str, Any]:
+    """What a forward pass may change unseen by a trace, by a phrase that says so."""
+    counters = {
+        f"changes the Python number {f'{path}.{name}'.lstrip('.')!r}: keep it in a buffer": value
+        for path, part in module.named_modules()
+        for name, value in vars(part).items()
+        if type(value) in (int, float) and value == value
+    }
+    numpy_state = [np.array(part).tobytes() for part in np.random.get_state()]
+    return counters | {
+        "draws from Python's `random`: use torch.rand": random.getstate(),
+        "draws from numpy.random: use torch.rand": numpy_state,
+    }
+
+
+def _refuse(
+    module: torch.nn.Module, updated: dict[str, torch.Tensor], hidden: dict[str, Any]
+) -> None:
+    for name, parameter in module.named_parameters():
+        if name in updated and parameter.requires_grad:
+            raise Untrainable(f"its forward pass changes {name!r}, which is also trained")
+    now = _hidden_state(module)
+    for phrase, value in hidden.items():
+        if now.get(phrase) != value:
+            raise Untrainable(f"its forward pass {phrase}")
+
+
+@contextmanager
+def _cumulative_norms(module: torch.nn.Module) -> Iterator[None]:
+    """Their own forward turns a buffer into a Python number, which no trace can follow."""
+    norms = [part for part in module.modules() if type(part).forward is _BatchNorm.forward]
+    norms = [n for n in norms if n.training and n.track_running_stats and n.momentum is None]
+    for norm in norms:
+        vars(norm)["forward"] = partial(cumulative_batch_norm, norm)
+    try:
+        yield
+    finally:
+        for norm in norms:
+            del vars(norm)["forward"]
+
+
+def _drop_prefix(graph: ir.Graph) -> None:
+    """Names and module paths become those of the module itself, not of its wrapper."""
+    for value in list(graph.initializers.values()):
+        value.name = (value.name or "").removeprefix(f"{_PREFIX}.")
+    for notes in graph.metadata_props, *(node.metadata_props for node in graph.all_nodes()):
+        notes.pop("pkg.torch.onnx.stack_trace", None)  # it holds the user's paths
+        notes |= {k: v.replace(f"{_PREFIX}.", "").replace(_PREFIX, "") for k, v in notes.items()}
