@@ -15,9 +15,9 @@ from graphshard.format.stages import Stages, stage_count
 from graphshard.garbage import paused_collection
 from graphshard.graph.facts import element_bytes, values
 from graphshard.graph.program import Program, replace_value
+from graphshard.plan.constraints import Constraints
 from graphshard.plan.syntax import Plan
-from graphshard.plan.wishes import Wishes
-from graphshard.rules.site import Site, Slot, shardable_shape
+from graphshard.rules.op_sharding import OpSharding, Slot, shardable_shape
 from graphshard.sharding import ShardingSpec
 from graphshard.sharding.size import Size, evaluate, product
 
@@ -38,13 +38,13 @@ class Job:
     # From canonicalize.
     weight_bytes: int = 0
     # From find_dimensions.
-    sites: list[Site] = field(default_factory=list)
+    op_shardings: list[OpSharding] = field(default_factory=list)
     dimensions: Dimensions = field(default_factory=lambda: Dimensions([]))
     # From assign_stages: the symbol along which inputs may be cut into micro-batches.
     batch: str | None = None
-    # From choose_layouts: how each site's work is split, how each value is made or stored, and
+    # From choose_layouts: how each op's work is split, how each value is made or stored, and
     # how each use needs it. Sizes stay global here.
-    layouts: dict[Site, ShardingSpec] = field(default_factory=dict)
+    layouts: dict[OpSharding, ShardingSpec] = field(default_factory=dict)
     specs: dict[ir.Value, ShardingSpec] = field(default_factory=dict)
     needs: dict[Slot, ShardingSpec] = field(default_factory=dict)
     fallbacks: list[Fallback] = field(default_factory=list)
@@ -58,7 +58,7 @@ class Job:
 
     def __post_init__(self) -> None:
         self.mesh = self.plan.mesh
-        self.wishes = Wishes(self.mesh)
+        self.constraints = Constraints(self.mesh)
         self.original_names = dict.fromkeys(v.name or "" for v in values(self.program.graph))
 
     def spec(self, value: ir.Value) -> ShardingSpec:

@@ -69,7 +69,7 @@ def stored_weights(job: Job) -> list[ir.Value]:
 def snapshot(job: Job) -> onnx.ModelProto:
     """The graph as it stands, with what the last pass decided in its metadata, and no weights."""
     graph = job.program.graph
-    specs = job.specs if job.layouts else job.wishes.specs
+    specs = job.specs if job.layouts else job.constraints.specs
     notes: list[tuple[ir.Value | ir.Node, str, str]] = [
         (value, ops.SPEC, str(spec)) for value, spec in specs.items() if spec.axes
     ]

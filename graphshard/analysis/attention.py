@@ -11,9 +11,9 @@ from graphshard.analysis.structure import Structure
 from graphshard.graph.facts import constant_of, is_floating
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.shapes.size_rules import BROADCASTING
+from graphshard.rules.op_sharding import OpSharding, PortsByValue, uses_by_value
 from graphshard.rules.ops.elementwise import UNARY
 from graphshard.rules.ops.ring import Recipe, Step
-from graphshard.rules.site import PortsByValue, Site, uses_by_value
 
 _ELEMENTWISE = frozenset(f"{UNARY} {BROADCASTING} Clip Identity Neg".split())
 
@@ -21,48 +21,53 @@ _ELEMENTWISE = frozenset(f"{UNARY} {BROADCASTING} Clip Identity Neg".split())
 @dataclass(frozen=True)
 class FoundAttention:
     # The fused node, or the product of queries and keys, with the numbers of some of its labels.
-    site: Site
+    sharding: OpSharding
     heads: set[int]
     queries: set[int]
     keys: set[int]
     # Where it is written out: the scores and all that has their dimensions and is made from them,
-    # and the sites that read those, in order.
+    # and the ops that read those, in order.
     scores: frozenset[ir.Value] = frozenset()
-    readers: tuple[Site, ...] = ()
+    readers: tuple[OpSharding, ...] = ()
 
     @property
-    def sites(self) -> tuple[Site, ...]:
-        return self.site, *self.readers
+    def op_shardings(self) -> tuple[OpSharding, ...]:
+        return self.sharding, *self.readers
 
     @property
-    def end(self) -> Site:
-        """The site that weighs the values. Later products belong to a backward pass."""
-        return next((site for site in self.readers if site.rule.flops), self.site)
+    def end(self) -> OpSharding:
+        """The op that weighs the values. Later products belong to a backward pass."""
+        return next((sharding for sharding in self.readers if sharding.rule.flops), self.sharding)
 
     @property
     def masks(self) -> list[ir.Value]:
         """What it reads beside queries, keys and values."""
         if not self.scores:
-            return [port.value for port in self.site.operands if port.position > 2]
-        ports = (port for site in self.readers if not site.rule.flops for port in site.operands)
+            return [port.value for port in self.sharding.operands if port.position > 2]
+        ports = (
+            port
+            for sharding in self.readers
+            if not sharding.rule.flops
+            for port in sharding.operands
+        )
         return list(dict.fromkeys(port.value for port in ports if port.value not in self.scores))
 
 
 def find_attention(structure: Structure) -> Iterator[FoundAttention]:
     """Fused nodes, and products of two activations whose result goes into a Softmax."""
-    order = {site: at for at, site in enumerate(structure.sites)}
-    uses = uses_by_value(structure.sites)
-    for site, heads, queries in structure.attention_sites():
-        if site.rule.heads or site.rule.queries:
-            yield FoundAttention(site, heads, queries, site.numbered(["key"]))
+    order = {sharding: at for at, sharding in enumerate(structure.op_shardings)}
+    uses = uses_by_value(structure.op_shardings)
+    for sharding, heads, queries in structure.attention_ops():
+        if sharding.rule.heads or sharding.rule.queries:
+            yield FoundAttention(sharding, heads, queries, sharding.numbered(["key"]))
             continue
-        keys = site.results[0].labels - heads - queries
+        keys = sharding.results[0].labels - heads - queries
         if not keys or not queries:
             continue
-        scores = _made_from(site.results[0].value, uses, structure.dimensions)
+        scores = _made_from(sharding.results[0].value, uses, structure.dimensions)
         reading = sorted({r for value in scores for r, _ in uses[value]}, key=order.__getitem__)
         if any(op_name(reader.node) == "Softmax" for reader in reading):
-            yield FoundAttention(site, heads, queries, keys, frozenset(scores), tuple(reading))
+            yield FoundAttention(sharding, heads, queries, keys, frozenset(scores), tuple(reading))
 
 
 def factors_of(dimensions: Dimensions, value: ir.Value) -> Counter[Dimension]:
@@ -72,8 +77,8 @@ def factors_of(dimensions: Dimensions, value: ir.Value) -> Counter[Dimension]:
 def _made_from(first: ir.Value, uses: PortsByValue, dimensions: Dimensions) -> set[ir.Value]:
     factors, found, waiting = factors_of(dimensions, first), {first}, [first]
     while waiting:
-        for site, _ in uses[waiting.pop()]:
-            for port in () if site.rule.flops else site.results:
+        for sharding, _ in uses[waiting.pop()]:
+            for port in () if sharding.rule.flops else sharding.results:
                 if port.value not in found and factors <= factors_of(dimensions, port.value):
                     found.add(port.value)
                     waiting.append(port.value)
@@ -82,12 +87,12 @@ def _made_from(first: ir.Value, uses: PortsByValue, dimensions: Dimensions) -> s
 
 def read_recipe(attention: FoundAttention) -> Recipe:
     """Written-out attention as a recipe. Raises NoRule unless that can take the place of it all."""
-    first, *inner, last = (Op(site.node) for site in attention.sites)
+    first, *inner, last = (Op(sharding.node) for sharding in attention.op_shardings)
     if any(value.is_graph_output() for value in attention.scores):
         raise NoRule("its scores or probabilities are outputs")
-    if any(site.node.graph is not first.node.graph for site in attention.readers):
+    if any(sharding.node.graph is not first.node.graph for sharding in attention.readers):
         raise NoRule("its scores or probabilities are read in a subgraph")
-    if sum(bool(site.rule.flops) for site in attention.readers) != 1:
+    if sum(bool(sharding.rule.flops) for sharding in attention.readers) != 1:
         raise NoRule("its probabilities have other uses than one product with the values")
     at = next((at for at, op in enumerate(inner) if op.type == "Softmax"), None)
     if at is None or (op_name(first.node), op_name(last.node)) != ("MatMul", "MatMul"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from graphshard.rules.site import Kind, Site
+from graphshard.rules.op_sharding import Kind, OpSharding
 from graphshard.sharding.size import Size, divide, product
 
 
@@ -47,15 +47,15 @@ def _leaves(classes: Iterable[Dimension]) -> list[Dimension]:
 
 
 class Dimensions:
-    def __init__(self, sites: Sequence[Site]) -> None:
+    def __init__(self, op_shardings: Sequence[OpSharding]) -> None:
         self._of_value: dict[ir.Value, list[list[Dimension]]] = {}
-        self._of_label: dict[Site, list[list[Dimension]]] = {}
-        for site in sites:
-            self._join_site(site)
+        self._of_label: dict[OpSharding, list[list[Dimension]]] = {}
+        for sharding in op_shardings:
+            self._join_op(sharding)
         self._join_equal_symbols()
         for table in (*self._of_value.values(), *self._of_label.values()):
             table[:] = map(_leaves, table)
-        self._describe(sites)
+        self._describe(op_shardings)
 
     @property
     def values(self) -> Iterable[ir.Value]:
@@ -65,8 +65,8 @@ class Dimensions:
         """For each of the value's dimensions, its factors' classes, outermost first."""
         return self._of_value.get(value, [])
 
-    def of_label(self, site: Site, label: int) -> list[Dimension]:
-        return self._of_label[site][label]
+    def of_label(self, sharding: OpSharding, label: int) -> list[Dimension]:
+        return self._of_label[sharding][label]
 
     def places(self, run: Sequence[Dimension]) -> Iterator[tuple[ir.Value, int, Size]]:
         """Each value with these adjacent factors just once, the dimension, and the size outside."""
@@ -77,31 +77,31 @@ class Dimensions:
                 if factors[at : at + len(run)] == list(run):
                     yield value, dims[0], product(factor.size for factor in factors[:at])
 
-    def _join_site(self, site: Site) -> None:
+    def _join_op(self, sharding: OpSharding) -> None:
         known: dict[int, list[Dimension]] = {}
 
         def classes(numbers: Sequence[int]) -> list[Dimension]:
             for number in numbers:
                 if number not in known:
-                    known[number] = _new(site.sizes[number])
+                    known[number] = _new(sharding.sizes[number])
             return [part for number in numbers for part in known[number]]
 
-        for port in site.operands + site.results:
+        for port in sharding.operands + sharding.results:
             table = self._of_value.setdefault(port.value, [])
             for dim, (size, numbers) in enumerate(zip(port.shape or (), port.dims, strict=True)):
-                tied = numbers and site.kinds[numbers[0]] is not Kind.RESIZED
+                tied = numbers and sharding.kinds[numbers[0]] is not Kind.RESIZED
                 # Mostly a dimension is one label, and one of the two can take the other's classes.
-                same = tied and len(numbers) == 1 and site.sizes[numbers[0]] == size
+                same = tied and len(numbers) == 1 and sharding.sizes[numbers[0]] == size
                 if dim == len(table):
                     table.append(known[numbers[0]] if same and numbers[0] in known else _new(size))
                 if same and known.setdefault(numbers[0], table[dim]) is table[dim]:
                     continue
                 if tied:
                     _unify(table[dim], classes(numbers))
-        self._of_label[site] = [classes([number]) for number in range(len(site.sizes))]
-        if site.reason and site.operands and site.results:
+        self._of_label[sharding] = [classes([number]) for number in range(len(sharding.sizes))]
+        if sharding.reason and sharding.operands and sharding.results:
             # An op without a rule most likely keeps its batch where it was.
-            first, result = self.of(site.operands[0].value), self.of(site.results[0].value)
+            first, result = self.of(sharding.operands[0].value), self.of(sharding.results[0].value)
             if first and result and _size(first[0]) == _size(result[0]):
                 _unify(first[0], result[0])
 
@@ -112,21 +112,21 @@ class Dimensions:
                 if not isinstance(factor.size, int):
                     _unify([first.setdefault(factor.size, factor)], [factor])
 
-    def _describe(self, sites: Sequence[Site]) -> None:
+    def _describe(self, op_shardings: Sequence[OpSharding]) -> None:
         for value, table in self._of_value.items():
             for dim, factors in enumerate(table):
                 for factor in factors:
                     factor.repeated |= value in factor.holders
                     factor.holders.setdefault(value, []).append(dim)
         # What lacks a rule forbids nothing: it falls back, and the user hears of it.
-        for site in (site for site in sites if not site.reason):
-            for factors, kind in zip(self._of_label[site], site.kinds, strict=True):
+        for sharding in (sharding for sharding in op_shardings if not sharding.reason):
+            for factors, kind in zip(self._of_label[sharding], sharding.kinds, strict=True):
                 for factor in () if kind is Kind.FREE else factors:
                     factor.whole |= kind is Kind.WHOLE
                     factor.crossed |= kind is Kind.CROSSED
-            for port in site.ports if Kind.RESIZED in site.kinds else ():
+            for port in sharding.ports if Kind.RESIZED in sharding.kinds else ():
                 for factors, labels in zip(self.of(port.value), port.dims, strict=True):
-                    if labels and site.kinds[labels[0]] is Kind.RESIZED:
+                    if labels and sharding.kinds[labels[0]] is Kind.RESIZED:
                         for factor in factors:
                             factor.resized = factor.crossed = True
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphshard.analysis.structure import Structure
-from graphshard.rules.site import Site, uses_by_value
+from graphshard.rules.op_sharding import OpSharding, uses_by_value
 
 STYLES = ("colwise", "rowwise")
 
@@ -25,7 +25,7 @@ class Layers:
 
     def __init__(self, structure: Structure) -> None:
         self._constant = structure.weight_behind
-        self._uses = uses_by_value(structure.sites)
+        self._uses = uses_by_value(structure.op_shardings)
 
     def of(self, weight: ir.Value, *, table: bool = False) -> Layer | None:
         """The layer that uses `weight`. Of a tied weight's layers, `table` picks the look-up."""
@@ -38,12 +38,12 @@ class Layers:
         seen = {weight}
         while forms:
             value, stored = forms.popleft()
-            for site, port in self._uses[value]:
+            for sharding, port in self._uses[value]:
                 behind = range(len(port.dims)) if stored is None else stored
                 dims = list(zip(behind, map(set, port.dims), strict=True))
-                for result in site.results[:1]:
+                for result in sharding.results[:1]:
                     if result.value not in self._constant:
-                        yield from self._layer(site, dims)
+                        yield from self._layer(sharding, dims)
                     elif result.value not in seen:
                         seen.add(result.value)
                         own = [
@@ -52,15 +52,19 @@ class Layers:
                         ]
                         forms.append((result.value, own))
 
-    def _layer(self, site: Site, dims: Sequence[tuple[int | None, set[int]]]) -> Iterator[Layer]:
-        varying = [port for port in site.operands if port.value not in self._constant]
+    def _layer(
+        self, sharding: OpSharding, dims: Sequence[tuple[int | None, set[int]]]
+    ) -> Iterator[Layer]:
+        varying = [port for port in sharding.operands if port.value not in self._constant]
         given = {label for port in varying for label in port.labels}
-        made = site.results[0].labels
+        made = sharding.results[0].labels
 
         def having(*choices: set[int]) -> int | None:
             return next((dim for some in choices for dim, labels in dims if labels & some), None)
 
-        table = not site.rule.flops
-        consumed = having(site.reduced - given) if table else having(site.reduced, given - made)
+        table = not sharding.rule.flops
+        consumed = (
+            having(sharding.reduced - given) if table else having(sharding.reduced, given - made)
+        )
         if len(dims) > 1 and (consumed is not None or not table):
             yield Layer(having(made - given, made), consumed, table)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from graphshard.analysis.dimensions import Dimension, Dimensions
 from graphshard.graph.facts import is_arithmetic
-from graphshard.rules.site import Site
+from graphshard.rules.op_sharding import OpSharding
 
 
 def weight_bytes(value: ir.Value) -> int:
@@ -18,7 +18,7 @@ def weight_bytes(value: ir.Value) -> int:
 
 @dataclass
 class Usage:
-    """What the graph does with one dimension. Sites go by their place in the graph."""
+    """What the graph does with one dimension. Ops go by their place in the graph."""
 
     produced_at: list[int] = field(default_factory=list)  # by a product with a weight
     contracted_at: list[int] = field(default_factory=list)
@@ -28,14 +28,16 @@ class Usage:
 
 
 class Structure:
-    def __init__(self, graph: ir.Graph, sites: Sequence[Site], dimensions: Dimensions) -> None:
-        self.graph, self.sites, self.dimensions = graph, sites, dimensions
+    def __init__(
+        self, graph: ir.Graph, op_shardings: Sequence[OpSharding], dimensions: Dimensions
+    ) -> None:
+        self.graph, self.op_shardings, self.dimensions = graph, op_shardings, dimensions
         # For each value that depends on weights alone, the largest of them.
         self.weight_behind = {value: value for value in graph.initializers.values()}
         self.usage: defaultdict[Dimension, Usage] = defaultdict(Usage)
         self._bytes_along: dict[Dimension, int] = {}
-        for place, site in enumerate(sites):
-            self._note(place, site)
+        for place, sharding in enumerate(op_shardings):
+            self._note(place, sharding)
 
     def bytes_along(self, factor: Dimension) -> int:
         """The size of the weights that have this factor."""
@@ -43,35 +45,41 @@ class Structure:
             self._bytes_along[factor] = sum(map(weight_bytes, factor.holders))
         return self._bytes_along[factor]
 
-    def attention_sites(self) -> Iterator[tuple[Site, set[int], set[int]]]:
+    def attention_ops(self) -> Iterator[tuple[OpSharding, set[int], set[int]]]:
         """Fused attention and products of two activations, with their head and query labels."""
-        for site in self.sites:
-            if site.rule.heads or site.rule.queries:
-                yield site, site.numbered(site.rule.heads), site.numbered(site.rule.queries)
+        for sharding in self.op_shardings:
+            if sharding.rule.heads or sharding.rule.queries:
+                yield (
+                    sharding,
+                    sharding.numbered(sharding.rule.heads),
+                    sharding.numbered(sharding.rule.queries),
+                )
                 continue
-            activations = [port for port in site.operands if port.value not in self.weight_behind]
-            if site.rule.flops and len(activations) == 2:
-                first, second = (port.labels & site.results[0].labels for port in activations)
-                yield site, first & second, first - second
+            activations = [
+                port for port in sharding.operands if port.value not in self.weight_behind
+            ]
+            if sharding.rule.flops and len(activations) == 2:
+                first, second = (port.labels & sharding.results[0].labels for port in activations)
+                yield sharding, first & second, first - second
 
-    def _note(self, place: int, site: Site) -> None:
-        weights = {p: self.weight_behind.get(p.value) for p in site.operands}
+    def _note(self, place: int, sharding: OpSharding) -> None:
+        weights = {p: self.weight_behind.get(p.value) for p in sharding.operands}
         constant = {port: weight for port, weight in weights.items() if weight is not None}
         varying = [p for p in weights if p not in constant and not _is_size(p.value)]
         if constant and not varying:
             largest = max(constant.values(), key=weight_bytes)
-            self.weight_behind |= {port.value: largest for port in site.results}
+            self.weight_behind |= {port.value: largest for port in sharding.results}
             return
         from_activations = {label for port in varying for label in port.labels}
-        for label in site.numbers.values():
+        for label in sharding.numbers.values():
             having = [weight for port, weight in constant.items() if label in port.labels]
             weight = max(having, key=weight_bytes) if len(having) > 1 else next(iter(having), None)
-            for factor in self.dimensions.of_label(site, label):
+            for factor in self.dimensions.of_label(sharding, label):
                 usage = self.usage[factor]
-                if label not in site.reduced:
-                    if site.rule.flops and weight and label not in from_activations:
+                if label not in sharding.reduced:
+                    if sharding.rule.flops and weight and label not in from_activations:
                         usage.produced_at.append(place)
-                elif site.rule.flops:
+                elif sharding.rule.flops:
                     usage.contracted_at.append(place)
                     usage.contracted_with.add(weight)
                 elif weight and label not in from_activations:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from graphshard.graph.facts import is_arithmetic, is_floating, reads, subgraphs
 from graphshard.graph.publish import is_large
-from graphshard.rules.site import Site
+from graphshard.rules.op_sharding import OpSharding
 
 
 def operands(node: ir.Node) -> list[ir.Value]:
@@ -35,7 +35,7 @@ def nested(node: ir.Node) -> Iterator[ir.Node]:
 
 
 class Trunk:
-    """Sorts the model's nodes, which are those with `sites`, into three kinds.
+    """Sorts the model's nodes, which are those with `op_shardings`, into three kinds.
 
     A *light* node can be made again wherever it is needed: it computes sizes or a mask, or
     rearranges a weight. The others are `nodes`. Of those, one that the model itself names is
@@ -43,18 +43,22 @@ class Trunk:
     """
 
     def __init__(
-        self, graph: ir.Graph, sites: Sequence[Site], names: Collection[str], draws: set[ir.Node]
+        self,
+        graph: ir.Graph,
+        op_shardings: Sequence[OpSharding],
+        names: Collection[str],
+        draws: set[ir.Node],
     ) -> None:
         self.graph = graph
         owners = {inner: node for node in graph for inner in nested(node)}
-        self.sites: defaultdict[ir.Node, list[Site]] = defaultdict(list)
-        for site in sites:
-            self.sites[owners[site.node]].append(site)
+        self.op_shardings: defaultdict[ir.Node, list[OpSharding]] = defaultdict(list)
+        for sharding in op_shardings:
+            self.op_shardings[owners[sharding.node]].append(sharding)
         self.light = self._find_light({owners[node] for node in draws})
         self.sources = {
             node: [source for source in sources(node) if source not in self.light]
             for node in graph
-            if node not in self.light and (node in self.sites or is_arithmetic(node))
+            if node not in self.light and (node in self.op_shardings or is_arithmetic(node))
         }
         for node, before in self.sources.items():
             self.sources[node] = [source for source in before if source in self.sources]
@@ -71,11 +75,11 @@ class Trunk:
         light = set()
         large = set(filter(is_large, fixed))
         for node in self.graph:
-            read, sites = operands(node), self.sites.get(node, [])
+            read, op_shardings = operands(node), self.op_shardings.get(node, [])
             if is_arithmetic(node):
                 is_light = all(value in cheap or value.is_graph_input() for value in read)
             else:
-                costly = any(site.rule.flops or site.reason for site in sites)
+                costly = any(sharding.rule.flops or sharding.reason for sharding in op_shardings)
                 looks_up = not large.isdisjoint(read) and not fixed.issuperset(read)
                 barred = costly or looks_up or node in draws or any(subgraphs(node))
                 is_light = not barred and cheap.issuperset(read)

@@ -86,7 +86,7 @@ def annotate(
     AssignStages(job).run()
     specs = {
         value.name or "": spec
-        for value, spec in job.wishes.specs.items()
+        for value, spec in job.constraints.specs.items()
         if value in step.asked or (spec.splits and value.name in job.original_names)
     }
     model = read_model(source)

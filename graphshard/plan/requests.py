@@ -12,7 +12,7 @@ from graphshard.graph.torch_names import owner
 from graphshard.plan.axes import style_axis
 from graphshard.plan.names import Names, Target
 from graphshard.plan.syntax import Entry, Plan
-from graphshard.rules.site import shardable_shape
+from graphshard.rules.op_sharding import shardable_shape
 from graphshard.sharding import Mesh
 from graphshard.sharding.spec import parse_axes
 from graphshard.spelling import Match

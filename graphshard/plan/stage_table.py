@@ -48,16 +48,16 @@ class StageTable:
                 found[node] = current
         return found
 
-    def stages(self, wished: Mapping[ir.Node, int]) -> dict[ir.Node, int]:
-        """The entries' stages, and the `wished` ones as far as nothing is then sent backwards."""
+    def stages(self, preferred: Mapping[ir.Node, int]) -> dict[ir.Node, int]:
+        """The entries' stages, and the `preferred` ones as far as nothing then flows backwards."""
         limits = self._limits()
         found = {node: pin.stage for node, pin in self._pins.items()}
         floors: dict[ir.Node, int] = {}
         for node in self._trunk.graph:
             floor = max((floors[source] for source in sources(node)), default=0)
-            if node in wished and node not in found:
-                limit = limits[node].stage if node in limits else wished[node]
-                found[node] = max(floor, min(wished[node], limit))
+            if node in preferred and node not in found:
+                limit = limits[node].stage if node in limits else preferred[node]
+                found[node] = max(floor, min(preferred[node], limit))
             floors[node] = max(floor, found.get(node, 0))
         return found
 

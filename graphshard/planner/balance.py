@@ -18,18 +18,18 @@ from graphshard.sharding.size import evaluate
 
 class Balance:
     def __init__(self, job: Job, structure: Structure) -> None:
-        trunk = Trunk(structure.graph, job.sites, job.original_names, set())
+        trunk = Trunk(structure.graph, job.op_shardings, job.original_names, set())
         #: The most stages that the model can be cut into.
         self.most = max(1, min(len(trunk.named), MAX_STAGES))
         behind, first = structure.weight_behind, job.mesh.coordinates(0)
         self._reads: list[set[ir.Value]] = []
         work = [0]
         for node in trunk.nodes:
-            sites = trunk.sites.get(node, [])
-            products = (site for site in sites if site.rule.flops)
+            op_shardings = trunk.op_shardings.get(node, [])
+            products = (sharding for sharding in op_shardings if sharding.rule.flops)
             flops = sum(s.flops(ShardingSpec(job.mesh, tuple(s.sizes)), first) for s in products)
             work.append(1 + evaluate(flops, job.typical_sizes, DEFAULT_SIZE))
-            operands = (port.value for site in sites for port in site.operands)
+            operands = (port.value for sharding in op_shardings for port in sharding.operands)
             self._reads.append({behind[value] for value in operands if value in behind})
         uses = Counter(weight for read in self._reads for weight in read)
         held = [0, *(sum(weight_bytes(w) / uses[w] for w in read) for read in self._reads)]

@@ -36,7 +36,7 @@ def price(subject: Subject, plan: Plan, goal: Goal) -> Priced:
     job, batch = subject.start(plan), None
     for make in subject.passes:
         if make is AssignStages:
-            batch = batch_symbol(Structure(job.program.graph, job.sites, job.dimensions))
+            batch = batch_symbol(Structure(job.program.graph, job.op_shardings, job.dimensions))
         make(job).run()
     program = Priceable.of(job, batch, subject.step)
     _check_serves(job, program.given, goal)

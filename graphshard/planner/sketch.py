@@ -75,12 +75,12 @@ class Sketch:
         job = subject.start(replace(plan, mesh=probe, stages=()))
         for make in itertools.takewhile(lambda make: make is not Localize, subject.passes):
             if make is AssignStages:
-                structure = Structure(job.program.graph, job.sites, job.dimensions)
+                structure = Structure(job.program.graph, job.op_shardings, job.dimensions)
                 batch = batch_symbol(structure)
                 streams = None if subject.step else free_batch(structure)
                 self._balance = Balance(job, structure)
             make(job).run()
-        self.nodes = len(job.sites)
+        self.nodes = len(job.op_shardings)
         mesh = _Symbolic(probe)
         _localize(job, mesh)
         self._program = program = Priceable.of(job, batch, subject.step)
@@ -161,10 +161,10 @@ def _localize(job: Job, mesh: Mesh) -> None:
         if spec.splits:
             set_shape(value, local_shape(spec))
     counts: Counter[Size] = Counter()
-    for site in job.sites:
-        if site.rule.flops:
-            flops = site.flops(replace(job.layouts[site], mesh=mesh), first)
-            site.node.metadata_props[ops.FLOPS] = str(flops)
+    for sharding in job.op_shardings:
+        if sharding.rule.flops:
+            flops = sharding.flops(replace(job.layouts[sharding], mesh=mesh), first)
+            sharding.node.metadata_props[ops.FLOPS] = str(flops)
             counts[flops] += 1
     unsplit = dict.fromkeys(map(_length_of, mesh), 1)
     job.flops = sum(count * substitute(flops, unsplit) for flops, count in counts.items())

@@ -19,8 +19,8 @@ from graphshard.graph.publish import is_large
 from graphshard.graph.torch_names import Parameter, TorchNames, owner
 from graphshard.passes.prepare.infer_sizes import InferSizes
 from graphshard.passes.propagate.annotate import Annotate
+from graphshard.plan.constraints import Constraints
 from graphshard.plan.syntax import Plan
-from graphshard.plan.wishes import Wishes
 from graphshard.sharding import Mesh
 from graphshard.sharding.size import Size, divide, product
 from graphshard.strategies.purposes import Purposes
@@ -89,8 +89,12 @@ def inspect(source: PathLike, *, rules: PathLike | None = None) -> Inspection:
     run_passes_before(job, InferSizes)
     weights = _weights(graph)  # as the file has them: later passes cut packed ones
     run_passes_before(job, Annotate, start=InferSizes)
-    structure = Structure(graph, job.sites, job.dimensions)
-    missing = Counter((op_name(site.node), site.reason) for site in job.sites if site.reason)
+    structure = Structure(graph, job.op_shardings, job.dimensions)
+    missing = Counter(
+        (op_name(sharding.node), sharding.reason)
+        for sharding in job.op_shardings
+        if sharding.reason
+    )
     return Inspection(
         [_tensor(value) for value in graph.inputs if value.name in job.original_names],
         [_tensor(value) for value in graph.outputs],
@@ -183,9 +187,9 @@ def _dimensions(structure: Structure, weights: Mapping[str, WeightInfo]) -> list
 
 
 def _split_by(structure: Structure, axis: str) -> Iterator[Dimension]:
-    wishes = Wishes(Mesh({axis: 2}))
-    seed_strategies(Plan(wishes.mesh), structure, wishes)
-    for value, spec in wishes.specs.items():
+    constraints = Constraints(Mesh({axis: 2}))
+    seed_strategies(Plan(constraints.mesh), structure, constraints)
+    for value, spec in constraints.specs.items():
         for split in spec.splits:
             factors = structure.dimensions.of(value)[split.dim]
             for at, factor in enumerate(factors):

@@ -6,17 +6,17 @@ from graphshard.analysis.attention import find_attention
 from graphshard.analysis.dimensions import Dimension
 from graphshard.analysis.structure import Structure
 from graphshard.graph.op import Op, op_name
-from graphshard.plan.wishes import Wishes
+from graphshard.plan.constraints import Constraints
 from graphshard.sharding.size import product
 
 AXIS = "cp"
 Run = tuple[Dimension, ...]
 
 
-def seed_context_parallel(structure: Structure, wishes: Wishes) -> None:
+def seed_context_parallel(structure: Structure, constraints: Constraints) -> None:
     runs = dict.fromkeys(filter(None, _attended(structure))) or dict.fromkeys(_sequence(structure))
     for run in [*runs, *_joined_into(structure, set(runs))]:
-        wishes.seed(structure.dimensions, run, [AXIS])
+        constraints.seed(structure.dimensions, run, [AXIS])
 
 
 def _attended(structure: Structure) -> Iterator[Run]:
@@ -24,7 +24,7 @@ def _attended(structure: Structure) -> Iterator[Run]:
     for attention in find_attention(structure):
         queries, keys = (
             [
-                tuple(structure.dimensions.of_label(attention.site, label))
+                tuple(structure.dimensions.of_label(attention.sharding, label))
                 for label in sorted(labels)
             ]
             for labels in (attention.queries, attention.keys)
@@ -44,8 +44,8 @@ def _sequence(structure: Structure) -> list[Run]:
 def _joined_into(structure: Structure, runs: set[Run]) -> Iterator[Run]:
     """The streams, such as text and image, that are concatenated to be attended together."""
     of = structure.dimensions.of
-    for site in structure.sites:
-        if op_name(site.node) == "Concat" and (table := of(site.results[0].value)):
-            axis = Op(site.node).attribute("axis")
+    for sharding in structure.op_shardings:
+        if op_name(sharding.node) == "Concat" and (table := of(sharding.results[0].value)):
+            axis = Op(sharding.node).attribute("axis")
             if tuple(table[axis]) in runs:
-                yield from (tuple(of(p.value)[axis]) for p in site.operands if of(p.value))
+                yield from (tuple(of(p.value)[axis]) for p in sharding.operands if of(p.value))

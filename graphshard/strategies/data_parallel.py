@@ -12,7 +12,12 @@ def find_batch(structure: Structure) -> list[Dimension]:
     """
     graph, dimensions = structure.graph, structure.dimensions
     tables = [table for value in graph.inputs if (table := dimensions.of(value))]
-    multiplied = {port.value for site in structure.sites if site.rule.flops for port in site.ports}
+    multiplied = {
+        port.value
+        for sharding in structure.op_shardings
+        if sharding.rule.flops
+        for port in sharding.ports
+    }
 
     def shares_work(run: list[Dimension]) -> bool:
         return not multiplied or any(not multiplied.isdisjoint(factor.holders) for factor in run)

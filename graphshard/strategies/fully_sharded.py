@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from graphshard.graph.facts import element_bytes
 from graphshard.graph.publish import is_large
-from graphshard.plan.wishes import Wishes
+from graphshard.plan.constraints import Constraints
 from graphshard.sharding import ShardingSpec
 from graphshard.sharding.size import Size, evaluate, product
 from graphshard.sharding.spec import make_splits
@@ -15,9 +15,9 @@ AXIS = "fsdp"
 _SLACK = 1.01
 
 
-def spec_at_rest(weight: ir.Value, spec: ShardingSpec, wishes: Wishes) -> ShardingSpec:
+def spec_at_rest(weight: ir.Value, spec: ShardingSpec, constraints: Constraints) -> ShardingSpec:
     """`spec` with the `fsdp` axis where it leaves least on the fullest rank, if that pays."""
-    replicated_on_request = weight in wishes.pinned and not spec.splits
+    replicated_on_request = weight in constraints.pinned and not spec.splits
     crosses_ranks = element_bytes(weight) >= 1
     if AXIS not in spec.mesh or replicated_on_request or not (is_large(weight) and crosses_ranks):
         return spec

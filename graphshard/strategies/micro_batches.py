@@ -5,8 +5,8 @@ import onnx_ir as ir
 from graphshard.analysis.structure import Structure
 from graphshard.graph.facts import contents_of, shape_of, values
 from graphshard.graph.op import op_name
-from graphshard.plan.wishes import Wishes
-from graphshard.rules.site import Kind, Site, shardable_shape
+from graphshard.plan.constraints import Constraints
+from graphshard.rules.op_sharding import Kind, OpSharding, shardable_shape
 from graphshard.sharding import Mesh, ShardingSpec
 from graphshard.sharding.size import Expr, Size, divide, product, symbols
 from graphshard.strategies.data_parallel import find_batch
@@ -23,8 +23,8 @@ def free_batch(structure: Structure) -> str | None:
     """The symbol of the batch, if every op treats its rows one by one and all alike."""
     match find_batch(structure):
         case [factor] if symbols(factor.size) == {name := str(factor.size)}:
-            wishes = Wishes(_MESH)
-            wishes.seed(structure.dimensions, [factor], list(_MESH))
+            constraints = Constraints(_MESH)
+            constraints.seed(structure.dimensions, [factor], list(_MESH))
         case _:
             return None
     graph = structure.graph
@@ -32,8 +32,12 @@ def free_batch(structure: Structure) -> str | None:
         varying = [size for size in shape_of(value) or () if name in symbols(size)]
         if varying not in ([], [factor.size]):
             return None
-    agree = all(_is_split_as_shaped(v, wishes.of(v), factor.size) for v in values(graph))
-    return name if agree and all(_is_free(s, wishes, name) for s in structure.sites) else None
+    agree = all(_is_split_as_shaped(v, constraints.of(v), factor.size) for v in values(graph))
+    return (
+        name
+        if agree and all(_is_free(s, constraints, name) for s in structure.op_shardings)
+        else None
+    )
 
 
 def _is_split_as_shaped(value: ir.Value, spec: ShardingSpec, rows: Size) -> bool:
@@ -46,25 +50,25 @@ def _is_split_as_shaped(value: ir.Value, spec: ShardingSpec, rows: Size) -> bool
     return rest is not None and str(rows) not in symbols(rest)
 
 
-def _is_free(site: Site, wishes: Wishes, symbol: str) -> bool:
-    name = op_name(site.node)
-    for port in site.operands:
+def _is_free(sharding: OpSharding, constraints: Constraints, symbol: str) -> bool:
+    name = op_name(sharding.node)
+    for port in sharding.operands:
         if _holds_size(port.value, symbol) and (name, port.position) not in _SHAPE_OPERANDS:
             return False
-    if not (ports := [port for port in site.ports if wishes.of(port.value).splits]):
-        return not any(_holds_size(port.value, symbol) for port in site.operands)
-    splits = list(site.project(ports[0], wishes.of(ports[0].value)))
-    if len(splits) != 1 or site.kinds[splits[0].dim] is not Kind.FREE:
+    if not (ports := [port for port in sharding.ports if constraints.of(port.value).splits]):
+        return not any(_holds_size(port.value, symbol) for port in sharding.operands)
+    splits = list(sharding.project(ports[0], constraints.of(ports[0].value)))
+    if len(splits) != 1 or sharding.kinds[splits[0].dim] is not Kind.FREE:
         return False
-    positional = name in _POSITIONAL or (name == "MaxPool" and len(site.results) > 1)
-    if positional or (site.rule.local and site.node.domain not in _KNOWN_DOMAINS):
+    positional = name in _POSITIONAL or (name == "MaxPool" and len(sharding.results) > 1)
+    if positional or (sharding.rule.local and sharding.node.domain not in _KNOWN_DOMAINS):
         return False
-    if splits[0].dim in site.reduced | site.numbered(site.rule.queries):
+    if splits[0].dim in sharding.reduced | sharding.numbered(sharding.rule.queries):
         return False
-    layout = site.unsplit(_MESH).merging(splits)
-    return set(site.results) <= set(ports) and all(
-        site.lift(port, layout) == wishes.of(port.value)
-        for port in site.ports
+    layout = sharding.unsplit(_MESH).merging(splits)
+    return set(sharding.results) <= set(ports) and all(
+        sharding.lift(port, layout) == constraints.of(port.value)
+        for port in sharding.ports
         if port.shape is not None
     )
 

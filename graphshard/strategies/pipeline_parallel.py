@@ -68,9 +68,9 @@ class Cutter:
         work = np.zeros(len(self._named) + 1)
         for node, place in self._places.items():
             work[place + 1] += 1 + sum(map(self._bytes, node.outputs))
-            for site in self._trunk.sites.get(node, ()):
-                whole = site.unsplit(self._mesh)
-                work[place + 1] += self._measure(site.flops(whole, self._mesh.coordinates(0)))
+            for sharding in self._trunk.op_shardings.get(node, ()):
+                whole = sharding.unsplit(self._mesh)
+                work[place + 1] += self._measure(sharding.flops(whole, self._mesh.coordinates(0)))
         return np.cumsum(work / work.sum())
 
     def _weight_uses(self) -> Iterator[tuple[int, int, int]]:

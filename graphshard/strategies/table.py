@@ -3,8 +3,8 @@
 from graphshard.analysis.structure import Structure
 from graphshard.graph.shapes.symbols import Origin
 from graphshard.plan.axes import BATCH_AXES
+from graphshard.plan.constraints import Constraints
 from graphshard.plan.syntax import Plan
-from graphshard.plan.wishes import Wishes
 from graphshard.sharding import Mesh
 from graphshard.strategies.context_parallel import seed_context_parallel
 from graphshard.strategies.data_parallel import find_batch
@@ -18,12 +18,12 @@ def may_split(mesh: Mesh, origin: Origin) -> bool:
     return any(mesh.get(axis, 1) > 1 for axis in axes)
 
 
-def seed_strategies(plan: Plan, structure: Structure, wishes: Wishes) -> None:
+def seed_strategies(plan: Plan, structure: Structure, constraints: Constraints) -> None:
     if batch_axes := [axis for axis in BATCH_AXES if axis in plan.mesh]:
-        wishes.seed(structure.dimensions, find_batch(structure), batch_axes)
+        constraints.seed(structure.dimensions, find_batch(structure), batch_axes)
     if "tp" in plan.mesh:
-        seed_tensor_parallel(structure, wishes, "tp")
+        seed_tensor_parallel(structure, constraints, "tp")
     if "cp" in plan.mesh:
-        seed_context_parallel(structure, wishes)
+        seed_context_parallel(structure, constraints)
     if "col" in plan.mesh:
-        seed_tesseract(structure, wishes)
+        seed_tesseract(structure, constraints)

@@ -6,21 +6,21 @@ import onnx_ir as ir
 
 from graphshard.analysis.dimensions import Dimension
 from graphshard.analysis.structure import Structure, weight_bytes
-from graphshard.plan.wishes import Wishes
+from graphshard.plan.constraints import Constraints
 
 # A smaller table or last projection saves less than its collective costs.
 VOCABULARY_SHARE = 0.02
 
 
-def seed_tensor_parallel(structure: Structure, wishes: Wishes, axis: str) -> None:
+def seed_tensor_parallel(structure: Structure, constraints: Constraints, axis: str) -> None:
     taken: set[ir.Value] = set()
-    ranks = wishes.mesh[axis]
+    ranks = constraints.mesh[axis]
     for factor in (*heads(structure, ranks), *_widths(structure), *_vocabularies(structure)):
         if taken.isdisjoint(factor.holders):
             taken.update(factor.holders)
-            wishes.seed(structure.dimensions, [factor], [axis])
+            constraints.seed(structure.dimensions, [factor], [axis])
             # Nothing else asks for a table in shards, since a look-up also works on the whole.
-            wishes.pinned |= structure.usage[factor].tables
+            constraints.pinned |= structure.usage[factor].tables
 
 
 def heads(structure: Structure, ranks: int) -> Iterator[Dimension]:
@@ -30,12 +30,12 @@ def heads(structure: Structure, ranks: int) -> Iterator[Dimension]:
         assert isinstance(factor.size, int)
         return structure.bytes_along(factor) * (1 - -(-factor.size // ranks) / factor.size)
 
-    for site, labels, _ in structure.attention_sites():
+    for sharding, labels, _ in structure.attention_ops():
         factors = [
             factor
             for label in sorted(labels)
-            for factor in structure.dimensions.of_label(site, label)
-            if _may_split(factor) and (site.rule.heads or structure.usage[factor].produced_at)
+            for factor in structure.dimensions.of_label(sharding, label)
+            if _may_split(factor) and (sharding.rule.heads or structure.usage[factor].produced_at)
         ]
         if factors:
             yield max(factors, key=saving)

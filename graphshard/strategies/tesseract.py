@@ -12,8 +12,8 @@ import onnx_ir as ir
 from graphshard.analysis.dimensions import Dimension
 from graphshard.analysis.structure import Structure, weight_bytes
 from graphshard.graph.facts import is_floating
-from graphshard.plan.wishes import Wishes
-from graphshard.rules.site import Kind, Port, Site
+from graphshard.plan.constraints import Constraints
+from graphshard.rules.op_sharding import Kind, OpSharding, Port
 from graphshard.sharding import ShardingSpec, Split
 from graphshard.sharding.size import product, static
 from graphshard.sharding.spec import make_splits
@@ -22,14 +22,14 @@ from graphshard.strategies.tensor_parallel import VOCABULARY_SHARE, heads
 ROW, COL = "row", "col"
 
 
-def seed_tesseract(structure: Structure, wishes: Wishes) -> None:
-    _Tesseract(structure, wishes).seed()
+def seed_tesseract(structure: Structure, constraints: Constraints) -> None:
+    _Tesseract(structure, constraints).seed()
 
 
 class _Tesseract:
-    def __init__(self, structure: Structure, wishes: Wishes) -> None:
-        self._structure, self._wishes = structure, wishes
-        self._dimensions, self._mesh = structure.dimensions, wishes.mesh
+    def __init__(self, structure: Structure, constraints: Constraints) -> None:
+        self._structure, self._constraints = structure, constraints
+        self._dimensions, self._mesh = structure.dimensions, constraints.mesh
         self._heads = dict.fromkeys(heads(structure, self._mesh[COL]))
         # The factors that `col` splits in activations, and the one that it splits in each weight.
         self._features = dict(self._heads)
@@ -38,52 +38,56 @@ class _Tesseract:
     def seed(self) -> None:
         uses = list(self._weight_uses())
         # Tables first: a projection that is tied to one takes it as it lies.
-        for site, port, weight in sorted(uses, key=lambda use: bool(use[0].rule.flops)):
-            self._place(site, port, weight)
+        for sharding, port, weight in sorted(uses, key=lambda use: bool(use[0].rule.flops)):
+            self._place(sharding, port, weight)
         for factor in self._features:
             self._seed_feature(factor)
         weights = self._structure.graph.initializers.values()
         for weight in weights:
             self._store(weight)
         large = VOCABULARY_SHARE * sum(map(weight_bytes, weights))
-        for site, port, weight in uses:
-            if not site.rule.flops and port.value is weight and weight_bytes(weight) > large:
-                self._look_up_in_place(site, port)
+        for sharding, port, weight in uses:
+            if not sharding.rule.flops and port.value is weight and weight_bytes(weight) > large:
+                self._look_up_in_place(sharding, port)
         for value in self._structure.graph.inputs:
-            if is_floating(value) and COL in self._wishes.of(value).axes:
-                self._wishes.pinned.add(value)
+            if is_floating(value) and COL in self._constraints.of(value).axes:
+                self._constraints.pinned.add(value)
 
-    def _weight_uses(self) -> Iterator[tuple[Site, Port, ir.Value]]:
+    def _weight_uses(self) -> Iterator[tuple[OpSharding, Port, ir.Value]]:
         """Each product with a weight and each look-up in one, with the weight's operand."""
         behind = self._structure.weight_behind
-        for site in self._structure.sites:
-            ports = [p for p in site.operands if p.value in behind and len(p.dims) > 1]
-            ports = [port for port in ports if port.labels & site.reduced]
-            if ports and site.results[0].value not in behind:
+        for sharding in self._structure.op_shardings:
+            ports = [p for p in sharding.operands if p.value in behind and len(p.dims) > 1]
+            ports = [port for port in ports if port.labels & sharding.reduced]
+            if ports and sharding.results[0].value not in behind:
                 port = max(ports, key=lambda port: weight_bytes(behind[port.value]))
-                yield site, port, behind[port.value]
+                yield sharding, port, behind[port.value]
 
-    def _place(self, site: Site, port: Port, weight: ir.Value) -> None:
+    def _place(self, sharding: OpSharding, port: Port, weight: ir.Value) -> None:
         """Put `col` on the features that the weight makes, and on those that it takes."""
-        others = (p for p in site.operands if p.value not in self._structure.weight_behind)
-        made = (port.labels & site.results[0].labels).difference(*(p.labels for p in others))
-        made_factor = self._feature(site, made)
-        taken = self._feature(site, port.labels & site.reduced) if site.rule.flops else None
+        others = (p for p in sharding.operands if p.value not in self._structure.weight_behind)
+        made = (port.labels & sharding.results[0].labels).difference(*(p.labels for p in others))
+        made_factor = self._feature(sharding, made)
+        taken = (
+            self._feature(sharding, port.labels & sharding.reduced) if sharding.rule.flops else None
+        )
         self._features |= dict.fromkeys(filter(None, [made_factor, taken]))
         if (factor := self._columns.get(weight) or made_factor) is None:
             return
         for label in sorted(port.labels, key=lambda label: (label not in made, label)):
-            factors = self._dimensions.of_label(site, label)
-            if factor in factors and site.kinds[label] in (Kind.FREE, Kind.CROSSED):
-                layout = self._force(site, self._splits(label, factors, factor))
-                self._wish(port.value, site.lift(port, layout).ordered_splits)
+            factors = self._dimensions.of_label(sharding, label)
+            if factor in factors and sharding.kinds[label] in (Kind.FREE, Kind.CROSSED):
+                layout = self._force(sharding, self._splits(label, factors, factor))
+                self._constrain(port.value, sharding.lift(port, layout).ordered_splits)
                 if self._columns.setdefault(weight, factor) is factor:
-                    self._wish_factor(weight, factor)
+                    self._constrain_factor(weight, factor)
                 return
 
-    def _feature(self, site: Site, labels: set[int]) -> Dimension | None:
+    def _feature(self, sharding: OpSharding, labels: set[int]) -> Dimension | None:
         """The factor of these labels that suits `col` best: heads, or else the outermost."""
-        factors = [f for label in sorted(labels) for f in self._dimensions.of_label(site, label)]
+        factors = [
+            f for label in sorted(labels) for f in self._dimensions.of_label(sharding, label)
+        ]
         return min(
             factors,
             key=lambda f: (f not in self._heads, f not in self._features, f.whole, f.crossed),
@@ -94,33 +98,35 @@ class _Tesseract:
         behind = self._structure.weight_behind
         for value in factor.holders:
             if behind.get(value) not in self._columns:
-                self._wish_factor(value, factor)
+                self._constrain_factor(value, factor)
 
     def _store(self, weight: ir.Value) -> None:
         """Keep a matrix split by `row` too, along its longest other dimension."""
-        spec = self._wishes.of(weight)
+        spec = self._constraints.of(weight)
         split = {s.dim for s in spec.splits}
         free = [dim for dim, size in enumerate(spec.shape) if dim not in split and size != 1]
         if COL in spec.axes and ROW not in spec.axes and ROW in self._mesh and free:
             dim = max(free, key=static(spec.shape).__getitem__)
-            self._wishes.at_rest[weight] = spec.split(dim, [ROW])
+            self._constraints.at_rest[weight] = spec.split(dim, [ROW])
 
-    def _look_up_in_place(self, site: Site, port: Port) -> None:
+    def _look_up_in_place(self, sharding: OpSharding, port: Port) -> None:
         """Each rank looks up its own rows of a large table, so only the results travel."""
-        if stored := self._wishes.at_rest.get(port.value):
-            self._force(site, site.allowed_splits(port, stored))
+        if stored := self._constraints.at_rest.get(port.value):
+            self._force(sharding, sharding.allowed_splits(port, stored))
 
     def _splits(self, dim: int, factors: list[Dimension], factor: Dimension) -> list[Split]:
         outer = product(other.size for other in factors[: factors.index(factor)])
         return make_splits(self._mesh, dim, [COL], outer, factor.size)
 
-    def _force(self, site: Site, splits: Sequence[Split]) -> ShardingSpec:
-        layout = self._wishes.layouts[site] = self._wishes.layout(site).merging(splits)
+    def _force(self, sharding: OpSharding, splits: Sequence[Split]) -> ShardingSpec:
+        layout = self._constraints.layouts[sharding] = self._constraints.layout(sharding).merging(
+            splits
+        )
         return layout
 
-    def _wish_factor(self, value: ir.Value, factor: Dimension) -> None:
+    def _constrain_factor(self, value: ir.Value, factor: Dimension) -> None:
         for dim in factor.holders.get(value, [])[-1:]:
-            self._wish(value, self._splits(dim, self._dimensions.of(value)[dim], factor))
+            self._constrain(value, self._splits(dim, self._dimensions.of(value)[dim], factor))
 
-    def _wish(self, value: ir.Value, splits: Sequence[Split]) -> None:
-        self._wishes.specs[value] = self._wishes.of(value).merging(splits)
+    def _constrain(self, value: ir.Value, splits: Sequence[Split]) -> None:
+        self._constraints.specs[value] = self._constraints.of(value).merging(splits)

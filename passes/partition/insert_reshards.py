@@ -18,7 +18,7 @@ from graphshard.graph.builder import Builder
 from graphshard.graph.facts import all_nodes, shape_of, subgraphs
 from graphshard.passes.context import Pass
 from graphshard.rules.forms.steps import is_movable
-from graphshard.rules.site import Slot, shardable_shape
+from graphshard.rules.op_sharding import Slot, shardable_shape
 from graphshard.sharding import ShardingSpec, reshard_cost
 
 RESHARD = "Reshard"
@@ -36,7 +36,7 @@ class InsertReshards(Pass):
         self._read: defaultdict[ir.Value, set[ir.Value]] = defaultdict(set)
         self._names = {value: value.name or "" for value in (*job.specs, *self.graph.inputs)}
         for value in sorted(
-            job.wishes.pinned - set(job.wishes.at_rest), key=lambda v: v.name or ""
+            job.constraints.pinned - set(job.constraints.at_rest), key=lambda v: v.name or ""
         ):
             self._pin(value)
         order = {node: at for at, node in enumerate(all_nodes(self.graph))}
@@ -58,12 +58,12 @@ class InsertReshards(Pass):
                 uses[slot.value][need].append(slot)
         for weight, by_need in uses.items():
             first, *others = by_need
-            if weight in job.wishes.pinned and job.wishes.of(weight) != first:
+            if weight in job.constraints.pinned and job.constraints.of(weight) != first:
                 job.warnings.append(
                     f"{weight.name!r} is stored as its uses need it, not as planned: "
                     f"onnxruntime cannot reshard {weight.dtype} at opset {opset}"
                 )
-            job.wishes.pinned.discard(weight)
+            job.constraints.pinned.discard(weight)
             job.specs[weight] = first
             for need in others:
                 assert weight.const_value is not None
@@ -76,7 +76,7 @@ class InsertReshards(Pass):
         return [value for value in self.graph.inputs if value.name in self.job.original_names]
 
     def _pin(self, value: ir.Value) -> None:
-        spec = self.job.wishes.of(value)
+        spec = self.job.constraints.of(value)
         if self.job.spec(value) != spec:
             assert value.graph is not None
             self._forms[value] = [pinned := self._reshard(value, value, spec, value.graph)]
@@ -102,7 +102,7 @@ class InsertReshards(Pass):
         if spec(best) == need:
             return best
         form = self._reshard(value, best, need, self._place(best, need, user))
-        if value not in self.job.wishes.at_rest:
+        if value not in self.job.constraints.at_rest:
             forms.append(form)
         return form
 
@@ -144,7 +144,7 @@ class InsertReshards(Pass):
     def _describe_input(self, value: ir.Value) -> Boundary:
         if shardable_shape(value) is None:
             return Boundary(value.name or "")
-        if value in self.job.wishes.pinned and (forms := self._forms[value]):
+        if value in self.job.constraints.pinned and (forms := self._forms[value]):
             pinned = self.job.spec(forms[0])
             return Boundary(value.name or "", pinned, forms[0].name if pinned.splits else None)
         match list(self._read[value]):

@@ -20,7 +20,7 @@ from graphshard.passes.context import Pass
 from graphshard.rules.forms.statistics import extreme
 from graphshard.rules.forms.steps import localize_step
 from graphshard.rules.local import Local
-from graphshard.rules.site import Site
+from graphshard.rules.op_sharding import OpSharding
 from graphshard.sharding import ShardingSpec, Step
 from graphshard.sharding.size import Size, maximum
 from graphshard.sharding.spec import own_coordinates
@@ -39,40 +39,40 @@ class Localize(Pass):
                 set_shape(value, spec.local_shape(self._me))
                 set_contents(value, None)
         collectives = [node for node in all_nodes(self.graph) if node.domain == ops.DOMAIN]
-        for site in job.sites:
-            self._localize_site(site, job.layouts[site])
+        for sharding in job.op_shardings:
+            self._localize_op(sharding, job.layouts[sharding])
         for node in collectives:
             self._localize_collective(node)
         job.flops = _total_flops(self.graph)
         self._keep_output_shapes()
         self.program.remove_unused()
 
-    def _localize_site(self, site: Site, layout: ShardingSpec) -> None:
-        node = site.node
-        if layout.splits and (site.rule.local or site.rule.fragile):
+    def _localize_op(self, sharding: OpSharding, layout: ShardingSpec) -> None:
+        node = sharding.node
+        if layout.splits and (sharding.rule.local or sharding.rule.fragile):
             b = Builder(self.program, node)
-            results = self._local_form(site.local(b, layout), site, layout)
+            results = self._local_form(sharding.local(b, layout), sharding, layout)
             self._replace(node, b, results)
             node = b.nodes[-1]
-        if site.rule.flops:
-            whole = site.unsplit(layout.mesh)
-            node.meta[_FLOPS] = site.flops(whole, self._me)
-            node.metadata_props[ops.FLOPS] = str(site.flops(layout, self._me))
+        if sharding.rule.flops:
+            whole = sharding.unsplit(layout.mesh)
+            node.meta[_FLOPS] = sharding.flops(whole, self._me)
+            node.metadata_props[ops.FLOPS] = str(sharding.flops(layout, self._me))
 
     def _local_form(
-        self, local: Local, site: Site, layout: ShardingSpec
+        self, local: Local, sharding: OpSharding, layout: ShardingSpec
     ) -> Sequence[ir.Value | None]:
         def build() -> Sequence[ir.Value | None]:
-            made = site.rule.local(local) if site.rule.local else local.same()
+            made = sharding.rule.local(local) if sharding.rule.local else local.same()
             return [made] if isinstance(made, ir.Value) else made
 
-        if not site.rule.fragile:
+        if not sharding.rule.fragile:
             return build()
 
         def neutral(b: Builder, at: int) -> ir.Value:
-            return local.filled(b, at, _neutral(site.rule.reduction, site.node.outputs[at]))
+            return local.filled(b, at, _neutral(sharding.rule.reduction, sharding.node.outputs[at]))
 
-        return local.results_unless_empty(site.smallest_share(layout, self._me), build, neutral)
+        return local.results_unless_empty(sharding.smallest_share(layout, self._me), build, neutral)
 
     def _localize_collective(self, node: ir.Node) -> None:
         op, spec = Op(node), self.job.spec

@@ -6,12 +6,12 @@ h = Reshape (q, [0, 0, 12, 64])      →     h: [batch, seq, heads, 64]
 
 from graphshard.analysis.dimensions import Dimensions
 from graphshard.passes.context import Pass
-from graphshard.rules.sites import find_sites
+from graphshard.rules.binding import bind_rules
 
 
 class FindDimensions(Pass):
     name = "find_dimensions"
 
     def run(self) -> None:
-        self.job.sites = find_sites(self.program)
-        self.job.dimensions = Dimensions(self.job.sites)
+        self.job.op_shardings = bind_rules(self.program)
+        self.job.dimensions = Dimensions(self.job.op_shardings)

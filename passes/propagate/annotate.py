@@ -1,4 +1,4 @@
-"""Turn the plan into wishes: first the strategies' seeds, then the entries, which outrank them.
+"""Turn the plan into constraints: the strategies' seeds, then the entries, which outrank them.
 
 --mesh x=2 --shard wq=_,x            →     wq: [768, (12:x)(64)]
 """
@@ -13,11 +13,11 @@ from graphshard.analysis.structure import Structure
 from graphshard.errors import InputError
 from graphshard.format.causes import Why
 from graphshard.passes.context import Pass
+from graphshard.plan.constraints import caused
 from graphshard.plan.names import Names
 from graphshard.plan.requests import resolve
 from graphshard.plan.syntax import Annotation
-from graphshard.plan.wishes import caused
-from graphshard.rules.site import Site, shardable_shape
+from graphshard.rules.op_sharding import OpSharding, shardable_shape
 from graphshard.sharding import ShardingSpec
 from graphshard.sharding.size import Size, product
 from graphshard.strategies.purposes import Purposes
@@ -30,8 +30,8 @@ class Annotate(Pass):
     def run(self) -> None:
         job = self.job
         self._note_typical_sizes()
-        structure = Structure(self.graph, job.sites, job.dimensions)
-        seed_strategies(job.plan, structure, job.wishes)
+        structure = Structure(self.graph, job.op_shardings, job.dimensions)
+        seed_strategies(job.plan, structure, job.constraints)
         self._note_seeds(structure)
         # The values that the plan itself asks for, and not through a strategy.
         self.asked: dict[ir.Value, ShardingSpec] = {}
@@ -42,20 +42,22 @@ class Annotate(Pass):
             for value, request in requests.items():
                 self._ask(value, self._spec(value, request.axes), Why.ENTRY, str(request.entry))
         for value, spec in self.asked.items():
-            job.wishes.pin(value, spec)
-            job.wishes.causes |= {(value, split): job.wishes.asked[value] for split in spec.splits}
+            job.constraints.pin(value, spec)
+            job.constraints.causes |= {
+                (value, split): job.constraints.asked[value] for split in spec.splits
+            }
 
     def _ask(self, value: ir.Value, spec: ShardingSpec, why: Why, detail: str = "") -> None:
         self.asked[value] = spec
-        self.job.wishes.asked[value] = caused(why, value, detail=detail)
+        self.job.constraints.asked[value] = caused(why, value, detail=detail)
 
     def _note_seeds(self, structure: Structure) -> None:
-        wishes, purposes = self.job.wishes, Purposes(structure)
-        for value, spec in wishes.specs.items():
+        constraints, purposes = self.job.constraints, Purposes(structure)
+        for value, spec in constraints.specs.items():
             for split in spec.splits:
-                factor = wishes.seeds.get((value, split))
+                factor = constraints.seeds.get((value, split))
                 what = purposes.of(factor, split.axis) if factor else "features"
-                wishes.causes[value, split] = caused(Why.STRATEGY, value, detail=f"the {what}")
+                constraints.causes[value, split] = caused(Why.STRATEGY, value, detail=f"the {what}")
 
     def _note_typical_sizes(self) -> None:
         job, given = self.job, self.job.plan.input_sizes
@@ -66,7 +68,7 @@ class Annotate(Pass):
         }
 
     def _spec(self, value: ir.Value, axes: Sequence[tuple[str, ...]]) -> ShardingSpec:
-        seeded, spec = self.job.wishes.of(value), self.job.spec(value)
+        seeded, spec = self.job.constraints.of(value), self.job.spec(value)
         table = self.job.dimensions.of(value)
         for dim, wanted in enumerate(axes):
             agreed = [split for split in seeded.ordered_splits if split.dim == dim]
@@ -80,15 +82,15 @@ class Annotate(Pass):
 
     def _follow_annotations(self, names: Names) -> None:
         """A value is pinned as its producer has it, or else its first user. Other users reshard."""
-        wishes = self.job.wishes
-        sites = {site.node: site for site in self.job.sites}
+        constraints = self.job.constraints
+        op_shardings = {sharding.node: sharding for sharding in self.job.op_shardings}
         for annotation in sorted(self.job.plan.annotations, key=lambda a: a.user is not None):
             for value in filter(shardable_shape, names.values(annotation.name)):
                 spec = self._annotated_spec(value, annotation)
-                if value not in self.asked and (annotation.pinned or spec != wishes.of(value)):
+                if value not in self.asked and (annotation.pinned or spec != constraints.of(value)):
                     self._ask(value, spec, Why.ANNOTATION)
-                elif annotation.user in sites and spec != self.asked.get(value, spec):
-                    self._lay_out(sites[annotation.user], value, spec)
+                elif annotation.user in op_shardings and spec != self.asked.get(value, spec):
+                    self._lay_out(op_shardings[annotation.user], value, spec)
 
     def _annotated_spec(self, value: ir.Value, annotation: Annotation) -> ShardingSpec:
         shape = self.job.spec(value).shape
@@ -115,11 +117,13 @@ class Annotate(Pass):
                 spec = spec.split(dim, cutting, outer=outer, units=size)
         return spec
 
-    def _lay_out(self, site: Site, value: ir.Value, spec: ShardingSpec) -> None:
-        wishes = self.job.wishes
-        for port in (port for port in site.operands if port.value is value):
-            wishes.layouts[site] = wishes.layout(site).merging(site.allowed_splits(port, spec))
-        wishes.annotated.add(site)
+    def _lay_out(self, sharding: OpSharding, value: ir.Value, spec: ShardingSpec) -> None:
+        constraints = self.job.constraints
+        for port in (port for port in sharding.operands if port.value is value):
+            constraints.layouts[sharding] = constraints.layout(sharding).merging(
+                sharding.allowed_splits(port, spec)
+            )
+        constraints.annotated.add(sharding)
 
 
 def _units(factors: Sequence[Dimension]) -> tuple[Size, Size | None]:

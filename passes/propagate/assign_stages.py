@@ -44,7 +44,7 @@ class AssignStages(Pass):
         if count == 1:
             return
         random = set(filter(draws, all_nodes(self.graph)))
-        self.trunk = Trunk(self.graph, job.sites, job.original_names, random)
+        self.trunk = Trunk(self.graph, job.op_shardings, job.original_names, random)
         stages = self._choose(count)
         for node, stage in stages.items():
             set_phases(node, range(count) if stage == ALL else [stage])
@@ -54,7 +54,7 @@ class AssignStages(Pass):
         if ALL not in stages.values() and (idle := set(range(count)) - set(stages.values())):
             job.warnings.append(f"the plan puts nothing on stage {min(idle)} of {AXIS}={count}")
         if not random:
-            job.batch = free_batch(Structure(self.graph, job.sites, job.dimensions))
+            job.batch = free_batch(Structure(self.graph, job.op_shardings, job.dimensions))
 
     def _choose(self, count: int) -> dict[ir.Node, int]:
         job = self.job
@@ -73,7 +73,7 @@ class AssignStages(Pass):
         job = self.job
         if count > MAX_STAGES:
             raise InputError(f"{AXIS}={count} is over the limit of {MAX_STAGES} stages")
-        for value, spec in job.wishes.specs.items():
+        for value, spec in job.constraints.specs.items():
             if AXIS in spec.axes:
                 raise InputError(
                     f"the plan splits {value.name!r} over {AXIS!r}, but that axis holds pipeline "

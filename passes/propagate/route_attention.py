@@ -18,8 +18,8 @@ from graphshard.graph.facts import shape_of
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import remove_node
 from graphshard.passes.context import Pass
+from graphshard.rules.op_sharding import Kind, OpSharding, Port, ports_by_value, slots_of
 from graphshard.rules.ops.ring import TOKEN, fused_ring, written_ring
-from graphshard.rules.site import Kind, Port, Site, ports_by_value, slots_of
 from graphshard.sharding import ShardingSpec, Split
 from graphshard.sharding.size import Size, evaluate, product
 from graphshard.sharding.spec import make_splits
@@ -33,23 +33,29 @@ class RouteAttention(Pass):
         job = self.job
         if job.mesh.get(AXIS, 1) == 1:
             return
-        self._touching = ports_by_value(job.sites)
-        self._makers = {port.value: site for site in job.sites for port in site.results}
-        self._replaced: dict[Site, Site | None] = {}
+        self._touching = ports_by_value(job.op_shardings)
+        self._makers = {
+            port.value: sharding for sharding in job.op_shardings for port in sharding.results
+        }
+        self._replaced: dict[OpSharding, OpSharding | None] = {}
         method = job.plan.cp_attention
         route = {"all-to-all": self._by_heads, "ring": self._ring}.get(method, self._gather)
 
-        found = list(find_attention(Structure(self.graph, job.sites, job.dimensions)))
-        self._shared_readers = Counter(site for attention in found for site in attention.readers)
+        found = list(find_attention(Structure(self.graph, job.op_shardings, job.dimensions)))
+        self._shared_readers = Counter(
+            sharding for attention in found for sharding in attention.readers
+        )
         self._make_masks_locally(mask for attention in found for mask in attention.masks)
         refused: defaultdict[str, list[str | None]] = defaultdict(list)
         for attention in filter(self._crosses, found):
             try:
                 route(attention)
             except NoRule as reason:
-                refused[str(reason)].append(attention.site.node.name)
+                refused[str(reason)].append(attention.sharding.node.name)
                 self._gather(attention)
-        job.sites = [new for site in job.sites if (new := self._replaced.get(site, site))]
+        job.op_shardings = [
+            new for sharding in job.op_shardings if (new := self._replaced.get(sharding, sharding))
+        ]
 
         for why, (first, *others) in refused.items():
             nodes = f"node {first!r}" + (f" and {len(others)} more" if others else "")
@@ -57,39 +63,43 @@ class RouteAttention(Pass):
         if not found and method != "gather":
             job.warnings.append(f"--cp-attention {method} has no effect: no attention was found")
 
-    def _wished(self, site: Site, ports: Iterable[Port]) -> Iterator[Split]:
+    def _constrained(self, sharding: OpSharding, ports: Iterable[Port]) -> Iterator[Split]:
         for port in ports:
-            yield from site.project(port, self.job.wishes.of(port.value))
+            yield from sharding.project(port, self.job.constraints.of(port.value))
 
     def _crosses(self, attention: FoundAttention) -> bool:
         """Whether the axis splits both its queries and its keys."""
-        site = attention.site
+        sharding = attention.sharding
         on_queries, on_keys = (
-            [split.dim for split in self._wished(site, ports) if split.axis == AXIS]
-            for ports in (site.operands[:1], site.operands[1:2] or site.operands)
+            [split.dim for split in self._constrained(sharding, ports) if split.axis == AXIS]
+            for ports in (sharding.operands[:1], sharding.operands[1:2] or sharding.operands)
         )
         split_keys = any(label not in attention.heads for label in on_keys)
         return split_keys and not attention.queries.isdisjoint(on_queries)
 
     def _gather(self, attention: FoundAttention) -> None:
-        site, wishes = attention.site, self.job.wishes
-        splits = [s for s in self._wished(site, site.operands[:1]) if s.dim in attention.queries]
-        if any(site.kinds[split.dim] is not Kind.FREE for split in splits):
+        sharding, constraints = attention.sharding, self.job.constraints
+        splits = [
+            s
+            for s in self._constrained(sharding, sharding.operands[:1])
+            if s.dim in attention.queries
+        ]
+        if any(sharding.kinds[split.dim] is not Kind.FREE for split in splits):
             return
-        wishes.layouts[site] = wishes.layout(site).merging(splits)
+        constraints.layouts[sharding] = constraints.layout(sharding).merging(splits)
         if attention.scores:
-            for product_site in site, attention.end:
-                self._gather_before_repeats(product_site.operands[-1].value)
+            for product_op in sharding, attention.end:
+                self._gather_before_repeats(product_op.operands[-1].value)
         elif not attention.keys:
             # The node needs its keys and values whole. Here that is the plan, not a fallback.
-            for port in site.operands[1:3]:
+            for port in sharding.operands[1:3]:
                 self._make_whole(port.value, pin=True)
 
     def _gather_before_repeats(self, value: ir.Value) -> None:
         """Keys and values that are repeated for each head of a group travel only once."""
-        wishes, copies = self.job.wishes, []
+        constraints, copies = self.job.constraints, []
         while (maker := self._makers.get(value)) and not maker.rule.flops:
-            sources = [p.value for p in maker.operands if AXIS in wishes.of(p.value).axes]
+            sources = [p.value for p in maker.operands if AXIS in constraints.of(p.value).axes]
             if len(sources) != 1 or value in copies:
                 return
             copies.append(value)
@@ -101,63 +111,63 @@ class RouteAttention(Pass):
                 return
 
     def _make_whole(self, value: ir.Value, *, pin: bool = False) -> None:
-        wishes = self.job.wishes
-        if value in wishes.specs and value not in wishes.pinned:
-            wishes.specs[value] = wishes.specs[value].without([AXIS])
+        constraints = self.job.constraints
+        if value in constraints.specs and value not in constraints.pinned:
+            constraints.specs[value] = constraints.specs[value].without([AXIS])
             if pin:
-                wishes.pinned.add(value)
+                constraints.pinned.add(value)
 
     def _by_heads(self, attention: FoundAttention) -> None:
-        site, wishes = attention.site, self.job.wishes
-        layout = wishes.layout(site).without([AXIS])
+        sharding, constraints = attention.sharding, self.job.constraints
+        layout = constraints.layout(sharding).without([AXIS])
         layout = layout.merging(
             split
-            for split in self._wished(site, site.ports)
+            for split in self._constrained(sharding, sharding.ports)
             if split.dim in attention.heads and AXIS not in (split.axis, *split.within)
         )
-        labels = sorted(label for label in attention.heads if site.kinds[label] is Kind.FREE)
-        if attention.scores and len(site.results[0].dims) > 3:
-            labels = [label for label in labels if label not in site.results[0].dims[0]]
+        labels = sorted(label for label in attention.heads if sharding.kinds[label] is Kind.FREE)
+        if attention.scores and len(sharding.results[0].dims) > 3:
+            labels = [label for label in labels if label not in sharding.results[0].dims[0]]
         options = [wider for label in labels for wider in _cuts(layout, label)]
         best = min(options, key=lambda option: _share(option, labels), default=layout)
         if _share(best, labels) == _share(layout, labels):
             raise NoRule("no rank has more than one head")
-        wishes.layouts[site] = best
+        constraints.layouts[sharding] = best
         if attention.scores:
-            self._follow_scores(site)
+            self._follow_scores(sharding)
         result = attention.end.results[0].value
         if result not in attention.scores and not result.is_graph_output():
-            wishes.pin(result, wishes.of(result))
+            constraints.pin(result, constraints.of(result))
 
-    def _follow_scores(self, first: Site) -> None:
+    def _follow_scores(self, first: OpSharding) -> None:
         """Split by heads all that touches a tensor like the scores, their gradients included."""
-        wishes, dimensions = self.job.wishes, self.job.dimensions
+        constraints, dimensions = self.job.constraints, self.job.dimensions
         factors = factors_of(dimensions, first.results[0].value)
         waiting, seen = [first], set()
         while waiting:
-            site = waiting.pop()
-            for port in site.ports:
+            sharding = waiting.pop()
+            for port in sharding.ports:
                 if port.value in seen or not factors <= factors_of(dimensions, port.value):
                     continue
                 seen.add(port.value)
-                spec = site.lift(port, wishes.layouts[site])
-                if port.value not in wishes.pinned:
-                    rest = wishes.of(port.value).without([AXIS])
-                    wishes.specs[port.value] = spec.merging(rest.ordered_splits)
+                spec = sharding.lift(port, constraints.layouts[sharding])
+                if port.value not in constraints.pinned:
+                    rest = constraints.of(port.value).without([AXIS])
+                    constraints.specs[port.value] = spec.merging(rest.ordered_splits)
                 for other, own in self._touching[port.value]:
                     splits = other.free_splits(own, spec)
-                    layout = wishes.layout(other).without([AXIS]).merging(splits)
-                    if AXIS in layout.axes and wishes.layouts.get(other) != layout:
-                        wishes.layouts[other] = layout
+                    layout = constraints.layout(other).without([AXIS]).merging(splits)
+                    if AXIS in layout.axes and constraints.layouts.get(other) != layout:
+                        constraints.layouts[other] = layout
                         waiting.append(other)
 
     def _ring(self, attention: FoundAttention) -> None:
-        *gone, last = attention.sites
-        node, wishes = last.node, self.job.wishes
+        *gone, last = attention.op_shardings
+        node, constraints = last.node, self.job.constraints
         if attention.scores:
-            if not wishes.pinned.isdisjoint(attention.scores):
+            if not constraints.pinned.isdisjoint(attention.scores):
                 raise NoRule("the plan says how to split its scores")
-            if any(self._shared_readers[site] > 1 for site in attention.readers):
+            if any(self._shared_readers[sharding] > 1 for sharding in attention.readers):
                 raise NoRule("its scores come from several products")
             recipe = read_recipe(attention)
             shapes = [shape for value in recipe.operands if (shape := shape_of(value)) is not None]
@@ -165,24 +175,24 @@ class RouteAttention(Pass):
                 raise NoRule("the rank of its mask is unknown")
             rule = written_ring(recipe, shapes, Op(node).result_shape())
             _become_ring(node, recipe.operands)
-            for site in reversed(gone):
-                remove_node(site.node)
+            for sharding in reversed(gone):
+                remove_node(sharding.node)
         elif op_name(node) == "Attention":
             rule = fused_ring(Op(node))
         else:
             raise NoRule(f"{op_name(node)} has no ring form")
-        ring = Site(node, rule, slots_of(node), node.outputs)
-        wishes.layouts[ring] = wishes.layout(ring).split(ring.numbers[TOKEN], [AXIS])
+        ring = OpSharding(node, rule, slots_of(node), node.outputs)
+        constraints.layouts[ring] = constraints.layout(ring).split(ring.numbers[TOKEN], [AXIS])
         self._replaced |= dict.fromkeys(gone) | {last: ring}
 
     def _make_masks_locally(self, masks: Iterable[ir.Value]) -> None:
         """What takes no product to make from the inputs is cheaper made whole than gathered."""
-        wishes = self.job.wishes
+        constraints = self.job.constraints
         dear: set[ir.Value] = set()
-        for site in self.job.sites:
-            if site.rule.flops or any(port.value in dear for port in site.operands):
-                dear.update(port.value for port in site.results)
-        waiting, seen = [mask for mask in masks if mask not in dear], set(wishes.pinned)
+        for sharding in self.job.op_shardings:
+            if sharding.rule.flops or any(port.value in dear for port in sharding.operands):
+                dear.update(port.value for port in sharding.results)
+        waiting, seen = [mask for mask in masks if mask not in dear], set(constraints.pinned)
         while waiting:
             if (value := waiting.pop()) in seen:
                 continue
@@ -209,7 +219,7 @@ def _share(layout: ShardingSpec, labels: Iterable[int]) -> int:
 
 
 def _become_ring(node: ir.Node, operands: Iterable[ir.Value]) -> None:
-    """The node keeps its result, which other sites hold. `localize` gives it its standard form."""
+    """The node keeps its result, which other ops' ports hold. `localize` makes it standard."""
     node.op_type = "RingAttention"
     inputs = list(operands)
     node.resize_inputs(len(inputs))

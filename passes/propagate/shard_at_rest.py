@@ -15,5 +15,7 @@ class ShardAtRest(Pass):
     def run(self) -> None:
         job = self.job
         for weight in self.graph.initializers.values():
-            if (finer := spec_at_rest(weight, job.spec(weight), job.wishes)) != job.spec(weight):
-                job.specs[weight] = job.wishes.at_rest[weight] = finer
+            if (finer := spec_at_rest(weight, job.spec(weight), job.constraints)) != job.spec(
+                weight
+            ):
+                job.specs[weight] = job.constraints.at_rest[weight] = finer

@@ -4,7 +4,7 @@
     h = MatMul (a, w)                    →     h: split, as MatMul makes it from w
     y = TopK (h)                               y: whole, as TopK needs h gathered
 
-Wishes bring their causes. Any other split follows an operand, or else a use.
+Constraints bring their causes. Any other split follows an operand, or else a use.
 """
 
 from collections import defaultdict
@@ -20,8 +20,8 @@ from graphshard.graph.packed import PART_OF
 from graphshard.graph.publish import is_large
 from graphshard.graph.torch_names import TorchNames, owner
 from graphshard.passes.context import Pass
-from graphshard.plan.wishes import caused
-from graphshard.rules.site import Port, Site, shardable_shape
+from graphshard.plan.constraints import caused
+from graphshard.rules.op_sharding import OpSharding, Port, shardable_shape
 from graphshard.sharding import ShardingSpec
 from graphshard.strategies.context_parallel import AXIS as CP
 
@@ -32,19 +32,25 @@ class TraceCauses(Pass):
     def run(self) -> None:
         job = self.job
         self._fallbacks = {fallback.node: fallback.reason for fallback in job.fallbacks}
-        self._makers = {port.value: site for site in job.sites for port in site.results}
-        self._uses: defaultdict[ir.Value, list[tuple[Site, ShardingSpec]]] = defaultdict(list)
-        for site in job.sites:
-            for port, need in self._needs(site):
-                self._uses[port.value].append((site, need))
+        self._makers = {
+            port.value: sharding for sharding in job.op_shardings for port in sharding.results
+        }
+        self._uses: defaultdict[ir.Value, list[tuple[OpSharding, ShardingSpec]]] = defaultdict(list)
+        for sharding in job.op_shardings:
+            for port, need in self._needs(sharding):
+                self._uses[port.value].append((sharding, need))
         self._inputs = dict.fromkeys(v for v in self.graph.inputs if v.name in job.original_names)
-        met = (port.value for site in job.sites for port in (*site.operands, *site.results))
+        met = (
+            port.value
+            for sharding in job.op_shardings
+            for port in (*sharding.operands, *sharding.results)
+        )
         tensors = filter(self._is_tensor, dict.fromkeys([*self._inputs, *met]))
         self._specs = {value: self._arrives(value) for value in tensors}
         self._causes: dict[ir.Value, dict[str, Cause]] = {value: {} for value in self._specs}
         self._axes = [axis for axis, size in job.mesh.items() if size > 1 and axis != stages.AXIS]
-        self._wished = {(value, split.axis) for value, split in job.wishes.causes}
-        self._follow_wishes()
+        self._constrained = {(value, split.axis) for value, split in job.constraints.causes}
+        self._follow_constraints()
         for axis in self._axes:
             for value in self._specs:
                 self._settle(value, axis, self._from_maker(value, axis))
@@ -62,14 +68,14 @@ class TraceCauses(Pass):
         """As opposed to a size, or a Loop's counter."""
         return value in self._makers or value in self._inputs or value.is_initializer()
 
-    def _needs(self, site: Site) -> Iterator[tuple[Port, ShardingSpec]]:
+    def _needs(self, sharding: OpSharding) -> Iterator[tuple[Port, ShardingSpec]]:
         needs = self.job.needs
-        return ((port, needs[port.slot]) for port in site.operands if port.slot in needs)
+        return ((port, needs[port.slot]) for port in sharding.operands if port.slot in needs)
 
     def _arrives(self, value: ir.Value) -> ShardingSpec:
-        wishes, spec = self.job.wishes, self.job.spec(value)
-        if value in wishes.pinned and value not in wishes.at_rest:
-            return wishes.of(value)
+        constraints, spec = self.job.constraints, self.job.spec(value)
+        if value in constraints.pinned and value not in constraints.at_rest:
+            return constraints.of(value)
         if value in self._inputs and (uses := self._uses[value]):
             return replace(spec, splits=frozenset.intersection(*(need.splits for _, need in uses)))
         return spec
@@ -78,25 +84,25 @@ class TraceCauses(Pass):
         if cause:
             self._causes[value].setdefault(axis, cause)
 
-    def _follow_wishes(self) -> None:
-        wishes = self.job.wishes
+    def _follow_constraints(self) -> None:
+        constraints = self.job.constraints
         for value, spec in self._specs.items():
             for split in spec.ordered_splits:
-                self._settle(value, split.axis, wishes.causes.get((value, split)))
-                uses = self._uses[value] if value in wishes.at_rest else ()
+                self._settle(value, split.axis, constraints.causes.get((value, split)))
+                uses = self._uses[value] if value in constraints.at_rest else ()
                 if any(split not in need.splits for _, need in uses):
                     self._settle(value, split.axis, _strategy(value, "weights at rest"))
-            for axis in self._axes if value in wishes.pinned else ():
-                self._settle(value, axis, wishes.asked.get(value))
-                if axis == CP and axis not in spec.axes and (value, axis) in self._wished:
+            for axis in self._axes if value in constraints.pinned else ():
+                self._settle(value, axis, constraints.asked.get(value))
+                if axis == CP and axis not in spec.axes and (value, axis) in self._constrained:
                     what = "attention's queries, and needs its keys and values whole"
                     self._settle(value, axis, _strategy(value, what))
 
     def _from_maker(self, value: ir.Value, axis: str) -> Cause | None:
-        if axis in self._causes[value] or (site := self._makers.get(value)) is None:
+        if axis in self._causes[value] or (sharding := self._makers.get(value)) is None:
             return None
         spec, found = self._specs[value], []
-        for port, need in self._needs(site):
+        for port, need in self._needs(sharding):
             if (after := self._causes.get(port.value, {}).get(axis)) is None:
                 continue
             given = self._specs[port.value]
@@ -111,23 +117,23 @@ class TraceCauses(Pass):
             else:  # the node's local form communicates
                 found.append((0, Why.REDUCED, after))
         if not found:
-            return self._from_layout(value, site, axis) if axis in spec.axes else None
+            return self._from_layout(value, sharding, axis) if axis in spec.axes else None
         _, why, after = min(found, key=lambda each: each[0])
-        reason = self._fallbacks.get(site.node.name or "", "") if why is Why.GATHERED else ""
-        return caused(why, value, site.node, reason, after)
+        reason = self._fallbacks.get(sharding.node.name or "", "") if why is Why.GATHERED else ""
+        return caused(why, value, sharding.node, reason, after)
 
-    def _from_layout(self, value: ir.Value, site: Site, axis: str) -> Cause | None:
-        """Why a node's work is split over an axis, if the plan or a port's wish says so."""
-        wishes = self.job.wishes
-        if site in wishes.layouts and axis in wishes.layouts[site].axes:
-            return wishes.layout_cause(value, site)
-        for port in site.ports:
-            for split in wishes.of(port.value).splits if port.value is not value else ():
-                if split.axis == axis and (after := wishes.causes.get((port.value, split))):
-                    if self._makers.get(value) is not site:
-                        return caused(_reading(port), value, site.node, after=after)
+    def _from_layout(self, value: ir.Value, sharding: OpSharding, axis: str) -> Cause | None:
+        """Why a node's work is split over an axis, if the plan or a port's constraint says so."""
+        constraints = self.job.constraints
+        if sharding in constraints.layouts and axis in constraints.layouts[sharding].axes:
+            return constraints.layout_cause(value, sharding)
+        for port in sharding.ports:
+            for split in constraints.of(port.value).splits if port.value is not value else ():
+                if split.axis == axis and (after := constraints.causes.get((port.value, split))):
+                    if self._makers.get(value) is not sharding:
+                        return caused(_reading(port), value, sharding.node, after=after)
                     why = Why.SUMMED if axis in self._specs[value].partial else Why.MADE
-                    return caused(why, value, site.node, after=after)
+                    return caused(why, value, sharding.node, after=after)
         return None
 
     def _from_uses(self, value: ir.Value, axis: str) -> Cause | None:
@@ -135,25 +141,25 @@ class TraceCauses(Pass):
             return None
         if axis not in self._specs[value].axes:
             return self._whole_for_uses(value, axis)
-        for site in (site for site, need in self._uses[value] if axis in need.axes):
-            for port in site.ports:
+        for sharding in (sharding for sharding, need in self._uses[value] if axis in need.axes):
+            for port in sharding.ports:
                 after = self._causes.get(port.value, {}).get(axis)
                 if after and axis in self._specs[port.value].axes:
-                    return caused(_reading(port), value, site.node, after=after)
-            if cause := self._from_layout(value, site, axis):
+                    return caused(_reading(port), value, sharding.node, after=after)
+            if cause := self._from_layout(value, sharding, axis):
                 return cause
         return None
 
     def _whole_for_uses(self, value: ir.Value, axis: str) -> Cause | None:
         uses = self._uses[value]
         if splitting := [_along(need, axis) for _, need in uses if axis in need.axes]:
-            odd = (site for site, need in uses if _along(need, axis) != splitting[0])
-            return next((caused(Why.SHARED, value, site.node) for site in odd), None)
-        if not uses or (value, axis) not in self._wished:
+            odd = (sharding for sharding, need in uses if _along(need, axis) != splitting[0])
+            return next((caused(Why.SHARED, value, sharding.node) for sharding in odd), None)
+        if not uses or (value, axis) not in self._constrained:
             return None
-        site = uses[0][0]
-        after = next((self._causes[port.value].get(axis) for port in site.results), None)
-        return caused(Why.NEEDED, value, site.node, after=after)
+        sharding = uses[0][0]
+        after = next((self._causes[port.value].get(axis) for port in sharding.results), None)
+        return caused(Why.NEEDED, value, sharding.node, after=after)
 
     def _tensors(self) -> Iterator[Tensor]:
         names, spell = TorchNames.of(self.graph), cache(str)
@@ -189,7 +195,9 @@ class TraceCauses(Pass):
         if not owners:  # a pass names what it adds after the value that it serves
             return modules.get(name) or modules.get(name.rpartition("/")[0], "")
         # A tied weight goes with its first use.
-        used_in = (modules.get(site.node.outputs[0].name or "") for site, _ in self._uses[value])
+        used_in = (
+            modules.get(sharding.node.outputs[0].name or "") for sharding, _ in self._uses[value]
+        )
         return next((module for module in used_in if module in owners), None) or owners[0]
 
     def _role(self, value: ir.Value, notable: bool) -> str:
@@ -204,24 +212,26 @@ class TraceCauses(Pass):
         if maker and _communicates(made, spec):
             reason = f"it is made as {made}, and the plan wants it otherwise"
             yield Move(maker.node.name or "", maker.node.op_type, str(spec), reason)
-        for site, need in self._uses[value]:
+        for sharding, need in self._uses[value]:
             if _communicates(spec, need):
-                name = site.node.name or ""
-                yield Move(name, site.node.op_type, str(need), self._why_moved(value, site, need))
+                name = sharding.node.name or ""
+                yield Move(
+                    name, sharding.node.op_type, str(need), self._why_moved(value, sharding, need)
+                )
         if spec.axes and value.graph is self.graph and value.is_graph_output():
             whole = ShardingSpec(spec.mesh, spec.shape)
             yield Move("", "", str(whole), "the model gives its outputs whole")
 
-    def _why_moved(self, value: ir.Value, site: Site, need: ShardingSpec) -> str:
+    def _why_moved(self, value: ir.Value, sharding: OpSharding, need: ShardingSpec) -> str:
         spec = self._specs[value]
-        if value in self.job.wishes.at_rest:
+        if value in self.job.constraints.at_rest:
             return "it rests in finer shards than it is used in"
         if spec.splits <= need.splits:
             return f"the node needs the finished {spec.reduction}"
-        if fallback := self._fallbacks.get(site.node.name or ""):
+        if fallback := self._fallbacks.get(sharding.node.name or ""):
             return fallback
         lost = {split.axis for split in spec.splits - need.splits}
-        if busy := sorted(lost & self.job.layouts[site].axes):
+        if busy := sorted(lost & self.job.layouts[sharding].axes):
             return f"{'+'.join(busy)} splits the node's work along another dimension"
         return "its split does not suit the node's other operands or its result"
 

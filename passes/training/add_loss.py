@@ -4,7 +4,7 @@
                                                       (logits as rows, labels as a vector)
 
 A loss of several means, such as that of a span's start and end, is a vector of sums. The loss is
-the graph's second output, until `inherit_wishes` drops the first.
+the graph's second output, until `inherit_constraints` drops the first.
 """
 
 import onnx_ir as ir

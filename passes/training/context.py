@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from graphshard.autodiff import is_backward
 from graphshard.passes.context import Job, Pass
-from graphshard.rules.site import Site
+from graphshard.rules.op_sharding import OpSharding
 from graphshard.sharding import ShardingSpec
 
 _ADDED = "added for training"
@@ -32,8 +32,8 @@ class TrainingJob(Job):
     narrow: dict[ir.Value, ir.TensorProtocol] = field(default_factory=dict)
     # From differentiate: the gradient of each weight and forward value that has one.
     gradients: dict[ir.Value, ir.Value] = field(default_factory=dict)
-    # From find_dimensions: the model's sites, and those that training has added.
-    all_sites: list[Site] = field(default_factory=list)
+    # From find_dimensions: the model's ops, and those that training has added.
+    all_op_shardings: list[OpSharding] = field(default_factory=list)
     # From assign_backward_stages: the forward pass's pipeline stages, under the model's own names.
     named_stages: dict[str, int | None] = field(default_factory=dict)
     # From part_gradients: what each stage makes of a trained weight's gradient.

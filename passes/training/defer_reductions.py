@@ -13,7 +13,7 @@ import onnx_ir as ir
 from graphshard.graph.facts import is_floating
 from graphshard.passes.training.context import TrainingPass
 from graphshard.passes.training.scatter_in_place import adds_to_zeros
-from graphshard.rules.site import Port, Site, Slot
+from graphshard.rules.op_sharding import OpSharding, Port, Slot
 
 
 class DeferReductions(TrainingPass):
@@ -22,37 +22,39 @@ class DeferReductions(TrainingPass):
     def run(self) -> None:
         job = self.job
         ends = {job.gradients[weight].producer() for weight in job.trained}
-        tail: dict[ir.Node, Site] = {}
-        for site in reversed(job.sites):
-            users = [user for value in site.node.outputs for user in value.consumers()]
-            last = site.node in ends or (users and all(user in tail for user in users))
-            if last and _linear_operands(site):
-                tail[site.node] = site
-        for site in reversed(tail.values()):
-            self._defer(site, tail)
+        tail: dict[ir.Node, OpSharding] = {}
+        for sharding in reversed(job.op_shardings):
+            users = [user for value in sharding.node.outputs for user in value.consumers()]
+            last = sharding.node in ends or (users and all(user in tail for user in users))
+            if last and _linear_operands(sharding):
+                tail[sharding.node] = sharding
+        for sharding in reversed(tail.values()):
+            self._defer(sharding, tail)
 
-    def _defer(self, site: Site, tail: Container[ir.Node]) -> None:
-        job, operands = self.job, _linear_operands(site)
+    def _defer(self, sharding: OpSharding, tail: Container[ir.Node]) -> None:
+        job, operands = self.job, _linear_operands(sharding)
         specs = [job.spec(port.value) for port in operands]
         if any(spec.reduction != "sum" for spec in specs):
             return
         # What another use has reduced anyway is not reduced a second time.
         others = (Slot(*use) for p in operands for use in p.value.uses() if use.node not in tail)
         specs += [job.needs[slot] for slot in others if slot in job.needs]
-        axes = frozenset.intersection(*(spec.partial for spec in specs)) - job.layouts[site].axes
+        axes = (
+            frozenset.intersection(*(spec.partial for spec in specs)) - job.layouts[sharding].axes
+        )
         for port in operands:
             assert port.slot is not None
             need = job.needs[port.slot]
             job.needs[port.slot] = need.as_partial(need.partial | axes)
-        for port in site.results:
+        for port in sharding.results:
             made = job.specs[port.value]
             job.specs[port.value] = made.as_partial(made.partial | axes)
 
 
-def _linear_operands(site: Site) -> list[Port]:
-    if site.node.op_type == "Cast" and all(is_floating(port.value) for port in site.ports):
-        return site.operands
-    if adds_to_zeros(site.node):
-        return site.operands[2:]
-    linear = site.rule.linear if site.rule.reduction == "sum" else ()
-    return [port for port in site.operands if port.position in linear]
+def _linear_operands(sharding: OpSharding) -> list[Port]:
+    if sharding.node.op_type == "Cast" and all(is_floating(port.value) for port in sharding.ports):
+        return sharding.operands
+    if adds_to_zeros(sharding.node):
+        return sharding.operands[2:]
+    linear = sharding.rule.linear if sharding.rule.reduction == "sum" else ()
+    return [port for port in sharding.operands if port.position in linear]

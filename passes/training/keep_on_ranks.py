@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from graphshard.passes.propagate.shard_at_rest import ShardAtRest
 from graphshard.passes.training.context import TrainingPass
-from graphshard.rules.site import Slot
+from graphshard.rules.op_sharding import Slot
 from graphshard.sharding import ShardingSpec
 from graphshard.strategies.fully_sharded import spec_at_rest
 
@@ -23,7 +23,7 @@ class KeepOnRanks(TrainingPass):
     def run(self) -> None:
         job = self.job
         for weight in job.trained:
-            job.update_specs[weight] = spec_at_rest(weight, job.spec(weight), job.wishes)
+            job.update_specs[weight] = spec_at_rest(weight, job.spec(weight), job.constraints)
         if job.zero == 3:
             ShardAtRest(job).run()
         self._adopt_stored_specs()
@@ -39,7 +39,7 @@ class KeepOnRanks(TrainingPass):
             if name in job.stored_specs:
                 job.resident.add(name)
                 if job.stored_specs[name] != job.spec(weight):
-                    job.specs[weight] = job.wishes.at_rest[weight] = job.stored_specs[name]
+                    job.specs[weight] = job.constraints.at_rest[weight] = job.stored_specs[name]
 
     def _keep(self, output: ir.Value, spec: ShardingSpec, *, may_be_partial: bool) -> None:
         """`output` comes from an Identity, so any spec that it reads is the one that it gives."""

@@ -24,7 +24,7 @@ from graphshard.passes.training.assign_backward_stages import AssignBackwardStag
 from graphshard.passes.training.context import TrainingJob
 from graphshard.passes.training.defer_reductions import DeferReductions
 from graphshard.passes.training.differentiate import Differentiate
-from graphshard.passes.training.inherit_wishes import FindModelDimensions, InheritWishes
+from graphshard.passes.training.inherit_constraints import FindModelDimensions, InheritConstraints
 from graphshard.passes.training.keep_on_ranks import KeepOnRanks
 from graphshard.passes.training.mix_precision import MixPrecision
 from graphshard.passes.training.part_gradients import PartGradients
@@ -40,7 +40,7 @@ _INSTEAD: dict[type[Pass], tuple[type[Pass], ...]] = {
     Unpack: (),  # a trained weight must stay one tensor
     FindDimensions: (FindModelDimensions,),
     AssignStages: (AssignStages, AssignBackwardStages),
-    ChooseLayouts: (InheritWishes, ChooseLayouts, DeferReductions),
+    ChooseLayouts: (InheritConstraints, ChooseLayouts, DeferReductions),
     ShardAtRest: (KeepOnRanks,),
     TraceCauses: (),
     Place: (PartGradients, ScatterInPlace, Place),

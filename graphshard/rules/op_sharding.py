@@ -63,7 +63,7 @@ def slots_of(node: ir.Node) -> list[Slot | None]:
     return [Slot(node, at) if value else None for at, value in enumerate(node.inputs)]
 
 
-class Site:
+class OpSharding:
     """`reason` says why there is no real rule, if there is none."""
 
     def __init__(
@@ -161,22 +161,22 @@ class Site:
         return Tensor(not port.slot, labels, shape, obstacle)
 
 
-PortsByValue = defaultdict[ir.Value, list[tuple[Site, Port]]]
+PortsByValue = defaultdict[ir.Value, list[tuple[OpSharding, Port]]]
 
 
-def uses_by_value(sites: Iterable[Site]) -> PortsByValue:
-    return _by_value((site, port) for site in sites for port in site.operands)
+def uses_by_value(op_shardings: Iterable[OpSharding]) -> PortsByValue:
+    return _by_value((sharding, port) for sharding in op_shardings for port in sharding.operands)
 
 
-def ports_by_value(sites: Iterable[Site]) -> PortsByValue:
+def ports_by_value(op_shardings: Iterable[OpSharding]) -> PortsByValue:
     """Where each value is made, and its uses."""
-    return _by_value((site, port) for site in sites for port in site.ports)
+    return _by_value((sharding, port) for sharding in op_shardings for port in sharding.ports)
 
 
-def _by_value(ports: Iterable[tuple[Site, Port]]) -> PortsByValue:
+def _by_value(ports: Iterable[tuple[OpSharding, Port]]) -> PortsByValue:
     found: PortsByValue = defaultdict(list)
-    for site, port in ports:
-        found[port.value].append((site, port))
+    for sharding, port in ports:
+        found[port.value].append((sharding, port))
     return found
 
 

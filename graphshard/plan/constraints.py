@@ -7,35 +7,35 @@ import onnx_ir as ir
 
 from graphshard.analysis.dimensions import Dimension, Dimensions
 from graphshard.format.causes import Cause, Why
-from graphshard.rules.site import Site, shardable_shape
+from graphshard.rules.op_sharding import OpSharding, shardable_shape
 from graphshard.sharding import Mesh, ShardingSpec, Split
 from graphshard.sharding.size import product
 from graphshard.sharding.spec import make_splits
 
 
 @dataclass
-class Wishes:
+class Constraints:
     mesh: Mesh
     # How each value should be split. Propagation adds to these, and a node may find better.
     specs: dict[ir.Value, ShardingSpec] = field(default_factory=dict)
-    # Values that get exactly their wish, whatever it costs.
+    # Values that get exactly their constraint, whatever it costs.
     pinned: set[ir.Value] = field(default_factory=set)
     # Weights that are stored in finer shards than they are used in, and gathered for each use.
     at_rest: dict[ir.Value, ShardingSpec] = field(default_factory=dict)
-    # Splits of a site's labels that its layout must have.
-    layouts: dict[Site, ShardingSpec] = field(default_factory=dict)
-    # For `explain`: why each split is wished, and what asks for a whole spec or for a layout.
+    # Splits of an op's labels that its layout must have.
+    layouts: dict[OpSharding, ShardingSpec] = field(default_factory=dict)
+    # For `explain`: why each split is asked for, and what asks for a whole spec or for a layout.
     causes: dict[tuple[ir.Value, Split], Cause] = field(default_factory=dict)
     asked: dict[ir.Value, Cause] = field(default_factory=dict)
-    annotated: set[Site] = field(default_factory=set)
+    annotated: set[OpSharding] = field(default_factory=set)
     # The outermost factor that each seed was meant for.
     seeds: dict[tuple[ir.Value, Split], Dimension] = field(default_factory=dict)
 
     def of(self, value: ir.Value) -> ShardingSpec:
         return self.specs.get(value) or ShardingSpec(self.mesh, shardable_shape(value) or ())
 
-    def layout(self, site: Site) -> ShardingSpec:
-        return self.layouts.get(site) or site.unsplit(self.mesh)
+    def layout(self, sharding: OpSharding) -> ShardingSpec:
+        return self.layouts.get(sharding) or sharding.unsplit(self.mesh)
 
     def pin(self, value: ir.Value, spec: ShardingSpec) -> None:
         self.specs[value] = spec
@@ -43,7 +43,7 @@ class Wishes:
         self.at_rest.pop(value, None)
 
     def seed(self, dimensions: Dimensions, run: Sequence[Dimension], axes: Sequence[str]) -> None:
-        """Wish `axes` on a run of adjacent factors, taken as one, wherever it stands."""
+        """Ask for `axes` on a run of adjacent factors, taken as one, wherever it stands."""
         units = product(factor.size for factor in run)
         for value, dim, outer in dimensions.places(run) if run else ():
             splits = make_splits(self.mesh, dim, axes, outer, units)
@@ -52,14 +52,14 @@ class Wishes:
                 self.seeds.setdefault((value, split), run[0])
 
     def cause(self, value: ir.Value, axis: str) -> Cause:
-        """Why a wish has `axis`. What nothing else has claimed is the doing of its strategy."""
+        """Why a constraint has `axis`. What nothing else has claimed is its strategy's doing."""
         split = next(split for split in self.specs[value].splits if split.axis == axis)
         return self.causes.get((value, split)) or caused(Why.STRATEGY, value)
 
-    def layout_cause(self, value: ir.Value, site: Site) -> Cause:
+    def layout_cause(self, value: ir.Value, sharding: OpSharding) -> Cause:
         """For a value that follows a layout in `layouts`."""
-        why = Why.ANNOTATION if site in self.annotated else Why.STRATEGY
-        return caused(why, value, site.node)
+        why = Why.ANNOTATION if sharding in self.annotated else Why.STRATEGY
+        return caused(why, value, sharding.node)
 
 
 def caused(
