@@ -73,6 +73,7 @@ class Preparation:
             source,
             cp_attention=self._placement.cp_attention,
             settings=self.settings,
+            resumes=resumed.model if resumed else None,
             **self.selection,
         )
         self.task, self.choice = self._place(make_task, progress)

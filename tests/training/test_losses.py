@@ -28,6 +28,8 @@ def write(folder, body, outputs="float loss", batch="batch", metadata=None):
             each = ReduceMean <keepdims = 0> (squares, last)  kept = Mul (each, mask)
             {body} }}""")
     model.graph.initializer.extend(map(onnx.numpy_helper.from_array, (W, CLASS_WEIGHTS), "wc"))
+    for node in (node for node in model.graph.node if node.output == ["t9"]):
+        node.metadata_props.add(key="graphshard.role", value="detach")
     onnx.helper.set_model_props(model, metadata or {})
     onnx.save(model, folder / "in.onnx")
     return folder / "in.onnx"
@@ -72,6 +74,7 @@ TERMS = {
     f"on = NonZero (mask)  at = Transpose (on)  some = GatherND (each, at)  t7 = {MEAN} (some)": (
         lambda z, w: each(z)[mask > 0].mean()
     ),
+    f"m = {MEAN} (kept)  t9 = Identity (m)": lambda z, w: (each(z) * mask).mean().detach(),
     f"columns = {MEAN} (squares, first)  t8 = {SUM} (columns)": (
         lambda z, w: z.square().mean(0).sum()
     ),

@@ -201,12 +201,14 @@ def test_what_the_exporter_says_outranks_structure(tmp_path):
     assert trained(tmp_path / "in.onnx", freeze=["fc"]) == {"half", "b2"}
 
 
-def test_a_tie_that_an_exporter_has_cut_is_noticed(tmp_path):
+def test_a_tie_that_an_exporter_has_cut_is_mended(tmp_path):
     module = Decoder()
     text = module.text.replace("head = Transpose (table)", "")
     weights = module.state_dict() | {"head": module.table.detach().T.contiguous()}
-    (warning,) = task_for(save(tmp_path / "in.onnx", text, weights)).job.warnings
-    assert "'table' and 'head' seem to be one tied weight" in warning
+    task = task_for(save(tmp_path / "in.onnx", text, weights))
+    assert {weight.name for weight in task.weights if not weight.frozen} & {"table", "head"} == {
+        "table"
+    }
 
 
 def test_ranks_import_no_compiler():

@@ -19,6 +19,7 @@ import onnx_ir as ir
 from graphshard.analysis.rows import Rows
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import constant_of, contents_of, is_floating, known_shape, reads
+from graphshard.graph.marks import ROLE, Role, role_of
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import Program
 from graphshard.runtime.values import Array
@@ -105,6 +106,10 @@ class LossTerms:
             return [self._same_for_all(self._wide(value))]
         op = self._maker(value)
         name, first = op_name(op.node), op.input()
+        if role_of(op.node) == Role.DETACH:
+            return [Term(self._detached(term.sum), term.weight) for term in self._terms(first)]
+        if role_of(op.node):
+            raise _obstacle(op.node)
         operands = [each for each in op.inputs if each and self._rows.varies(each)]
         if all(each in self._rows.rowwise for each in operands) and name != "CastLike":
             if name in (*_SUMS, *_LOSSES, "ReduceMean") and self._has_no_rows(value):
@@ -119,6 +124,11 @@ class LossTerms:
         if name in _LINEAR_IN_ALL:
             return [t for at in range(len(op.inputs)) for t in self._through(op, at, alone=True)]
         raise _obstacle(op.node)
+
+    def _detached(self, value: ir.Value) -> ir.Value:
+        result = self._b.Identity(value)
+        self._b.nodes[-1].metadata_props[ROLE] = Role.DETACH.value
+        return result
 
     def _over_rows(self, op: Op) -> Term:
         b, (result, *_) = self._b, op.outputs

@@ -16,13 +16,10 @@ from graphshard.graph.op import op_name
 from graphshard.passes.context import Job
 from graphshard.plan.names import Names
 from graphshard.training.compile.stored import read_pieces
+from graphshard.training.plain_export.repair import KIND, SIGNATURE, numbers, sources_of
 
-_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
-_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
-_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _QUANTIZED_OP = re.compile(r"[Qq]uantize|Integer|NBits|Bnb4|^Q[A-Z]")
 _MASKED = -1e4
-_CORNER = slice(64), slice(64)  # of a matrix; a look at it maps few pages
 STATISTIC = "running statistic"
 
 # Ops whose result is their first operand in another arrangement.
@@ -98,20 +95,7 @@ def choose_weights(
         raise InputError(
             "no weight is left to train: --freeze less, or name a weight with --unfreeze"
         )
-    job.warnings += _untied([graph.initializers[w.name] for w in found if not w.frozen])
     return found
-
-
-def _untied(trained: Sequence[ir.Value]) -> Iterator[str]:
-    """The legacy exporter stores a tied table a second time, transposed."""
-    for table in (w for w in trained if ("Gather", 0) in _uses(w) and len(_shape(w)) == 2):
-        for other in (w for w in trained if w is not table and _shape(w) == _shape(table)[::-1]):
-            corner = _numbers(table)[_CORNER]
-            if corner.any() and np.array_equal(corner.T, _numbers(other)[_CORNER]):
-                yield (
-                    f"{table.name!r} and {other.name!r} seem to be one tied weight, but are stored "
-                    "and trained apart: `graphshard export` keeps ties"
-                )
 
 
 def _matching(
@@ -132,20 +116,16 @@ def _matching(
     return found
 
 
-def _sources(weight: ir.Value) -> list[str]:
-    return re.findall(r"'([^']+)'", weight.metadata_props.get(_FOLDED_FROM, ""))
-
-
 def _torch_kinds(graph: ir.Graph) -> dict[str, str]:
-    listed = re.findall(r": (\w+) target='([^']+)'", graph.metadata_props.get(_SIGNATURE, ""))
+    listed = re.findall(r": (\w+) target='([^']+)'", graph.metadata_props.get(SIGNATURE, ""))
     return {name: kind for kind, name in listed}
 
 
 def _is_torch_parameter(weight: ir.Value, kinds: dict[str, str]) -> bool | None:
     """None unless the exporter has left word."""
-    if kind := weight.metadata_props.get(_KIND) or kinds.get(weight.name or ""):
+    if kind := weight.metadata_props.get(KIND) or kinds.get(weight.name or ""):
         return kind == "PARAMETER"
-    if kinds and (sources := _sources(weight)):
+    if kinds and (sources := sources_of(weight)):
         return any(kinds.get(source) == "PARAMETER" for source in sources)
     return None
 
@@ -153,7 +133,7 @@ def _is_torch_parameter(weight: ir.Value, kinds: dict[str, str]) -> bool | None:
 def _looks_learnt(weight: ir.Value, uses: set[tuple[str, int]]) -> bool:
     if all(at in _FIXED_OPERANDS.get(op, ()) or _QUANTIZED_OP.search(op) for op, at in uses):
         return False
-    array = _numbers(weight)
+    array = numbers(weight)
     if array.size <= 1:
         return array.size == 1 and _is_single_parameter(weight, uses)
     assert weight.const_value is not None
@@ -236,11 +216,6 @@ def _is_quantized(weight: ir.Value) -> bool:
     ]
     ops = {op for value in (weight, *looked_up) for op, _ in _uses(value)}
     return ir.DataType(weight.dtype or 0).bitwidth <= 8 and any(map(_QUANTIZED_OP.search, ops))
-
-
-def _numbers(weight: ir.Value) -> NDArray[Any]:
-    assert weight.const_value is not None
-    return weight.const_value.numpy()
 
 
 def _shape(weight: ir.Value) -> tuple[int, ...]:

@@ -24,6 +24,8 @@ from graphshard.training.compile.loss import check_outputs, choose_loss, join_ou
 from graphshard.training.compile.parameters import STATISTIC, choose_weights
 from graphshard.training.compile.stored import checksum
 from graphshard.training.compile.weighing import Weighing
+from graphshard.training.plain_export import repair_parameters
+from graphshard.training.plain_export.repair import Repair
 from graphshard.training.settings import OUTPUT_LOSS, Settings
 
 
@@ -36,20 +38,28 @@ class Task:
         settings: Settings,
         freeze: Sequence[str],
         unfreeze: Sequence[str],
+        resumes: str | None = None,
     ) -> None:
+        """`resumes` is the `identity` in the checkpoint that the run goes on from."""
         self.path, self.settings = Path(source), settings
         self._plan, self._cp_attention = plan, cp_attention
-        #: The model as it was read. No pass touches it.
+        #: The model, with a tensor for each parameter. No pass touches it.
         self.model, self.data_files = load_model(source)
+        # A run that began with the tensors as they are stored must go on with those.
+        as_stored = resumes is not None and resumes == _digest(self.model.graph)
+        self._repair = Repair(self.model.graph) if as_stored else repair_parameters(self.model)
         self.loss = choose_loss(self.model, settings)
         #: The start of the training program, with sizes inferred.
         self.job = job = self._canonical_job()
         self.plan = job.plan
         names = {name for part in self.model.graphs() for name in part.initializers}
         self.weights = choose_weights(job, names, freeze, unfreeze)
+        self._repair.check({weight.name for weight in self.weights if not weight.frozen})
         self._prepare(job)
         join_outputs(job)
-        self.weighing = self._weighing()
+        self.weighing = self._weighing(evaluates=False)
+        if settings.accumulate > 1:
+            self.weighing.require_parts("--accumulate", "Train with --accumulate 1")
 
     def evaluation_job(self) -> TrainingJob:
         job = self._canonical_job(evaluates=True)
@@ -57,14 +67,16 @@ class Task:
         join_outputs(job)
         return job
 
-    def _weighing(self) -> Weighing:
+    @cached_property
+    def evaluation_weighing(self) -> Weighing:
+        """A module may compute another loss in eval mode."""
+        return self._weighing(evaluates=True)
+
+    def _weighing(self, evaluates: bool) -> Weighing:
         if not self.loss.startswith(OUTPUT_LOSS):
             return Weighing.of_means(2 if self.loss == "span" else 1)
-        self._prepare(job := self._canonical_job())
-        weighing = Weighing.of_own_loss(job)
-        if self.settings.accumulate > 1:
-            weighing.require_parts("--accumulate", "Train with --accumulate 1")
-        return weighing
+        self._prepare(job := self._canonical_job(evaluates))
+        return Weighing.of_own_loss(job)
 
     def _prepare(self, job: TrainingJob) -> None:
         initializers = job.program.graph.initializers
@@ -81,13 +93,7 @@ class Task:
     @cached_property
     def identity(self) -> str:
         """Tells models apart by their ops and by their weights before training."""
-        graph = self.model.graph
-        digest = hashlib.sha256(" ".join(node.op_type for node in graph.all_nodes()).encode())
-        for name, weight in sorted(graph.initializers.items()):
-            tensor = weight.const_value
-            if tensor is not None and tensor.dtype != ir.DataType.STRING:
-                digest.update(f"{name} {tensor.shape} {checksum(tensor)}".encode())
-        return digest.hexdigest()[:16]
+        return _digest(self.model.graph) + "-repaired" * self._repair.changed
 
     def _canonical_job(self, evaluates: bool = False) -> TrainingJob:
         settings, model = self.settings, self.model.clone()
@@ -119,3 +125,12 @@ class Task:
             method = "gather"
             warnings.append("attention uses gather, not ring: a ring has no backward pass")
         return replace(plan, cp_attention=method)
+
+
+def _digest(graph: ir.Graph) -> str:
+    digest = hashlib.sha256(" ".join(node.op_type for node in graph.all_nodes()).encode())
+    for name, weight in sorted(graph.initializers.items()):
+        tensor = weight.const_value
+        if tensor is not None and tensor.dtype != ir.DataType.STRING:
+            digest.update(f"{name} {tensor.shape} {checksum(tensor)}".encode())
+    return digest.hexdigest()[:16]

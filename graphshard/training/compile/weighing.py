@@ -9,6 +9,7 @@ import onnxruntime as ort
 
 from graphshard.errors import InputError
 from graphshard.format import ops
+from graphshard.graph.program import KEPT
 from graphshard.graph.publish import publish
 from graphshard.passes.prepare.fold_sizes import FoldSizes
 from graphshard.passes.training.context import TrainingJob
@@ -47,6 +48,7 @@ class Weighing:
         FoldSizes(job).run()
         for node in program.graph:
             node.metadata_props.pop(ops.REQUIRES, None)  # the ranks check these
+            node.meta.pop(KEPT, None)
         program.remove_unused()
         if read := job.resident.intersection(program.graph.initializers):
             raise InputError(

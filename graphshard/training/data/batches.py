@@ -36,7 +36,7 @@ class _Expected(NamedTuple):
 class Batches:
     def __init__(self, task: Task) -> None:
         program, self._loss = task.job.program, task.loss
-        self._weighing = task.weighing
+        self._task = task
         graph, self._accumulate = program.graph, task.settings.accumulate
         self._origins = {
             symbol: (value.name or "", dim)
@@ -87,13 +87,13 @@ class Batches:
         self, parts: Iterable[Part], evaluate: Callable[[Part], Sequence[float]]
     ) -> float:
         """The loss that `parts` would have as one batch."""
-        sums, counts = [], []
+        sums, counts, weighing = [], [], self._task.evaluation_weighing
         for part in parts:
             if counts:
-                self._weighing.require_parts("evaluating several batches", "Give one batch")
+                weighing.require_parts("evaluating several batches", "Give one batch")
             sums.append(evaluate(part))
-            counts.append(part.counts)
-        if not counts or not (shares := self._weighing.shares(counts)).any():
+            counts.append(weighing.count(part.inputs) if weighing.counter else part.counts)
+        if not counts or not (shares := weighing.shares(counts)).any():
             raise InputError("there is nothing to evaluate: no batch, or only ignored labels")
         return float(np.sum(sums, axis=0) @ shares)
 
@@ -113,7 +113,7 @@ class Batches:
                     f"{name!r} holds {wrong[0]}, which is out of range for a table of {length} rows"
                 )
         if self._loss.startswith(OUTPUT_LOSS):
-            return Part(inputs, None, self._weighing.count(inputs))
+            return Part(inputs, None, self._task.weighing.count(inputs))
         shape = _known(self._output.shape or (), sizes)
         if self._loss == "span":
             labels = _span_labels(arrays, shape)
