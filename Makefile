@@ -40,7 +40,7 @@ bench: .venv-bench/installed
 .venv/installed: EXTRA := dev
 .venv-bench/installed: EXTRA := bench
 .venv-demo/installed: EXTRA := demo
-%/installed: pyproject.toml
+%/installed: pyproject.toml setup.py $(wildcard graphshard/runtime/native/*.[ch])
 	$(PYTHON) -m venv $*
 	$*/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRA)]"
 	touch $@

@@ -14,6 +14,9 @@ DOMAIN_VERSION = 1
 COLLECTIVES = frozenset({"AllReduce", "AllGather", "ReduceScatter", "AllToAll", "Permute"})
 SCATTER = "Scatter"
 SEND, RECV = "Send", "Recv"
+RANDOM = frozenset({"Bernoulli", "Multinomial"}).union(
+    f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")
+)
 
 # Metadata of the model.
 MANIFEST = "graphshard"
@@ -37,6 +40,25 @@ LOCATIONS = frozenset({HOST, PINNED, DEVICE})
 
 def is_op(node: onnx.NodeProto, op_type: str) -> bool:
     return (node.domain, node.op_type) == (DOMAIN, op_type)
+
+
+def is_message(node: onnx.NodeProto) -> bool:
+    return node.domain == DOMAIN and node.op_type in (SEND, RECV)
+
+
+def is_backward(node: onnx.NodeProto) -> bool:
+    return BACKWARD in metadata(node)
+
+
+def draws(node: onnx.NodeProto) -> bool:
+    """Whether the node may draw random numbers."""
+    return not node.domain and (
+        node.op_type in RANDOM or (node.op_type == "Dropout" and any(node.input[2:]))
+    )
+
+
+def axes_of(node: onnx.NodeProto) -> tuple[str, ...]:
+    return tuple(axis.decode() for axis in onnx.helper.get_node_attr_value(node, "axes"))
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

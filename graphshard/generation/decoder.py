@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from graphshard.errors import InputError
+from graphshard.format.element_types import DTYPES
 from graphshard.format.manifest import Boundary
 from graphshard.format.sharded import ShardedModel
 from graphshard.generation.switches import switch_lengths
 from graphshard.runtime.session import Handle, Session
 from graphshard.runtime.signature import Argument, Signature
-from graphshard.runtime.values import DTYPES, Array, parse_type
+from graphshard.runtime.values import Array, parse_type
 
 IDS = "input_ids"
 # The other usual inputs, from the positions of the tokens that are fed.

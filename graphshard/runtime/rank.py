@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 from graphshard.errors import InputError
 from graphshard.format.stages import AXIS, on_stage, stage_of
-from graphshard.runtime.comm.transport import Group, Transport
+from graphshard.runtime.comm.group import Group
+from graphshard.runtime.comm.transport import Transport
 from graphshard.runtime.execute.engine import Engine
 from graphshard.runtime.launch import cores
 from graphshard.runtime.launch.launcher import ONE_HOST_SETTINGS, Launcher
@@ -31,6 +32,8 @@ class Rank:
         self.stage = stage_of(mesh, self.number)
         self.started = started  # by graphshard, whose own process this then is
         self.timeline = Timeline()
+        #: How to take back what the present call has changed, should any rank refuse it.
+        self.undo: list[Callable[[], object]] = []
         self._members: dict[tuple[str, ...], tuple[int, ...]] = {}
 
         host, own = os.uname().nodename, cores.available_cores()
@@ -43,6 +46,16 @@ class Rank:
         if started and (options.transport, options.provider) == ("mpi", "cpu"):
             cores.pin(on_host, self.local_number, threads)
         self.engine = Engine(provider, threads, owns_process=started)
+
+    def commit(self) -> None:
+        """All ranks have finished the last call."""
+        self.undo.clear()
+        self.transport.settle()
+
+    def roll_back(self) -> None:
+        """Be as before the last call, which some rank has refused. The transport is reset."""
+        while self.undo:
+            self.undo.pop()()
 
     def group(self, axes: Sequence[str]) -> Group:
         """This rank's group along `axes`. All ranks ask for new axes together."""

@@ -154,24 +154,16 @@ class Session:
             kept = {name: next(self._numbers) for name in names if name in to_keep}
             request = (given, taken, sizes, names, kept, self._take_dropped())
             fingerprint = self._fingerprint(given, [names, taken, kept]) if self._joined else ""
-            try:
-                method = "run" if profile is None else "run_recorded"
-                results = self._ranks.call(method, *request, fingerprint=fingerprint)
-                if profile is not None:
-                    timelines = self._ranks.call("timelines")
-                    if is_writer():
-                        write_trace(profile, self._mesh, timelines)
-            except InputError:
-                self._dropped.extend(kept.values())  # some ranks may have finished
-                raise
-            holding = self._hold() if kept else None
-        if holding:
-            shapes = dict(zip(names, results, strict=True))
-            made = {
-                n: Handle(holding, at, signature.outputs[n], shapes[n]) for n, at in kept.items()
-            }
-            results = [made.get(name, shapes[name]) for name in names]
-        return list(results)
+            method = "run" if profile is None else "run_recorded"
+            answers = self._ranks.call(method, *request, fingerprint=fingerprint)
+            results = dict(zip(names, answers, strict=True))
+            for name, number in kept.items():
+                results[name] = Handle(self._hold(), number, signature.outputs[name], results[name])
+            if profile is not None:
+                timelines = self._ranks.call("timelines")
+                if is_writer():
+                    write_trace(profile, self._mesh, timelines)
+        return [results[name] for name in names]
 
     def close(self) -> None:
         """End the ranks that this Session started, and free the model."""

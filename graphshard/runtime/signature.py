@@ -11,8 +11,9 @@ import numpy as np
 import onnx
 
 from graphshard.errors import InputError
+from graphshard.format.element_types import DTYPES
 from graphshard.format.sharded import ShardedModel
-from graphshard.runtime.values import DTYPES, Array, dtype_name, type_name
+from graphshard.runtime.values import Array, dtype_name, type_name
 from graphshard.sharding.size import Size, evaluate, symbols
 
 Shape = tuple[int, ...]

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,17 @@ class Label(NamedTuple):
     name: str
     details: dict[str, Any]
 
+    @classmethod
+    def of_segment(cls, counts: Counter[str], end: str) -> "Label | None":
+        """The ordinary nodes between two collectives, if there are any."""
+        details = {"ops": dict(counts.most_common())}
+        return cls("segment", f"segment to {end}", details) if counts else None
+
+    @classmethod
+    def of_collective(cls, op: str, carried: str, axes: Sequence[str]) -> "Label":
+        name = f"{op} of {carried!r} over {'+'.join(axes)}"
+        return cls("collective", name, {"op": op, "axes": list(axes)})
+
 
 class Timeline:
     """A rank's spans. The clock is the time of day, the only one that hosts share."""
@@ -27,6 +39,17 @@ class Timeline:
     def __init__(self) -> None:
         self.recording = False
         self.spans: list[tuple[Label, int, int, int]] = []
+        self._last = 0
+
+    def mark(self) -> None:
+        self._last = time.time_ns()
+
+    def lap(self, label: Label | None, results: Sequence[object] = ()) -> None:
+        """Note the time since the last lap or mark, if that is wanted."""
+        if self.recording:
+            if label:
+                self.add(label, self._last, results)
+            self.mark()
 
     def add(self, label: Label, start: int, results: Sequence[object] = ()) -> None:
         """Note a span that began at `start`, in nanoseconds, and ends now."""

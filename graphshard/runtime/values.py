@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 # The public wrappers add more time to each call than a small collective takes.
 from onnxruntime.capi import _pybind_state
 
+from graphshard.format.element_types import DTYPES, ELEMENT_TYPES, NUMPY_OWN
+
 capi = _pybind_state
 
 Array: TypeAlias = NDArray[Any]
@@ -18,16 +20,6 @@ Array: TypeAlias = NDArray[Any]
 Value: TypeAlias = Any
 
 _TYPES = onnx.TensorProto
-NUMPY_OWN = {
-    *(_TYPES.BOOL, _TYPES.FLOAT16, _TYPES.FLOAT, _TYPES.DOUBLE),
-    *(getattr(_TYPES, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)),
-}
-_ML_DTYPES = {_TYPES.BFLOAT16, *(code for name, code in _TYPES.DataType.items() if "T8E" in name)}
-# The element types that have the same bytes in numpy and in onnxruntime.
-DTYPES: dict[int, np.dtype[Any]] = {
-    code: onnx.helper.tensor_dtype_to_np_dtype(code) for code in NUMPY_OWN | _ML_DTYPES
-}
-ELEMENT_TYPES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def is_numeric(value: Value) -> bool:
@@ -35,6 +27,10 @@ def is_numeric(value: Value) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype in ELEMENT_TYPES
     return isinstance(value, capi.OrtValue) and value.is_tensor() and value.element_type() in DTYPES
+
+
+def is_tensor(value: Value) -> bool:
+    return isinstance(value, np.ndarray) or (isinstance(value, capi.OrtValue) and value.is_tensor())
 
 
 @cache

@@ -30,7 +30,8 @@ DECODER = """
 decoder (int64[b] ids, float[b, t, 64] past, float[50, 32] table, float[32, 32] up,
          int64[1] coordinate_x) => (float[b, 64] y, float[b, u, 64] present)
 <int64[1] one = {1}, int64[1] two = {2}, int64[2] halves = {32, 32}, int64[1] limit = {9},
- int64[1] only = {0}, float[k, t, 64] past_shard, float[k, u, 64] present_shard> {
+ int64[1] only = {0}, float[k, t, 64] past_shard, float[k, u, 64] present_shard,
+ float[32, 64] whole_up, float[k, 64] y_shard, int64[2] counts> {
     batch = Shape <end = 1> (ids)
     length = Shape <start = 1, end = 2> (past)
     excess = Div(length, limit)

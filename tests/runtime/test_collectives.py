@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from graphshard import InputError, Mesh
+from graphshard import InputError, Mesh, RunError
 from graphshard.runtime.options import Options
 from graphshard.runtime.rpc.ranks import open_ranks
 from tests.runtime.residents import Probe
@@ -19,10 +19,12 @@ FOLDS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimu
 random = np.random.default_rng(0)
 
 
-@pytest.fixture(scope="module", params=TRANSPORTS)
+@pytest.fixture(scope="module", params=["mailbox", *TRANSPORTS])
 def ranks(request):
-    options = Options.checked(transport=request.param, threads=1, timeout=60)
-    ranks = open_ranks(Probe, mesh=MESH, options=options)
+    """On one host, sums and gathers go through shared memory, and the rest through MPI."""
+    one_host = request.param == "mailbox"
+    options = Options.checked(transport=None if one_host else request.param, threads=1, timeout=60)
+    ranks = open_ranks(Probe, one_host, mesh=MESH, options=options)
     ranks.transport = request.param
     yield ranks
     ranks.close()
@@ -209,11 +211,50 @@ def test_bad_input_on_one_rank_frees_the_others_from_their_collective(ranks, cul
         assert ranks.call("total", axes) == [total]
 
 
+@pytest.mark.parametrize("kind", ["sum", "gather", "exchange", "broadcast"])
+def test_refused_runs_leave_nothing_behind(ranks, kind):
+    expected = [6] * 4 if kind == "sum" else [0, 1, 2, 3]
+    assert ranks.call("cut_off", kind, None) == expected
+    before = ranks.call("holdings")
+    for culprit in 0, 2, 3, 3:
+        with pytest.raises(InputError, match="no such id"):
+            ranks.call("cut_off", kind, culprit)
+    assert ranks.call("cut_off", kind, None) == expected
+    assert ranks.call("holdings") == before
+
+
+@pytest.mark.parametrize("length", [4097, 32768, 70001])
+def test_sums_and_gathers_longer_than_a_letter(ranks, length):
+    def inputs(m):
+        return [sample((length,), np.float32)]
+
+    check(ranks, "AllReduce", ["a", "b"], {}, inputs, lambda m, xs: fold("sum", xs))
+    counts = [length, 3]
+    check(
+        ranks,
+        "AllGather",
+        ["b"],
+        {"dim": 0},
+        lambda m: [sample((counts[m],), np.float32), counts],
+        lambda m, xs: np.concatenate(xs),
+    )
+
+
+def test_a_sum_of_unequal_tensors_is_an_error():
+    ranks = open_ranks(Probe, mesh=Mesh("a=2"), options=Options.checked(threads=1))
+    with pytest.raises(RunError, match="tensors of different sizes"):
+        ranks.call("collective", "AllReduce", ["a"], {}, [[np.ones(n, np.float32)] for n in (2, 3)])
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("transport", ["mpi", "torch"])
-def test_messages_over_2_gb(transport):
+@pytest.mark.parametrize(
+    ("transport", "one_host"), [("mpi", True), ("mpi", False), ("torch", False)]
+)
+def test_messages_over_2_gb(transport, one_host):
     n = 2**29 + 5
-    ranks = open_ranks(Probe, mesh=Mesh("a=2"), options=Options.checked(transport=transport))
+    ranks = open_ranks(
+        Probe, one_host, mesh=Mesh("a=2"), options=Options.checked(transport=transport)
+    )
     try:
         assert ranks.call("large", "AllReduce", n) == 2 * [[n, [3], [14], 3 * n + 11]]
         assert ranks.call("large", "AllGather", n) == 2 * [[n, [1], [7], n + 6]]

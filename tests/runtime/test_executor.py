@@ -1,4 +1,4 @@
-"""How a rank cuts and runs its graph. All models run on the same two ranks."""
+"""How a rank runs its graph. All models run on the same two ranks."""
 
 import ml_dtypes
 import numpy as np
@@ -9,11 +9,12 @@ from graphshard import InputError
 from graphshard.format import ops
 from graphshard.format.manifest import Boundary, Manifest
 from graphshard.format.save import save_sharded
+from graphshard.lowering.calls import TOKEN
 from graphshard.runtime.options import Options
 from graphshard.runtime.rpc.ranks import open_ranks
 from tests.format.handmade import parse, run_stock
 from tests.runtime.residents import Probe
-from tests.runtime.samples import MESH, decoder_feed, save_decoder
+from tests.runtime.samples import MESH, decoder_feed, save_decoder, save_unweighted
 
 SUM = 'ai.graphshard.AllReduce <axes = ["x"], reduction = "sum">'
 X = np.array([1, -2, 3], np.float32)
@@ -31,7 +32,10 @@ def load(ranks, tmp_path):
     """Opens a graph on the ranks, in which SUM is an AllReduce. Gives a function that runs it."""
 
     def load(text):
-        model = parse(text.replace("SUM", SUM))
+        model = onnx.shape_inference.infer_shapes(parse(text.replace("SUM", "Identity <sums = 1>")))
+        for node in ops.walk(model.graph.node):
+            if [attribute.name for attribute in node.attribute] == ["sums"]:
+                node.CopyFrom(onnx.parser.parse_node(f"{node.output[0]} = {SUM}({node.input[0]})"))
         for node in ops.walk(model.graph.node):
             if node.name == "check":
                 node.metadata_props.add(key=ops.REQUIRES, value="i is 0")
@@ -72,7 +76,7 @@ def test_collectives_with_no_node_before_between_or_after(load):
     check(load, "g (float[n] x) => (float[n] y) { a = SUM(x) y = SUM(a) }", {"x": X})
 
 
-def test_strings_sequences_and_optionals_cross_segments_and_the_link(load):
+def test_strings_sequences_and_optionals_pass_a_collective_and_cross_the_link(load):
     text = """
     g (float[n] x, string[m] words, seq(float[n]) given, optional(float[n]) maybe)
         => (string[k] text, seq(float[n]) longer, bool has, bool had, optional(float[n]) none) {
@@ -96,7 +100,7 @@ def test_strings_sequences_and_optionals_cross_segments_and_the_link(load):
 
 
 @pytest.mark.parametrize("x", [X, X[:0]])
-def test_bfloat16_crosses_segments_and_the_link(load, x):
+def test_bfloat16_is_summed_and_crosses_the_link(load, x):
     run = load("""
     g (bfloat16[n] x) => (bfloat16[n] y) {
         a = Cast <to = 1> (x)
@@ -178,7 +182,7 @@ def test_a_requirement_that_nothing_reads_holds_only_in_the_branch_taken(load, o
         run(x=X, i=np.array(1), c=np.array(True))
 
 
-def test_constant_sizes_are_folded_and_the_others_computed_once_a_shape(load, ranks):
+def test_inputs_are_measured_once_a_shape(load, ranks):
     text = """
     g (float[n, 4] x) => (float[n, 2, 2] y, float[m] z) <int64[1] two = {2}, int64[1] any = {-1}> {
         width = Shape <start = -1> (x)
@@ -191,7 +195,7 @@ def test_constant_sizes_are_folded_and_the_others_computed_once_a_shape(load, ra
         z = Reshape(both, doubled)
     }"""
     check(load, text, *({"x": np.ones((n, 4), np.float32)} for n in (1, 3, 1, 3)))
-    assert ranks.call("segments") == [[["x", "doubled"], ["Reshape", "Concat", "Reshape"]]]
+    assert [inputs for inputs, _ in ranks.call("segments")] == [["x", "count"]]
     assert ranks.call("size_computations") == 2
 
 
@@ -283,38 +287,45 @@ def test_random_values_are_not_taken_for_sizes(load):
     assert not np.array_equal(run(x=X), run(x=X))
 
 
-def test_values_are_freed_at_their_last_use(load, ranks):
-    load("g (float[n] x) => (float[n] y) { a = Neg(x) b = SUM(a) c = Add(b, x) y = SUM(c) }")
-    *_, ran = ranks.call("infer", {"x": X}, {}, {}, ["y"], {}, [])
-    assert [sorted(live) for live in ran] == [["x"], ["a", "x"], ["b", "x"], ["c"]]
+def test_collectives_stand_inside_the_one_session(load, ranks):
+    text = "g (float[n] x) => (float[n] y) { a = Neg(x) b = SUM(a) c = Add(b, x) y = SUM(c) }"
+    check(load, text, {"x": X})
+    assert [ops for _, ops in ranks.call("segments")] == [["Neg", "AllReduce", "Add", "AllReduce"]]
+
+
+def test_a_collective_of_unknown_type_runs_between_two_sessions(ranks, tmp_path):
+    text = f"g (float[n] x) => (float[n] y) {{ a = Neg(x) b = {SUM}(a) y = Add(b, x) }}"
+    ranks.call("open", str(save_unweighted(tmp_path / "out.onnx", text)))
+    y, ran = ranks.call("infer", {"x": X}, {}, {}, ["y"], {}, [])
+    np.testing.assert_array_equal(y, -X)
+    assert [sorted(live.keys() - {TOKEN}) for live in ran] == [["x"], ["a", "x"], ["b", "x"]]
+
+
+def test_a_transposed_matrix_times_a_vector_is_not_fused(load):
+    run = load(
+        "g (float[3, 2] w, float[3] x) => (float[2] y) { t = Transpose(w) y = MatMul(t, x) }"
+    )
+    w = np.arange(6, dtype=np.float32).reshape(3, 2)
+    np.testing.assert_array_equal(run(w=w, x=X), [w.T @ X])
 
 
 def test_a_kept_cache_is_neither_gathered_nor_scattered(ranks, tmp_path):
     ranks.call("open", str(save_decoder(tmp_path / "out.onnx")))
     feed, names = decoder_feed([1, 2, 3]), ["y", "present"]
-    *_, plain = ranks.call("infer", feed, {}, {"b": 3, "t": 2}, names, {}, [])
     ranks.call("infer", feed, {}, {"b": 3, "t": 2}, names, {"present": 0}, [])
     assert ranks.call("kept") == [[[2, 3, 64]], [[1, 3, 64]]]
     given, sizes = {"ids": feed["ids"]}, {"b": 3, "t": 3}
-    *_, ran = ranks.call("infer", given, {"past": 0}, sizes, names, {"present": 1}, [])
-    assert len(ran) == len(plain) - 2
-    assert not {"past", "present"} & {name for live in ran for name in live}
+    *_, (fed,) = ranks.call("infer", given, {"past": 0}, sizes, names, {"present": 1}, [])
+    assert "past_shard" in fed
+    assert "past" not in fed
+    ((_, nodes),) = ranks.call("segments")
+    assert nodes.count("AllGather") == 2  # of the weight, and of y
     ranks.call("infer", feed, {}, {"b": 3, "t": 2}, names, {}, [0])
     assert ranks.call("kept") == [[[2, 4, 64]], [[1, 4, 64]]]
-
-
-def test_a_large_output_is_not_gathered_for_the_caller(ranks, tmp_path):
-    ranks.call("open", str(save_decoder(tmp_path / "out.onnx")))
-    steps = []
-    for batch in 3, 2001:
-        feed = decoder_feed([1] * batch)
-        *_, ran = ranks.call("infer", feed, {}, {"b": batch, "t": 2}, ["present"], {}, [])
-        steps.append(len(ran))
-    assert steps[1] == steps[0] - 1
 
 
 def test_weights_are_no_segments_inputs(ranks, tmp_path):
     ranks.call("open", str(save_decoder(tmp_path / "out.onnx")))
     inputs = {name for names, _ in ranks.call("segments") for name in names}
-    assert "ids" in inputs
+    assert "ids_shard" in inputs
     assert not {"table", "up"} & inputs

@@ -198,7 +198,6 @@ def test_a_profile_shows_every_ranks_steps_in_order(session, path, tmp_path):
         gathers = {e["name"]: e["args"]["result bytes"] for e in steps if e["cat"] == "collective"}
         assert gathers == {
             "AllGather of 'up' over x": 32 * 64 * 4,
-            "AllGather of 'present_shard' over x": 3 * 3 * 64 * 4,
             "AllGather of 'y_shard' over x": 3 * 64 * 4,
         }
         assert sum(e["args"]["ops"].get("MatMul", 0) for e in steps if e["cat"] == "segment") == 1

@@ -43,9 +43,9 @@ with graphshard.Trainer(folder / "in.onnx", **options) as trainer:
     executor = learner.gradient.executor
     report["host_devices"] = [
         [device.device_type() == device.cpu(), device.device_id()]
-        for step in (executor._sizes._segment, *executor.program.steps)
+        for step in (executor._checks, *executor.steps)
         if isinstance(step, Segment)
-        for name, device in zip(step.writes, step._devices, strict=True)
+        for name, device in step._devices.items()
         if locations.get(name) == ops.HOST
     ]
     report["held"] = sum(array.size for array in learner.tensors.values())

@@ -7,23 +7,20 @@ The code keeps to what both have.
 import itertools
 import math
 import sys
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from typing import Any
 
 import numpy as np
-import onnx
 
-from graphshard.errors import InputError, RunError
-from graphshard.format import ops
-from graphshard.runtime.comm.transport import Group, StalledError, Tensor
-from graphshard.runtime.execute.scope import Scope
+from graphshard.errors import RunError
+from graphshard.runtime.comm.group import Group, Tensor
 from graphshard.runtime.providers import arena_bytes
-from graphshard.runtime.timeline import Label
-from graphshard.runtime.values import Value, is_numeric, to_host
 
 Shape = tuple[int, ...]
 Counts = Sequence[int]
+# Gives the memory for an op's results, from their shapes and a tensor of their type.
+Allocate = Callable[[Tensor, Sequence[Shape]], list[Tensor]]
 
 # On bool, these are "or" and "and". Unlike MPI's and gloo's, maximum and minimum keep NaN.
 _FOLDS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
@@ -31,46 +28,61 @@ _RUN_ELEMENTS = 1 << 19
 _SUMMED_BY_TRANSPORTS = {"float32", "float64", "int32", "int64"}
 
 
-def all_reduce(group: Group, *tensors: Tensor, reduction: str = "sum") -> list[Tensor]:
-    flat = _pack(tensors)
-    xp, (name, narrow) = _module(flat), _kind(flat.dtype)
-    if reduction == "sum" and (narrow or name in _SUMMED_BY_TRANSPORTS):
-        is_copy = sum(0 not in tensor.shape for tensor in tensors) > 1
-        wide = xp.float32 if narrow else flat.dtype
-        total = flat if is_copy and not narrow else _empty(flat, [flat.shape], wide)
-        for run in _runs(flat, len(flat)):
-            total[run] = flat[run]
-            group.sum(total[run])
-        total = _cast(total, flat.dtype) if narrow else total
-    else:
-        (parts,) = all_gather(group, flat[None], [1] * group.size, dim=0)
-        total = _fold(parts, reduction)
-    if len(tensors) == 1:
-        return [total.reshape(tensors[0].shape)]
-    return _unpack(total, [tensor.shape for tensor in tensors])
+def _allocate(like: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
+    return [_empty(like, [shape]).reshape(shape) for shape in shapes]
 
 
-def all_gather(group: Group, x: Tensor, counts: Counts, *, dim: int) -> list[Tensor]:
+def all_reduce(
+    group: Group, *tensors: Tensor, reduction: str = "sum", allocate: Allocate = _allocate
+) -> list[Tensor]:
+    """A result may have its operand's memory. Small tensors travel together."""
+    totals = allocate(tensors[0], [tensor.shape for tensor in tensors])
+    small = []
+    for x, total in zip(tensors, totals, strict=True):
+        if len(tensors) > 1 and math.prod(x.shape) < _RUN_ELEMENTS:
+            small.append((x, total))
+        else:
+            _reduce(group, x.ravel(), total.reshape(-1), reduction)
+    if small:
+        shapes = [x.shape for x, _ in small]
+        flat = _empty(tensors[0], shapes)
+        _reduce(group, _pack([x for x, _ in small], flat), flat, reduction)
+        for (_, total), part in zip(small, _unpack(flat, shapes), strict=True):
+            total[...] = part
+    return totals
+
+
+def all_gather(
+    group: Group, x: Tensor, counts: Counts, *, dim: int, allocate: Allocate = _allocate
+) -> list[Tensor]:
     _expect(x.shape[dim], counts[group.index])
     shapes = [_resized(x.shape, dim, count) for count in counts]
-    flat = _empty(x, shapes)
-    if len(flat):
-        group.all_gather(_bytes(_pack([x])), _bytes(flat), _lengths(x, shapes))
-    return [_join(flat, shapes, dim)]
+
+    def receive(flat: Tensor) -> None:
+        if len(flat):
+            group.all_gather(_bytes(x.ravel()), _bytes(flat), _lengths(x, shapes))
+
+    return _join(x, shapes, dim, receive, allocate)
 
 
 def reduce_scatter(
-    group: Group, x: Tensor, counts: Counts, *, dim: int, reduction: str = "sum"
+    group: Group,
+    x: Tensor,
+    counts: Counts,
+    *,
+    dim: int,
+    reduction: str = "sum",
+    allocate: Allocate = _allocate,
 ) -> list[Tensor]:
     _expect(x.shape[dim], sum(counts))
-    pieces = _slices(x, dim, [0, *itertools.accumulate(counts[:-1])], counts)
-    shape, shares = pieces[group.index].shape, [piece.ravel() for piece in pieces]
-    total = _empty(x, [shape])
+    pieces = _slices(x, dim, _starts(counts), counts)
+    (result,) = allocate(x, [pieces[group.index].shape])
+    shares, total = [piece.ravel() for piece in pieces], result.reshape(-1)
     for run in _runs(x, max(map(len, shares))):
-        sent, length = [share[run] for share in shares], len(total[run])
-        parts = _exchange(group, _pack(sent), sent, [(length,)] * group.size)
-        total[run] = _fold(parts.reshape(group.size, length), reduction)
-    return [total.reshape(shape)]
+        shapes = [(len(total[run]),)] * group.size
+        _exchange(group, [share[run] for share in shares], parts := _empty(x, shapes), shapes)
+        total[run] = _fold(parts.reshape(group.size, *shapes[0]), reduction)
+    return [result]
 
 
 def all_to_all(
@@ -82,22 +94,27 @@ def all_to_all(
     *,
     split_dim: int,
     concat_dim: int,
+    allocate: Allocate = _allocate,
 ) -> list[Tensor]:
     pieces = _slices(x, split_dim, send_starts, send_counts)
     own = pieces[group.index].shape
     _expect(own[concat_dim], receive_counts[group.index])
     shapes = [_resized(own, concat_dim, count) for count in receive_counts]
-    return [_join(_exchange(group, _pack(pieces), pieces, shapes), shapes, concat_dim)]
+    return _join(x, shapes, concat_dim, lambda to: _exchange(group, pieces, to, shapes), allocate)
 
 
-def permute(group: Group, x: Tensor, shape: Counts, *, sources: Counts) -> list[Tensor]:
+def permute(
+    group: Group, x: Tensor, shape: Counts, *, sources: Counts, allocate: Allocate = _allocate
+) -> list[Tensor]:
     nothing = x.reshape(-1)[:0]
     pieces = [x if source == group.index else nothing for source in sources]
     shapes = [tuple(shape) if at == sources[group.index] else (0,) for at in range(group.size)]
-    return [_exchange(group, _pack(pieces), pieces, shapes).reshape(tuple(shape))]
+    (result,) = allocate(x, [tuple(shape)])
+    _exchange(group, pieces, result.reshape(-1), shapes)
+    return [result]
 
 
-_OPS: dict[str, Callable[..., list[Tensor]]] = {
+OPS: dict[str, Callable[..., list[Tensor]]] = {
     "AllReduce": all_reduce,
     "AllGather": all_gather,
     "ReduceScatter": reduce_scatter,
@@ -106,73 +123,18 @@ _OPS: dict[str, Callable[..., list[Tensor]]] = {
 }
 
 
-def axes_of(node: onnx.NodeProto) -> tuple[str, ...]:
-    return tuple(axis.decode() for axis in onnx.helper.get_node_attr_value(node, "axes"))
-
-
-class Collective:
-    """A communicating node as a step of a program."""
-
-    required = False
-
-    def __init__(self, scope: Scope, node: onnx.NodeProto, spent: Container[str]) -> None:
-        """The step may write over operands that are `spent`."""
-        if node.op_type not in _OPS:
-            raise InputError(f"this graphshard has no op {node.op_type}: upgrade it")
-        self.reads, self.writes = list(node.input), list(node.output)
-        self._rank, self._axes, self._op = scope.rank, axes_of(node), _OPS[node.op_type]
-        self._attributes = {
-            a.name: a.s.decode() if a.type == a.STRING else onnx.helper.get_attribute_value(a)
-            for a in node.attribute
-            if a.name != "axes"
-        }
-        # The inputs that follow the data say how much of it there is.
-        self._data, self._sizes = self.reads[: len(self.writes)], self.reads[len(self.writes) :]
-        carried = ops.metadata(node).get(ops.CARRIES, self.reads[0])
-        name = f"{node.op_type} of {carried!r} over {'+'.join(self._axes)}"
-        self.label = Label("collective", name, {"op": node.op_type, "axes": self._axes})
-        on_device = scope.on_device(self.writes[0])
-        self._memory = on_device and scope.rank.transport.device_memory(scope.rank.engine.provider)
-        for source, result in zip(self._data, self.writes, strict=True):
-            if source in scope.infos and result not in scope.infos:
-                code = scope.infos[source].type.tensor_type.elem_type
-                scope.infos[result] = onnx.helper.make_tensor_value_info(result, code, None)
-        self._in_place = (
-            self._op is all_reduce
-            and self._attributes.get("reduction", "sum") == "sum"
-            and len(self._data) == 1
-            and self._data[0] in spent
-            and not scope.rank.engine.accelerated
-            and scope.infos[self._data[0]].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
-        )
-
-    def run(self, values: dict[str, Value]) -> None:
-        try:
-            if self._in_place:
-                self._sum_in_place(values)
-            else:
-                self._run(values)
-        except StalledError as error:
-            raise StalledError(f"the {self.label.name} {error}") from None
-
-    def _sum_in_place(self, values: dict[str, Value]) -> None:
-        """Tensor parallelism's usual collective, in half the time."""
-        total = values[self.writes[0]] = values[self.reads[0]]
-        flat, group = total.reshape(-1), self._rank.group(self._axes)
-        for run in _runs(flat, len(flat)):
-            group.sum(flat[run])
-
-    def _run(self, values: dict[str, Value]) -> None:
-        data = [values[name] for name in self._data]
-        if not is_numeric(data[0]):
-            raise InputError(
-                f"the {self.label.name} cannot run: only whole-byte numbers cross ranks"
-            )
-        memory = self._memory if self._memory and self._memory.holds(data[0]) else None
-        tensors = map(memory.borrow if memory else to_host, data)
-        sizes = [to_host(values[name]).tolist() for name in self._sizes]
-        results = self._op(self._rank.group(self._axes), *tensors, *sizes, **self._attributes)
-        values.update(zip(self.writes, memory.hand_over(results) if memory else results))  # noqa: B905
+def _reduce(group: Group, flat: Tensor, total: Tensor, reduction: str) -> None:
+    name, narrow = _kind(flat.dtype)
+    for run in _runs(flat, len(flat)):
+        if reduction != "sum" or not (narrow or name in _SUMMED_BY_TRANSPORTS):
+            (parts,) = all_gather(group, flat[None, run], [1] * group.size, dim=0)
+            total[run] = _fold(parts, reduction)
+        elif narrow:
+            wide = _cast(flat[run], _module(flat).float32)
+            group.sum(wide, wide)
+            total[run] = _cast(wide, flat.dtype)
+        else:
+            group.sum(flat[run], total[run])
 
 
 def _runs(like: Tensor, length: int) -> list[slice]:
@@ -182,13 +144,13 @@ def _runs(like: Tensor, length: int) -> list[slice]:
 
 
 def _exchange(
-    group: Group, packed: Tensor, pieces: Sequence[Tensor], shapes: Sequence[Shape]
-) -> Tensor:
-    """Send each member its piece, and receive pieces of `shapes`, one after the other."""
-    flat = _empty(packed, shapes)
-    sent = _lengths(packed, [piece.shape for piece in pieces])
-    group.all_to_all(_bytes(packed), sent, _bytes(flat), _lengths(packed, shapes))
-    return flat
+    group: Group, pieces: Sequence[Tensor], flat: Tensor, shapes: Sequence[Shape]
+) -> None:
+    """Send each member its piece, and fill `flat` with pieces of `shapes`, one after the other."""
+    own = [piece.shape for piece in pieces]
+    filled = [piece for piece in pieces if 0 not in piece.shape]
+    packed = filled[0].ravel() if len(filled) == 1 else _pack(pieces, _empty(flat, own))
+    group.all_to_all(_bytes(packed), _lengths(flat, own), _bytes(flat), _lengths(flat, shapes))
 
 
 def _fold(parts: Tensor, reduction: str) -> Tensor:
@@ -199,16 +161,8 @@ def _fold(parts: Tensor, reduction: str) -> Tensor:
         return _cast(reduce(getattr(xp, _FOLDS[reduction]), rows), parts.dtype)
 
 
-def _pack(pieces: Sequence[Tensor]) -> Tensor:
-    """The pieces in one contiguous vector, with no copy where that can be."""
-    if len(pieces) > 1:
-        pieces = [piece for piece in pieces if 0 not in piece.shape] or pieces[:1]
-    first = pieces[0]
-    if len(pieces) == 1:
-        return first.ravel()
-    shapes = [piece.shape for piece in pieces]
-    flat = _empty(first, shapes)
-    for place, piece in zip(_unpack(flat, shapes), pieces, strict=True):
+def _pack(pieces: Sequence[Tensor], flat: Tensor) -> Tensor:
+    for place, piece in zip(_unpack(flat, [each.shape for each in pieces]), pieces, strict=True):
         place[...] = piece
     return flat
 
@@ -218,11 +172,28 @@ def _unpack(flat: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
     return [flat[a:b].reshape(shape) for (a, b), shape in zip(bounds, shapes, strict=True)]
 
 
-def _join(flat: Tensor, shapes: Sequence[Shape], dim: int) -> Tensor:
+def _join(
+    like: Tensor,
+    shapes: Sequence[Shape],
+    dim: int,
+    receive: Callable[[Tensor], None],
+    allocate: Allocate,
+) -> list[Tensor]:
+    """Pieces of `shapes` along `dim`. `receive` puts them in a vector, one after the other."""
+    counts = [shape[dim] for shape in shapes]
+    (whole,) = allocate(like, [_resized(shapes[0], dim, sum(counts))])
     if math.prod(shapes[0][:dim]) == 1:
-        return flat.reshape(_resized(shapes[0], dim, sum(shape[dim] for shape in shapes)))
-    joined = _module(flat).concatenate(_unpack(flat, shapes), axis=dim)
-    return joined.ravel().reshape(joined.shape)  # concatenate may choose another memory order
+        receive(whole.reshape(-1))
+        return [whole]
+    receive(flat := _empty(like, shapes))
+    places = _slices(whole, dim, _starts(counts), counts)
+    for place, piece in zip(places, _unpack(flat, shapes), strict=True):
+        place[...] = piece
+    return [whole]
+
+
+def _starts(counts: Counts) -> Counts:
+    return [0, *itertools.accumulate(counts[:-1])]
 
 
 def _slices(x: Tensor, dim: int, starts: Counts, counts: Counts) -> list[Tensor]:
@@ -240,10 +211,10 @@ def _expect(length: int, expected: int) -> None:
         raise RunError(f"a collective was given a shard of length {length}, not {expected}")
 
 
-def _empty(like: Tensor, shapes: Sequence[Shape], dtype: Any = None) -> Tensor:
-    length, dtype = sum(map(math.prod, shapes)), like.dtype if dtype is None else dtype
+def _empty(like: Tensor, shapes: Sequence[Shape]) -> Tensor:
+    length, dtype = sum(map(math.prod, shapes)), like.dtype
     if isinstance(like, np.ndarray) and length >= _RUN_ELEMENTS:
-        return arena_bytes(length * np.dtype(dtype).itemsize).view(dtype)
+        return arena_bytes(length * dtype.itemsize).view(dtype)
     return _module(like).empty(length, dtype=dtype, device=like.device)
 
 

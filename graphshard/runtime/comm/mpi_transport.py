@@ -13,7 +13,9 @@ from pathlib import Path
 
 from mpi4py import MPI
 
-from graphshard.runtime.comm.transport import Group, PeerError, Tensor, Transport
+from graphshard.runtime.comm.errors import PeerError
+from graphshard.runtime.comm.group import Group, Request, Tensor
+from graphshard.runtime.comm.transport import Transport
 
 _POLLS_BETWEEN_CHECKS = 64
 _EAGERNESS = 0.0002  # seconds of spinning after which a rank lets other processes have its core
@@ -25,60 +27,28 @@ _PUSH_INTERVAL = 0.0002
 class MpiTransport(Transport):
     def __init__(self) -> None:
         # Communicators of its own keep graphshard's messages apart from a user's.
-        self._control = MPI.COMM_WORLD.Dup()
-        super().__init__(self._control.rank, self._control.size)
-        self._everyone = MpiGroup(self, self._control.Dup())
-        # MPI cannot cancel a collective, so its buffers must stay.
-        self._unfinished: list[object] = []
+        self._alarms = MPI.COMM_WORLD.Dup()
+        super().__init__(self._alarms.rank, self._alarms.size)
         _unlink_shared_memory()
-
-    @property
-    def control(self) -> Group:
-        return MpiGroup(self, self._control, control=True)
-
-    @property
-    def everyone(self) -> Group:
-        return self._everyone
-
-    def _make_group(self, members: Sequence[int], number: int) -> Group:
-        return MpiGroup(self, self._everyone.comm.Split(members[0], members.index(self.rank)))
-
-    def sound_alarm(self) -> None:
-        for rank in range(self.size):
-            if rank != self.rank:
-                self._everyone.comm.Isend(b"", rank).Free()
-
-    def reset(self) -> None:
-        while self._everyone.comm.Iprobe():
-            self._everyone.comm.Recv(bytearray())
-        for group in self._groups.values():
-            assert isinstance(group, MpiGroup)
-            group.abandon()
-        # Freed communicators lend their ids to new ones, which would then get stray messages.
-        super().reset()
-        self._everyone = MpiGroup(self, self._control.Dup())
 
     def abort(self) -> None:
         MPI.COMM_WORLD.Abort(1)
 
-    def wait(self, request: MPI.Request, *, control: bool) -> None:
-        start, waited = time.monotonic(), 0.0
-        try:
-            while True:
-                for _ in range(_POLLS_BETWEEN_CHECKS):
-                    if request.Test():
-                        return
-                    if waited > _EAGERNESS:
-                        os.sched_yield()
-                waited = time.monotonic() - start
-                if waited > self.timeout:
-                    raise self.stalled()
-                if control and waited > _PATIENCE:
-                    time.sleep(_NAP)
-                if not control and self._everyone.comm.Iprobe():
-                    raise PeerError("another rank has failed")
-        except MPI.Exception as error:
-            raise PeerError(f"MPI has lost another rank: {error}") from None
+    def _make_group(self, members: Sequence[int], partition: str) -> Group:
+        return MpiGroup(self, members, self._alarms.Split(members[0], members.index(self.rank)))
+
+    def _sound_alarm(self) -> None:
+        for rank in range(self.size):
+            if rank != self.rank:
+                self._alarms.Isend(b"", rank).Free()
+
+    def _hears_alarm(self) -> bool:
+        return self._alarms.Iprobe()
+
+    def _silence_alarm(self, senders: Sequence[int]) -> None:
+        for rank in senders:
+            if rank != self.rank:
+                self._alarms.Recv(bytearray(), rank)
 
 
 def _unlink_shared_memory() -> None:
@@ -127,41 +97,46 @@ class _Outbox:
 
 
 class MpiGroup(Group):
-    def __init__(self, transport: MpiTransport, comm: MPI.Comm, *, control: bool = False) -> None:
-        self.index, self.size = comm.rank, comm.size
-        self.comm = comm
-        self._transport = transport
-        self._control = control
+    """A request is MPI's own, followed by its buffers."""
+
+    def __init__(self, transport: MpiTransport, members: Sequence[int], comm: MPI.Comm) -> None:
+        super().__init__(members, transport.rank)
+        self._transport, self._comm = transport, comm
         self._posted = _Outbox()
 
-    def sum(self, total: Tensor) -> None:
-        self._finish(self.comm.Iallreduce(MPI.IN_PLACE, total), total)
-
-    def all_gather(self, source: Tensor, target: Tensor, lengths: Sequence[int]) -> None:
-        self._finish(self.comm.Iallgatherv(source, [target, lengths]), source, target)
-
-    def all_to_all(
-        self, source: Tensor, sent: Sequence[int], target: Tensor, received: Sequence[int]
-    ) -> None:
-        self._finish(self.comm.Ialltoallv([source, sent], [target, received]), source, target)
-
-    def post(self, source: Tensor) -> None:
-        self._posted.add(self.comm.Ibcast(source, self.index), source)
-
-    def take(self, target: Tensor, sender: int) -> None:
-        self._finish(self.comm.Ibcast(target, sender), target)
-
     def flush(self) -> None:
-        while posted := self._posted.pop():
-            self._finish(*posted)
+        self._unfinished.extend(iter(self._posted.pop, None))
+        super().flush()
 
-    def abandon(self) -> None:
-        """Stop pushing what was posted."""
-        self._transport._unfinished.extend(iter(self._posted.pop, None))
+    def _start_sum(self, total: Tensor) -> Request:
+        return self._comm.Iallreduce(MPI.IN_PLACE, total), total
 
-    def _finish(self, request: MPI.Request, *buffers: Tensor) -> None:
+    def _start_all_gather(self, source: Tensor, target: Tensor, lengths: Sequence[int]) -> Request:
+        return self._comm.Iallgatherv(source, [target, lengths]), source, target
+
+    def _start_all_to_all(
+        self, source: Tensor, sent: Sequence[int], target: Tensor, received: Sequence[int]
+    ) -> Request:
+        return self._comm.Ialltoallv([source, sent], [target, received]), source, target
+
+    def _start_broadcast(self, buffer: Tensor, sender: int) -> Request:
+        return self._comm.Ibcast(buffer, sender), buffer
+
+    def _post(self, request: Request) -> None:
+        self._posted.add(*request)
+
+    def _wait(self, request: Request) -> None:
+        start, waited = time.monotonic(), 0.0
         try:
-            self._transport.wait(request, control=self._control)
-        except BaseException:
-            self._transport._unfinished.append((request, buffers))
-            raise
+            while True:
+                for _ in range(_POLLS_BETWEEN_CHECKS):
+                    if request[0].Test():
+                        return
+                    if waited > _EAGERNESS:
+                        os.sched_yield()
+                waited = time.monotonic() - start
+                self._transport.check(waited, self)
+                if waited > _PATIENCE and self is self._transport.control:
+                    time.sleep(_NAP)
+        except MPI.Exception as error:
+            raise PeerError(f"MPI has lost another rank: {error}") from None

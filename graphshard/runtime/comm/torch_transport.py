@@ -11,8 +11,8 @@ import os
 import socket
 import time
 import weakref
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -20,18 +20,14 @@ import numpy as np
 import torch
 import torch.distributed
 
-from graphshard.runtime.comm.transport import (
-    DEFAULT_TIMEOUT,
-    DeviceMemory,
-    Group,
-    PeerError,
-    Tensor,
-    Transport,
-)
+from graphshard.format.element_types import ELEMENT_TYPES
+from graphshard.runtime.comm.errors import PeerError
+from graphshard.runtime.comm.group import Group, Request, Tensor
+from graphshard.runtime.comm.transport import DEFAULT_TIMEOUT, DeviceMemory, Transport
 from graphshard.runtime.launch.hosts import LOOPBACK, address_towards
 from graphshard.runtime.launch.launcher import STORE_FILE, Launcher
 from graphshard.runtime.providers import Cuda, Provider
-from graphshard.runtime.values import ELEMENT_TYPES, Value, capi
+from graphshard.runtime.values import Value, capi
 
 dist: Any = torch.distributed  # its backends are only partly typed
 _SLICE = timedelta(seconds=0.1)  # how long a rank waits between two looks at the alarm
@@ -43,36 +39,27 @@ _LOANS = weakref.WeakValueDictionary[int, Any]()  # the arrays that torch holds
 class TorchTransport(Transport):
     def __init__(self, launcher: Launcher, mpi: Callable[[], Transport]) -> None:
         """`mpi` is called only where a launcher names no place to meet."""
-        super().__init__(launcher.rank, launcher.size)
         store, master = _rendezvous(launcher, mpi)
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self.store = dist.PrefixStore(f"graphshard/{attempt}", store)
         # Left to itself, gloo listens on whatever the host's name resolves to.
         self.address = LOOPBACK if launcher.on_one_host else address_towards(master)
-        self._control = TorchGroup(self, range(self.size), "control")
-        self._everyone = TorchGroup(self, range(self.size), "0/everyone")
+        super().__init__(launcher.rank, launcher.size)
 
-    @property
-    def control(self) -> Group:
-        return self._control
+    def _make_group(self, members: Sequence[int], partition: str) -> Group:
+        return TorchGroup(self, members, f"{partition}/{members[0]}")
 
-    @property
-    def everyone(self) -> Group:
-        return self._everyone
-
-    def _make_group(self, members: Sequence[int], number: int) -> Group:
-        return TorchGroup(self, members, f"{self.resets}/{number}/{members[0]}")
-
-    def sound_alarm(self) -> None:
+    def _sound_alarm(self) -> None:
         self.store.set(f"{self.resets}/alarm", "!")
 
-    def reset(self) -> None:
-        groups = [g for g in (self._everyone, *self._groups.values()) if isinstance(g, TorchGroup)]
-        # A group with a collective under way closes only once a peer has closed it.
-        for group in sorted(groups, key=lambda group: group.busy):
-            group.close()
-        super().reset()
-        self._everyone = TorchGroup(self, range(self.size), f"{self.resets}/everyone")
+    def _hears_alarm(self) -> bool:
+        return bool(self.store.check([f"{self.resets}/alarm"]))
+
+    def _silence_alarm(self, senders: Sequence[int]) -> None:
+        """The next alarm has another key."""
+        for group in self._groups.values():
+            assert isinstance(group, TorchGroup)
+            group.abort_nccl()
 
     def device_memory(self, provider: Provider) -> DeviceMemory | None:
         if isinstance(provider, Cuda) and dist.is_nccl_available():
@@ -85,12 +72,12 @@ class TorchTransport(Transport):
 
 
 class TorchGroup(Group):
+    """A request is a list of torch's works, and whether they are NCCL's."""
+
     def __init__(self, transport: TorchTransport, members: Sequence[int], name: str) -> None:
-        self.index, self.size = members.index(transport.rank), len(members)
-        self.busy = False
+        super().__init__(members, transport.rank)
         self._transport = transport
         self._name = name
-        self._posted = deque[Any]()
         options = dist.ProcessGroupGloo._Options()
         options._timeout = timedelta(seconds=max(transport.timeout, DEFAULT_TIMEOUT))
         if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
@@ -102,71 +89,64 @@ class TorchGroup(Group):
         self._backends = {"cpu": dist.ProcessGroupGloo(store, self.index, self.size, options)}
         self._backends["cpu"].set_timeout(_NEVER)
 
-    def sum(self, total: Tensor) -> None:
-        tensor = _tensor(total)
-        self._finish(tensor, lambda backend: [backend.allreduce([tensor])])
+    def abort_nccl(self) -> None:
+        if "cuda" in self._backends:
+            self._backends.pop("cuda").abort()
 
-    def all_gather(self, source: Tensor, target: Tensor, lengths: Sequence[int]) -> None:
+    def _start_sum(self, total: Tensor) -> Request:
+        tensor = _tensor(total)
+        return self._start(tensor, lambda backend: [backend.allreduce([tensor])])
+
+    def _start_all_gather(self, source: Tensor, target: Tensor, lengths: Sequence[int]) -> Request:
         whole = _tensor(target)
         starts = [0, *itertools.accumulate(lengths)]
         target[starts[self.index] : starts[self.index + 1]] = source
         # Shards may be uneven, so each member broadcasts its own, straight into place.
         parts = [(root, part) for root, part in enumerate(whole.split(list(lengths))) if len(part)]
-        self._finish(whole, lambda backend: [backend.broadcast(part, at) for at, part in parts])
+        return self._start(whole, lambda backend: [backend.broadcast(p, at) for at, p in parts])
 
-    def all_to_all(
+    def _start_all_to_all(
         self, source: Tensor, sent: Sequence[int], target: Tensor, received: Sequence[int]
-    ) -> None:
+    ) -> Request:
         arguments = (_tensor(target), _tensor(source), list(received), list(sent))
-        self._finish(arguments[0], lambda backend: [backend.alltoall_base(*arguments)])
+        return self._start(arguments[0], lambda backend: [backend.alltoall_base(*arguments)])
 
-    def post(self, source: Tensor) -> None:
+    def _start_broadcast(self, buffer: Tensor, sender: int) -> Request:
         # Unlike gloo's own send and receive, a broadcast can be polled, so an alarm can end it.
-        self._posted.append(self._backends["cpu"].broadcast(_tensor(source), self.index))
-        self.busy = True
-        while len(self._posted) > 1 and self._posted[0].is_completed():
-            self._posted.popleft()  # if it failed, so do the later ones
+        tensor = _tensor(buffer)
+        return self._start(tensor, lambda backend: [backend.broadcast(tensor, sender)])
 
-    def take(self, target: Tensor, sender: int) -> None:
-        place = _tensor(target)
-        self._finish(place, lambda backend: [backend.broadcast(place, sender)])
+    def _post(self, request: Request) -> None:
+        posted = self._unfinished
+        posted.append(request)
+        while len(posted) > 1 and all(work.is_completed() for work in posted[0][0]):
+            posted.popleft()  # if it failed, so do the later ones
 
-    def flush(self) -> None:
-        if self._posted:
-            self._finish(torch.empty(0), lambda backend: list(self._posted))
-            self._posted.clear()
-
-    def close(self) -> None:
-        self._posted.clear()
-        if "cuda" in self._backends:
-            self._backends["cuda"].abort()
-        self._backends.clear()
-
-    def _finish(self, tensor: torch.Tensor, start: Callable[[Any], list[Any]]) -> None:
+    def _start(self, tensor: torch.Tensor, start: Callable[[Any], list[Any]]) -> Request:
         if tensor.is_cuda and "cuda" not in self._backends:
             self.share_bytes(b"!")  # no alarm can end NCCL's own rendezvous
-            store = dist.PrefixStore(f"{self._name}/nccl", self._transport.store)
+            prefix = f"{self._name}/nccl/{self._transport.resets}"
+            store = dist.PrefixStore(prefix, self._transport.store)
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = _NEVER
             self._backends["cuda"] = dist.ProcessGroupNCCL(store, self.index, self.size, options)
-        deadline = time.monotonic() + self._transport.timeout
-        self.busy = True
-        try:
-            for work in start(self._backends[tensor.device.type]):
-                while not (_poll_nccl if tensor.is_cuda else _await_gloo)(work):
-                    self._check(deadline)
-        except RuntimeError as error:
-            # The traceback would keep the connections open, and the peers waiting.
-            error.__traceback__ = None
-            raise PeerError(f"torch has lost another rank: {error}") from None
-        self.busy = False
+        with _losing_peers():
+            return start(self._backends[tensor.device.type]), tensor.is_cuda
 
-    def _check(self, deadline: float) -> None:
-        transport = self._transport
-        if time.monotonic() > deadline:
-            raise transport.stalled()
-        if self is not transport.control and transport.store.check([f"{transport.resets}/alarm"]):
-            raise PeerError("another rank has failed")
+    def _wait(self, request: Request) -> None:
+        (works, is_nccl), start = request, time.monotonic()
+        with _losing_peers():
+            for work in works:
+                while not (_poll_nccl if is_nccl else _await_gloo)(work):
+                    self._transport.check(time.monotonic() - start, self)
+
+
+@contextmanager
+def _losing_peers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise PeerError(f"torch has lost another rank: {error}") from None
 
 
 class TorchMemory:

@@ -1,74 +1,16 @@
-"""What the runtime needs of MPI and of torch.distributed."""
+"""What the runtime needs of MPI and of torch.distributed. A transport subclasses this and Group."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol
 
-import numpy as np
-
-from graphshard.errors import RunError
+from graphshard.runtime.comm.errors import PeerError, StalledError
+from graphshard.runtime.comm.group import Group, Tensor
+from graphshard.runtime.comm.mailbox import open_mailbox
 from graphshard.runtime.providers import Provider
 from graphshard.runtime.values import Value
 
-Tensor: TypeAlias = Any
 DEFAULT_TIMEOUT = 1800.0
-
-
-class StalledError(RunError):
-    """A collective ran past the timeout."""
-
-
-class PeerError(RunError):
-    """A collective was cut off, because another rank failed."""
-
-
-class Group(ABC):
-    """Ranks in a given order, of which this one is number `index`.
-
-    All buffers are contiguous vectors. Those that come with lengths are of bytes.
-    """
-
-    index: int
-    size: int
-
-    @abstractmethod
-    def sum(self, total: Tensor) -> None:
-        """Add up the members' float32, float64, int32 or int64 vectors, in place."""
-
-    @abstractmethod
-    def all_gather(self, source: Tensor, target: Tensor, lengths: Sequence[int]) -> None:
-        """Fill `target` with the members' sources, which have `lengths`."""
-
-    @abstractmethod
-    def all_to_all(
-        self, source: Tensor, sent: Sequence[int], target: Tensor, received: Sequence[int]
-    ) -> None:
-        """Send the members consecutive runs of `source`, and fill `target` with theirs."""
-
-    @abstractmethod
-    def post(self, source: Tensor) -> None:
-        """Start sending bytes in host memory to the other members, and do not wait."""
-
-    @abstractmethod
-    def take(self, target: Tensor, sender: int) -> None:
-        """Fill `target` with the next thing that member `sender` posts."""
-
-    @abstractmethod
-    def flush(self) -> None:
-        """Wait until all that this rank has posted is on its way, and its buffers are free."""
-
-    def share_bytes(self, own: bytes) -> list[bytes]:
-        """Every member's bytes, which must be equally many."""
-        found = np.empty((self.size, len(own)), np.uint8)
-        self.all_gather(np.frombuffer(own, np.uint8), found.ravel(), [len(own)] * self.size)
-        return [row.tobytes() for row in found]
-
-    def share(self, document: object) -> list[Any]:
-        """Every member's JSON document."""
-        text = json.dumps(document).encode()
-        longest = int.from_bytes(max(self.share_bytes(len(text).to_bytes(8))))
-        return [json.loads(other) for other in self.share_bytes(text.ljust(longest))]
 
 
 class DeviceMemory(Protocol):
@@ -89,37 +31,59 @@ class Transport(ABC):
         self.size = size
         self.timeout = DEFAULT_TIMEOUT
         self.resets = 0
+        self._alarming = False
         self._groups: dict[object, Group] = {}
-
-    @property
-    @abstractmethod
-    def control(self) -> Group:
-        """All ranks. An alarm does not cut it off, so that they can meet after one."""
-
-    @property
-    @abstractmethod
-    def everyone(self) -> Group:
-        """All ranks."""
+        #: All ranks. An alarm does not cut it off, so that they can meet after one.
+        self.control = self._make_group(range(size), "control")
+        #: All ranks.
+        self.everyone = self._add_group(None, range(size))
 
     def group(self, key: object, members: Sequence[int]) -> Group:
         """This rank's part in the partition called `key`. All ranks ask for a new key together."""
         if key not in self._groups:
             # No alarm can end the making of a group, so first see that every rank has come.
             self.everyone.share_bytes(b"!")
-            self._groups[key] = self._make_group(members, len(self._groups))
+            self._add_group(key, members)
         return self._groups[key]
 
-    @abstractmethod
-    def _make_group(self, members: Sequence[int], number: int) -> Group: ...
+    def check(self, waited: float, group: Group | None = None) -> None:
+        """Raise if a rank that has `waited` so many seconds in a collective is to give up."""
+        if waited > self.timeout:
+            raise StalledError(f"has waited {self.timeout:g} s for the other ranks (see --timeout)")
+        if group is not self.control and self._hears_alarm():
+            raise PeerError("another rank has failed")
 
-    @abstractmethod
     def sound_alarm(self) -> None:
         """Make the other ranks' collectives raise PeerError, until `reset`."""
+        self._alarming = True
+        self._sound_alarm()
 
     def reset(self) -> None:
-        """Drop all groups with their unfinished collectives. All ranks do so together."""
+        """Silence the alarm, and finish the collectives that it cut off. All ranks do so."""
+        groups = list(self._groups.values())
+        reports = self.control.share([self._alarming, *(group.begun for group in groups)])
+        alarming, *counts = zip(*reports, strict=True)
+        self._silence_alarm([rank for rank in range(self.size) if alarming[rank]])
+        self._alarming = False
         self.resets += 1
-        self._groups.clear()
+        own = []
+        for group, begun in zip(groups, counts, strict=True):
+            lead = group.begun - min(begun[member] for member in group.members)
+            own.append(group.records[len(group.records) - lead :])
+            if group.mailbox:
+                group.mailbox.empty()
+        leads = zip(*self.control.share(own), strict=True)
+        for group, ahead in zip(groups, leads, strict=True):
+            group.catch_up([ahead[member] for member in group.members])
+        for group in groups:
+            group.flush()
+        self.control.share_bytes(b"!")  # or the next alarm could cut off a slow rank's flush
+        self.settle()
+
+    def settle(self) -> None:
+        """Take note that all ranks have finished their last call."""
+        for group in self.control, *self._groups.values():
+            group.records.clear()
 
     def device_memory(self, provider: Provider) -> DeviceMemory | None:
         """None if this transport needs the provider's values in host memory."""
@@ -129,5 +93,19 @@ class Transport(ABC):
     def abort(self) -> None:
         """End this process in such a way that its launcher ends the others."""
 
-    def stalled(self) -> StalledError:
-        return StalledError(f"has waited {self.timeout:g} s for the other ranks (see --timeout)")
+    def _add_group(self, key: object, members: Sequence[int]) -> Group:
+        group = self._groups[key] = self._make_group(members, str(len(self._groups)))
+        group.mailbox = open_mailbox(self.rank, members, self.control.share, self.check)
+        return group
+
+    @abstractmethod
+    def _make_group(self, members: Sequence[int], partition: str) -> Group: ...
+
+    @abstractmethod
+    def _sound_alarm(self) -> None: ...
+
+    @abstractmethod
+    def _hears_alarm(self) -> bool: ...
+
+    @abstractmethod
+    def _silence_alarm(self, senders: Sequence[int]) -> None: ...

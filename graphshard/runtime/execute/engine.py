@@ -10,7 +10,9 @@ import onnxruntime as ort
 from onnx import helper
 
 from graphshard.errors import InputError
-from graphshard.runtime.execute.cpu_kernels import DISABLED_OPTIMIZERS
+from graphshard.lowering import calls
+from graphshard.lowering.kernels import fusions_to_avoid
+from graphshard.runtime import native
 from graphshard.runtime.providers import Provider
 from graphshard.runtime.values import Value, borrow, capi, is_numeric, parse_type, to_host
 
@@ -41,6 +43,10 @@ class Engine:
         """A session for `model`, whose external data lies in `folder`."""
         provider = Provider() if on_host else self.provider
         options = self._options(folder)
+        avoided = ";".join(fusions_to_avoid(model.graph, self.accelerated))
+        options.add_session_config_entry("optimization.disable_specified_optimizers", avoided)
+        if any(entry.domain == calls.DOMAIN for entry in model.opset_import):
+            options.register_custom_ops_library(str(native.PATH))
         if self.accelerated and not on_host:
             rule = f"cpu(={KEEP_ON_HOST['value']})"
             options.add_session_config_entry("session.layer_assignment_settings", rule)
@@ -71,14 +77,11 @@ class Engine:
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
             options.enable_mem_reuse = False
         options.add_session_config_entry("session.use_env_allocators", "1")
-        if not self.accelerated:
-            key = "optimization.disable_specified_optimizers"
-            options.add_session_config_entry(key, DISABLED_OPTIMIZERS)
         if self._global_pool:
             options.use_per_session_threads = False
         else:
             options.intra_op_num_threads = self.threads
-            # One segment's threads must not spin while the next one's work.
+            # One session's threads must not spin while the next one's work.
             options.add_session_config_entry("session.force_spinning_stop", "1")
         if folder:
             key = "session.model_external_initializers_file_folder_path"

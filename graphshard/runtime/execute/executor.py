@@ -1,156 +1,190 @@
-"""Runs one SPMD graph on one rank."""
+"""Runs a rank's program: as one onnxruntime session, wherever one can serve.
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+A program is cut into segments at a pipeline's Send and Recv, which carry values of any type, and
+where its backward pass begins. On an accelerator it is cut at collectives too, so that the
+transport gets them in the device's memory.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import onnx
 
 from graphshard.format import ops
-from graphshard.format.manifest import Boundary
-from graphshard.format.weights import StoredShard
-from graphshard.runtime.comm.channel import routes
-from graphshard.runtime.comm.collectives import axes_of
-from graphshard.runtime.comm.transport import StalledError
-from graphshard.runtime.execute.program import Nodes, Plan, Program
-from graphshard.runtime.execute.scope import Scope, reads, writes
-from graphshard.runtime.execute.sizes import Shapes, Sizes
+from graphshard.format.manifest import Manifest
+from graphshard.lowering.calls import TOKEN
+from graphshard.lowering.dataflow import reads
+from graphshard.lowering.program import RankProgram, lower
+from graphshard.runtime.comm.errors import StalledError
+from graphshard.runtime.execute.calls import Calls
+from graphshard.runtime.execute.communication import Collective, Recv, Send
+from graphshard.runtime.execute.segment import Buffers, Scope, Segment, unmet
+from graphshard.runtime.execute.stored import load_constant, locate_weights
 from graphshard.runtime.rank import Rank
-from graphshard.runtime.values import Value, shape_of
+from graphshard.runtime.values import Value, read_only, shape_of
 
-_CACHED_PLANS = 32
+Shapes = Mapping[str, tuple[int, ...]]
+Step = Segment | Collective | Send | Recv
+_CACHED_SHAPES = 256
 
 
 class Halfway(NamedTuple):
     """A run that has all but its backward pass behind it."""
 
+    executor: "Executor"
     values: dict[str, Value]
-    plan: Plan
-    wanted: Sequence[str]
 
-    def finish(self) -> list[Value]:
-        self.plan.run(self.values, start=self.plan.turn)
-        return [self.values[name] for name in self.wanted]
+    def finish(self) -> dict[str, Value]:
+        """The program's outputs."""
+        self.executor._advance(self.values, backward=True)
+        return self.values
 
 
 class Executor:
-    """Every rank builds an executor for its own graph, and all make the same calls of `run`."""
+    """All ranks make theirs together, and make the same calls of `run`."""
 
-    def __init__(
-        self,
-        rank: Rank,
-        model: onnx.ModelProto,
-        graph: onnx.GraphProto,
-        stored: Sequence[StoredShard] = (),
-        folder: Path = Path(),
-        inputs: Sequence[Boundary] = (),
-        outputs: Sequence[Boundary] = (),
-    ) -> None:
-        """Takes over `graph`, as `specialize` gave it from that of `model`.
-
-        The graph inputs that are `stored` in `folder` become constants. A run may give the shards
-        of `inputs`, and ask for the shards and shapes of `outputs`, in place of the whole values.
-        """
-        self._rank = rank
-        # All ranks make a group together, so each needs to know of the other stages' too.
-        nodes = list(ops.walk(model.graph.node))
-        self._axes = dict.fromkeys(
-            axes_of(n) for n in nodes if n.op_type in ops.COLLECTIVES and n.domain == ops.DOMAIN
+    @classmethod
+    def of(cls, rank: Rank, model: onnx.ModelProto, entropy: int = 0) -> "Executor":
+        """For an SPMD graph that is fed all it reads, and has no manifest."""
+        manifest, accelerated = Manifest(rank.mesh), rank.engine.accelerated
+        return cls(
+            rank, lower(model, manifest, rank.number, entropy=entropy, accelerated=accelerated)
         )
-        self._routes = routes(model.graph)
-        self._outputs = [info.name for info in graph.output]
-        self._shards = frozenset(b.shard for b in inputs if b.shard and b.shard != b.name)
-        exposed = {*self._outputs, *(name for b in outputs for name in (b.shard, b.shape) if name)}
 
-        scope = Scope(rank, model, graph, stored, folder)
-        nodes = scope.take_constants(graph)
-        fed = {info.name for info in graph.input} - scope.constants.keys()
-        self._defaults = {t.name: scope.load(t) for t in graph.initializer if t.name in fed}
-        self._sizes = Sizes(scope, nodes, fed, exposed)
-        early = {*scope.constants, *self._sizes.names}
-        parts = _set_boundaries_apart(self._sizes.other_nodes, inputs, outputs, early)
-        self.program = Program(scope, parts, exposed)
-        self._plan = lru_cache(_CACHED_PLANS)(self.program.plan)
+    def __init__(self, rank: Rank, program: RankProgram, folder: Path = Path()) -> None:
+        """Takes over `program`, whose weights lie in `folder`."""
+        self._rank, self.program, graph = rank, program, program.model.graph
+        for axes in program.groups:
+            rank.group(axes)
+        self._routes = {target: rank.among(target) for target in program.routes}
+        model = program.model
+        self._header = onnx.ModelProto(
+            ir_version=model.ir_version,
+            opset_import=[entry for entry in model.opset_import if entry.domain != ops.DOMAIN],
+            functions=model.functions,
+            graph=onnx.GraphProto(name=graph.name or "program"),
+        )
+        self._calls = Calls(rank, program.calls, self._header)
+        self._folder = locate_weights(graph, folder)
+        scope = Scope(rank, self._header, graph, self._calls, self._folder)
+        self.inputs = {info.name for info in graph.input}
+        self.outputs = {info.name for info in graph.output}
 
-    def connect(self) -> None:
-        """Make the groups that a run needs. Each run does so; all ranks must, together."""
-        for axes in self._axes:
-            self._rank.group(axes)
-        for route in self._routes:
-            self._rank.among(route)
+        pieces = list(_cut(graph.node))
+        wanted = self.outputs.union(*map(reads, pieces))
+        self.steps = [_step(scope, piece, wanted) for piece in pieces]
+        self._turn = sum(not ops.is_backward(piece[0]) for piece in pieces)
+        self._spent = _spent(self.steps, self.outputs)
+        outside = self.outputs.union(*(s.reads for s in self.steps if not isinstance(s, Segment)))
+        self._constants = {
+            name: load_constant(rank.engine, self._header, scope.initializers[name], self._folder)
+            for name in outside & scope.initializers.keys()
+        }
+        self._constants[TOKEN] = np.empty(0, np.int64)
+
+        measures, equalities, checks = program.sizes
+        locate_weights(checks, folder)
+        self._checks = self.side_graph(checks)
+        sides = (side for each in equalities for side in (each.left, each.right))
+        self._measured = list(dict.fromkeys(m.source for m in (*measures.values(), *sides)))
+        self._cached_sizes = lru_cache(_CACHED_SHAPES)(self._sizes)
+
+    def side_graph(self, graph: onnx.GraphProto) -> Segment | None:
+        """A small graph on the host, which neither communicates nor draws."""
+        scope = Scope(self._rank, self._header, graph, self._calls, self._folder)
+        outputs = {info.name for info in graph.output}
+        return Segment(scope, graph.node, outputs, on_host=True) if graph.node else None
+
+    def sizes(self, shapes: Shapes) -> dict[str, Value]:
+        """The feeds that tell the program its whole inputs' `shapes`, once those are checked."""
+        return self._cached_sizes(*map(shapes.__getitem__, self._measured))
+
+    def run(self, feeds: Mapping[str, Value], buffers: Buffers | None = None) -> dict[str, Value]:
+        """The outputs, but for those in `buffers`. `feeds` include the `sizes`.
+
+        Only `buffers` are written to. An output may be a feed or a constant itself, not a copy.
+        """
+        values = {**self._constants, **feeds}
+        self._advance(values, backward=False, buffers=buffers)
+        return values
+
+    def begin(self, feeds: Mapping[str, Value]) -> Halfway:
+        """Run on whole inputs, as far as where a pipeline's training program turns back."""
+        shapes = {name: shape_of(feeds[name]) for name in self._measured}
+        return Halfway(self, self.run({**feeds, **self.sizes(shapes)}))
+
+    def compute(self, feeds: Mapping[str, Value]) -> list[Value]:
+        """The outputs in their order, from whole inputs."""
+        values = self.begin(feeds).finish()
+        return [values[info.name] for info in self.program.model.graph.output]
 
     def flush(self) -> None:
         """Wait for what runs have sent to other stages. Until then, their feeds must not change."""
-        for route in self._routes:
+        for (_, target), group in self._routes.items():
             try:
-                self._rank.among(route).flush()
+                group.flush()
             except StalledError as error:
-                raise StalledError(f"a Send to stage {route[1]} {error}") from None
+                raise StalledError(f"a Send to stage {target} {error}") from None
 
-    def needs(self, given: Collection[str], wanted: Sequence[str]) -> frozenset[str]:
-        """The values that a run reads when it is `given` these inputs and shards."""
-        return self._plan(tuple(wanted), self._shards.intersection(given)).needs
+    def _advance(
+        self, values: dict[str, Value], *, backward: bool, buffers: Buffers | None = None
+    ) -> None:
+        self._calls.prepare()
+        self._rank.timeline.lap(None)
+        try:
+            for at in range(self._turn, len(self.steps)) if backward else range(self._turn):
+                if isinstance(step := self.steps[at], Segment):
+                    step.run(values, buffers)
+                else:
+                    step.run(values)
+                for name in self._spent[at]:
+                    values.pop(name, None)
+        except BaseException:
+            # A collective that was cut off goes on at the reset, and may read these until then.
+            self._rank.undo.append(lambda: (values, buffers))
+            raise
 
-    def run(
-        self,
-        feeds: Mapping[str, Value],
-        wanted: Sequence[str] | None = None,
-        shapes: Shapes | None = None,
-    ) -> list[Value]:
-        """The `wanted` values, or all outputs. `shapes` has those of inputs fed as shards.
-
-        Only a Destination is written to. A result may be a feed or a constant itself, not a copy.
-        """
-        return self.begin(feeds, wanted, shapes).finish()
-
-    def begin(
-        self,
-        feeds: Mapping[str, Value],
-        wanted: Sequence[str] | None = None,
-        shapes: Shapes | None = None,
-    ) -> Halfway:
-        """As `run`, but stops where a pipeline's training program turns back."""
-        wanted = tuple(self._outputs if wanted is None else wanted)
-        self.connect()
-        values = {**self._defaults, **self.program.constants, **feeds}
-        measured = {name: shape_of(values[name]) for name in self._sizes.measured if name in values}
-        values |= self._sizes({**measured, **(shapes or {})})
-        plan = self._plan(wanted, self._shards.intersection(feeds))
-        plan.run(values, stop=plan.turn)
-        return Halfway(values, plan, wanted)
+    def _sizes(self, *shapes: tuple[int, ...]) -> dict[str, Value]:
+        measures, equalities, _ = self.program.sizes
+        by_input = dict(zip(self._measured, shapes, strict=True))
+        for left, right, requirement in equalities:
+            if by_input[left.source][left.span] != by_input[right.source][right.span]:
+                raise unmet(requirement)
+        sizes = {name: read_only(each(by_input[each.source])) for name, each in measures.items()}
+        if self._checks:
+            self._checks.run(dict(sizes))
+        return sizes
 
 
-def _set_boundaries_apart(
-    nodes: Nodes, inputs: Sequence[Boundary], outputs: Sequence[Boundary], early: set[str]
-) -> Iterator[Nodes]:
-    """Each input's scatter, the model, and each output's gather, so that runs can skip those."""
-    producers = {name: node for node in nodes for name in writes([node])}
-    readers = Counter(name for node in nodes for name in reads([node]))
-    moved: set[int] = set()
+def _cut(nodes: Sequence[onnx.NodeProto]) -> Iterator[Sequence[onnx.NodeProto]]:
+    runs = itertools.groupby(nodes, lambda node: (node.domain == ops.DOMAIN, ops.is_backward(node)))
+    for (apart, _), run in runs:
+        yield from ([node] for node in run) if apart else [list(run)]
 
-    def chain(first: str | None, last: str | None) -> list[onnx.NodeProto]:
-        found = []
-        while last != first:
-            node = producers.get(last or "")
-            if node is None or not node.input or id(node) in moved:
-                return []
-            found.append(node)
-            last = node.input[0]
-        return found[::-1]
 
-    gathers = []
-    for boundary in inputs:
-        scatter = chain(boundary.name, boundary.shard)
-        if all(name == boundary.name or name in early for name in reads(scatter)):
-            moved.update(map(id, scatter))
-            yield scatter
-    for boundary in outputs:
-        gather = chain(boundary.shard, boundary.name)
-        own = Counter(name for node in gather for name in reads([node]))
-        if all(readers[name] == own[name] for name in writes(gather)):
-            moved.update(map(id, gather))
-            gathers.append(gather)
-    yield [node for node in nodes if id(node) not in moved]
-    yield from gathers
+def _step(scope: Scope, nodes: Sequence[onnx.NodeProto], wanted: set[str]) -> Step:
+    node, infos = nodes[0], scope.infos
+    if node.domain != ops.DOMAIN:
+        return Segment(scope, nodes, wanted)
+    if node.op_type == ops.SEND:
+        return Send(scope.rank, node)
+    if node.op_type == ops.RECV:
+        return Recv(scope.rank, node, infos[node.output[0]].type)
+    for source, result in zip(node.input, node.output, strict=False):
+        if source in infos and result not in infos:
+            code = infos[source].type.tensor_type.elem_type
+            infos[result] = onnx.helper.make_tensor_value_info(result, code, None)
+    return Collective(scope.rank, node, scope.on_device(node.output[0]))
+
+
+def _spent(steps: Sequence[Step], outputs: set[str]) -> list[list[str]]:
+    """The values to free after each step."""
+    live, spent = set(outputs), []
+    for step in reversed(steps):
+        spent.append([name for name in (*step.reads, *step.writes) if name not in live])
+        live.update(step.reads)
+    return spent[::-1]

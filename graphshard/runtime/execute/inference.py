@@ -5,30 +5,29 @@ import secrets
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphshard.errors import InputError
-from graphshard.format.manifest import Boundary
 from graphshard.format.sharded import ShardedModel
-from graphshard.format.specialize import specialize
 from graphshard.format.stages import AXIS, data_readers, makers, stage_count
+from graphshard.lowering.program import lower
 from graphshard.runtime.comm.channel import broadcast, pack, unpack
-from graphshard.runtime.comm.shards import gather_whole, split_axes
+from graphshard.runtime.comm.shards import concrete, gather_whole, own_shard, split_axes
 from graphshard.runtime.execute.cache import Caches
+from graphshard.runtime.execute.communication import naming_stalls
 from graphshard.runtime.execute.executor import Executor
 from graphshard.runtime.execute.streaming import Stream
 from graphshard.runtime.rank import Rank
 from graphshard.runtime.rpc.messages import Part
 from graphshard.runtime.timeline import Label
-from graphshard.runtime.values import Value, capi, is_numeric, read_only, shape_of, to_host
+from graphshard.runtime.values import Value, is_numeric, is_tensor, read_only, shape_of, to_host
 from graphshard.sharding import ShardingSpec
-from graphshard.sharding.size import evaluate, static, substitute, symbols
+from graphshard.sharding.size import static
 
-Symbols = tuple[tuple[str, int], ...]
-_LARGE_OUTPUT = 1 << 18  # elements
+Sizes = Mapping[str, int]  # of the manifest's symbols
 
 
 class Held(NamedTuple):
@@ -45,87 +44,59 @@ class Inference:
         model = ShardedModel.load(path)
         if (found := identify(model)) != identity:
             raise InputError(f"{path} is {found} here, but {identity} for the caller: copy it")
-        manifest = model.manifest
-        known = set(manifest.symbols)
+        model.shards(rank.number)  # checks their files
+        manifest, graph = model.manifest, model.proto.graph
         self._rank = rank
-        self._inputs = {b.name: b for b in manifest.inputs if _has_shard(b, known)}
-        self._outputs = {b.name: b for b in manifest.outputs if b.shape and _has_shard(b, known)}
-        entropy = rank.share(secrets.randbits(63))[0]
-        graph = specialize(model.proto.graph, manifest.mesh, rank.number, entropy)
         self._types = {info.name: info.type for info in graph.input}
         self._kept: dict[int, Held] = {}
         self._stream = Stream(manifest)
-        self._readers = data_readers(model.proto.graph)
+        self._readers = data_readers(graph)
         # A pipeline's outputs stay on the stage that makes them, until they are asked for.
-        stages, pipelined = makers(model.proto.graph), stage_count(manifest.mesh) > 1
+        stages, pipelined = makers(graph), stage_count(manifest.mesh) > 1
         self._homes = {b.name: stages.get(b.name, [0])[0] for b in manifest.outputs if pipelined}
-        self._caches = Caches(rank, model.proto, graph, manifest, list(self._inputs.values()))
-        self.executor = Executor(
-            rank,
-            model.proto,
-            graph,
-            model.shards(rank.number),
-            model.path.parent,
-            list(self._inputs.values()),
-            list(self._outputs.values()),
+        entropy, accelerated = rank.share(secrets.randbits(63))[0], rank.engine.accelerated
+        program = lower(
+            model.proto, manifest, rank.number, entropy=entropy, accelerated=accelerated
         )
+        self._inputs, self._outputs = program.inputs, program.outputs
+        # A stage alone may come to need these groups, which all ranks must make together.
+        for boundary in self._outputs.values():
+            rank.group(split_axes(boundary.spec))
+        if pipelined:
+            rank.group([AXIS])
+        self.executor = Executor(rank, program, model.path.parent)
+        self._caches = Caches(rank, self.executor)
 
     def run(
         self,
         given: Mapping[str, Any],
         handles: Mapping[str, int],
-        sizes: Mapping[str, int],
+        sizes: Sizes,
         names: Sequence[str],
         keep: Mapping[str, int],
         dropped: Iterable[int],
     ) -> list[Any]:
-        """The outputs called `names`. For each one to `keep` under a number, only its shape.
-
-        `sizes` has the values of the manifest's symbols.
-        """
+        """The outputs called `names`. For each one to `keep` under a number, only its shape."""
         self.drop(dropped)
-        self._connect()
-        engine, bound = self._rank.engine, tuple(sizes.items())
-        streams = not (keep or handles) and self._stream.count(sizes) > 1
-        own = [name for name in names if self._has(self._homes.get(name))]
-        sharded = {
-            name: boundary
-            for name in own
-            if (boundary := self._outputs.get(name))
-            and (name in keep or (not streams and self._goes_in_parts(boundary, sizes)))
-        }
-        wanted = [name for name in own if name not in sharded]
-        wanted += [name for b in sharded.values() for name in (b.shard, b.shape) if name]
-
-        feeds = {n: read_only(engine.from_python(v, self._types[n])) for n, v in given.items()}
         kept = {name: self._kept[number] for name, number in handles.items()}
-        feeds |= self._feed_kept(kept, bound, wanted)
-        shapes = {name: held.shape for name, held in kept.items() if held.shape is not None}
-        staying = {sharded[name].shard or name if name in sharded else name for name in keep}
-        grown = self._caches.prepare(feeds, shapes, sizes, staying)
-        if streams:
-            results = self._stream.run(self.executor, feeds, wanted, sizes)
+        own = [name for name in names if self._has(self._homes.get(name))]
+        if keep or kept or self._stream.count(sizes) == 1:
+            found = self._run(given, kept, sizes, own, keep)
         else:
-            results = self.executor.run(feeds, wanted, shapes)
+            wholes = self._stream.run(partial(self._run_whole, own), given, sizes)
+            found = {name: Held(value, None, self._homes[name]) for name, value in wholes.items()}
         self.executor.flush()
-        values = dict(zip(wanted, results, strict=True)) | grown
-
-        def output(name: str) -> Held:
-            if not (boundary := sharded.get(name)):
-                return Held(values.get(name), None, self._homes.get(name))
-            shape = tuple(to_host(values[str(boundary.shape)]).tolist())
-            spec = _concrete(boundary.spec, bound, shape)
-            return Held(values[str(boundary.shard)], spec, self._homes.get(name))
-
-        return [
-            self._keep(keep[name], output(name)) if name in keep else self._give(name, output(name))
-            for name in names
-        ]
+        results = []
+        for name in names:
+            held = found.get(name) or Held(None, None, self._homes[name])
+            results.append(self._keep(keep[name], held) if name in keep else self._give(name, held))
+        return results
 
     def run_recorded(self, *request: Any) -> list[Any]:
         """As `run`, and leaves its steps on the rank's timeline."""
         timeline, began = self._rank.timeline, time.time_ns()
         timeline.spans, timeline.recording = [], True
+        timeline.mark()
         try:
             results = self.run(*request)
         finally:
@@ -137,12 +108,10 @@ class Inference:
         return self._rank.share(self._rank.timeline.spans)
 
     def fetch(self, number: int) -> Any:
-        self._connect()
         held = self._kept[number]
         return self._from(held.stage, _own(self._rank.engine.to_python(self._whole(held))))
 
     def take(self, number: int, index: int, dim: int) -> Any:
-        self._connect()
         held, spec, part = self._kept[number], self._kept[number].spec, None
         if spec and all(split.dim != dim for split in spec.splits):
             thin = replace(spec, shape=(*spec.shape[:dim], 1, *spec.shape[dim + 1 :]))
@@ -156,26 +125,73 @@ class Inference:
         for number in numbers:
             self._kept.pop(number, None)
 
-    def _connect(self) -> None:
-        """Make the groups that a stage alone may come to need, while all ranks are together."""
-        for boundary in self._outputs.values() if self._homes else ():
-            self._rank.group(split_axes(boundary.spec))
-        if self._homes:
-            self._rank.group([AXIS])
-        self.executor.connect()
+    def _run(
+        self,
+        given: Mapping[str, Any],
+        kept: Mapping[str, Held],
+        sizes: Sizes,
+        names: Sequence[str],
+        keep: Iterable[str] = (),
+    ) -> dict[str, Held]:
+        """The outputs called `names`, which this stage makes."""
+        shapes = {name: item.shape for name, item in given.items() if isinstance(item, np.ndarray)}
+        shapes |= {name: held.shape for name, held in kept.items() if held.shape is not None}
+        feeds = dict(self.executor.sizes(shapes))
+        for name, item in given.items():
+            feeds |= self._feed(name, self._rank.engine.from_python(item, self._types[name]), sizes)
+        for name, held in kept.items():
+            feeds |= self._feed_kept(name, held, sizes)
+        staying = {self._outputs[n].shard or n if n in self._outputs else n for n in keep}
+        buffers, grown = self._caches.prepare(feeds, sizes, staying)
+        values = self.executor.run(feeds, buffers) | grown
 
-    def _goes_in_parts(self, output: Boundary, sizes: Mapping[str, int]) -> bool:
-        """Whether the caller is to collect the shards, which saves the ranks their gather."""
-        if not (self._rank.started and output.spec):
-            return False
-        return math.prod(evaluate(size, sizes, 1) for size in output.spec.shape) >= _LARGE_OUTPUT
+        def output(name: str) -> Held:
+            end, stage = self._outputs.get(name), self._homes.get(name)
+            if not (end and end.spec) or (name in self.executor.outputs and name not in keep):
+                return Held(values[name], None, stage)
+            shape = tuple(to_host(values[str(end.shape)]).tolist())
+            return Held(values[str(end.shard)], concrete(end.spec, sizes, shape), stage)
+
+        return {name: output(name) for name in names}
+
+    def _run_whole(
+        self, names: Sequence[str], given: Mapping[str, Any], sizes: Sizes
+    ) -> dict[str, Value]:
+        found = self._run(given, {}, sizes, names)
+        return {name: self._whole(held, name) for name, held in found.items()}
+
+    def _feed(self, name: str, whole: Value, sizes: Sizes) -> dict[str, Value]:
+        """What the program takes of a whole input: that, its shard, both or neither."""
+        taken, end = self.executor.inputs, self._inputs.get(name)
+        feeds = {name: read_only(whole)} if name in taken else {}
+        if end and end.spec and end.shard in taken:
+            shard = own_shard(end.spec, sizes, to_host(whole), self._rank.number)
+            feeds[end.shard] = read_only(shard)
+        return feeds
+
+    def _feed_kept(self, name: str, held: Held, sizes: Sizes) -> dict[str, Value]:
+        """A shard that is just the input's goes in as it is."""
+        if held.stage is not None and not self._readers[name] <= {held.stage}:
+            message = self._from(held.stage, pack(self._rank, self._whole(held)))
+            return self._feed(name, unpack(self._rank, message, self._types[name]), sizes)
+        if not self._has(held.stage):
+            return {}
+        end = self._inputs.get(name)
+        fits = end and end.spec and held.spec is concrete(end.spec, sizes, held.shape or ())
+        if end and fits and name not in self.executor.inputs:
+            return {str(end.shard): held.value}
+        return self._feed(name, self._whole(held), sizes)
 
     def _give(self, name: str, held: Held) -> Any:
+        """A caller that has started the ranks collects the shards, which saves their gather."""
         rank, value, spec = self._rank, held.value, held.spec
-        if spec is None and held.stage and rank.started and _is_large(value):
+        if spec is None and held.stage and is_numeric(value):
             spec = ShardingSpec(rank.mesh, shape_of(value))
-        array = to_host(value) if spec else _own(rank.engine.to_python(value))
-        news = [static(spec.shape), array.dtype.name] if spec else [None, array]
+        if spec and rank.started and spec.shape and 0 not in spec.shape:
+            array = to_host(value)
+            news: list[Any] = [static(spec.shape), array.dtype.name]
+        else:
+            news = [None, _own(rank.engine.to_python(self._whole(held, name)))]
         shape, content = self._from(held.stage, news)
         if shape is None:
             return content
@@ -196,62 +212,30 @@ class Inference:
     def _keep(self, number: int, held: Held) -> tuple[int, ...] | None:
         """Returns the whole shape, if the value is a tensor."""
         value, spec = held.value, held.spec
-        is_tensor = is_numeric(value) or (isinstance(value, capi.OrtValue) and value.is_tensor())
-        shape = static(spec.shape) if spec else shape_of(value) if is_tensor else None
+        shape = static(spec.shape) if spec else shape_of(value) if is_tensor(value) else None
         shape = self._from(held.stage, shape)
         shape = None if shape is None else tuple(shape)
         self._kept[number] = Held(read_only(_own(value)), spec, held.stage, shape)
+        self._rank.undo.append(partial(self.drop, [number]))
         return shape
 
-    def _feed_kept(
-        self, kept: Mapping[str, Held], bound: Symbols, wanted: Sequence[str]
-    ) -> dict[str, Value]:
-        """Each value as its input's shard if it is just that, and whole if that is needed."""
-        feeds, placed = {}, set()
-        for name, (value, spec, *_) in kept.items():
-            boundary = self._inputs.get(name)
-            if spec and boundary and spec == _concrete(boundary.spec, bound, spec.shape):
-                feeds[str(boundary.shard)] = value
-                placed.add(name)
-        needs = self.executor.needs(feeds, wanted)
-        for name, held in kept.items():
-            if held.stage is not None and not self._readers[name] <= {held.stage}:
-                message = self._from(held.stage, pack(self._rank, self._whole(held)))
-                feeds[name] = read_only(unpack(self._rank, message, self._types[name]))
-            elif self._has(held.stage) and (name in needs or name not in placed):
-                feeds[name] = self._whole(held)
-        return feeds
-
-    def _whole(self, kept: Held) -> Value:
-        value, spec, *_ = kept
-        return value if spec is None else gather_whole(self._rank, spec, to_host(value))
+    def _whole(self, held: Held, name: str = "a kept value") -> Value:
+        if held.spec is None:
+            return held.value
+        timeline, label = (
+            self._rank.timeline,
+            Label.of_collective("AllGather", name, split_axes(held.spec)),
+        )
+        timeline.lap(None)
+        with naming_stalls(label):
+            whole = gather_whole(self._rank, held.spec, to_host(held.value))
+        timeline.lap(label, [whole])
+        return whole
 
 
 def identify(model: ShardedModel) -> str:
     """Tells sharded models apart: the digest covers the graph, the mesh and the weights."""
     return f"the model {model.manifest.digest}"
-
-
-def _has_shard(boundary: Boundary, known: set[str]) -> bool:
-    """Whether the value has a shard whose layout follows from the shapes of the inputs."""
-    spec = boundary.spec
-    if not (spec and boundary.shard and spec.splits) or spec.partial:
-        return False
-    return all(symbols(split.outer) | symbols(split.units) <= known for split in spec.splits)
-
-
-@lru_cache(1024)
-def _concrete(spec: ShardingSpec, bound: Symbols, shape: tuple[int, ...]) -> ShardingSpec:
-    sizes = dict(bound)
-    splits = frozenset(
-        s._replace(outer=substitute(s.outer, sizes), units=substitute(s.units, sizes))
-        for s in spec.splits
-    )
-    return replace(spec, shape=shape, splits=splits)
-
-
-def _is_large(value: Value) -> bool:
-    return is_numeric(value) and math.prod(shape_of(value)) >= _LARGE_OUTPUT
 
 
 def _own(item: Any) -> Any:

@@ -2,13 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from graphshard.format.manifest import Boundary, Manifest
 from graphshard.format.stages import stage_count
-from graphshard.runtime.execute.executor import Executor
 from graphshard.runtime.values import Value, to_host
 from graphshard.sharding.size import evaluate
 
@@ -41,21 +40,23 @@ class Stream:
 
     def run(
         self,
-        executor: Executor,
+        run: Callable[[Mapping[str, Value], Mapping[str, int]], dict[str, Value]],
         feeds: Mapping[str, Value],
-        wanted: Sequence[str],
         sizes: Mapping[str, int],
-    ) -> list[Value]:
-        """The `wanted` outputs, which this stage must make."""
+    ) -> dict[str, Value]:
+        """Joins the whole outputs that `run` gives for each micro-batch's inputs and sizes."""
         rows, count = sizes[self._batch], self.count(sizes)
         bounds = itertools.pairwise(rows * at // count for at in range(count + 1))
-        runs = [executor.run(self._cut(feeds, slice(*run)), wanted) for run in bounds]
-        return [
-            np.concatenate(list(map(to_host, parts)), self._dims[name])
-            if name in self._dims
-            else parts[0]
-            for name, *parts in zip(wanted, *runs, strict=True)
+        runs = [
+            run(self._cut(feeds, slice(start, stop)), {**sizes, self._batch: stop - start})
+            for start, stop in bounds
         ]
+        return {
+            name: np.concatenate([to_host(each[name]) for each in runs], self._dims[name])
+            if name in self._dims
+            else first
+            for name, first in runs[0].items()
+        }
 
     def _cut(self, feeds: Mapping[str, Value], rows: slice) -> dict[str, Value]:
         return dict(feeds) | {

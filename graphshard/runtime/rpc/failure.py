@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from graphshard.errors import GraphshardError, InputError, RunError
-from graphshard.runtime.comm.transport import PeerError, StalledError
+from graphshard.runtime.comm.errors import PeerError, StalledError
 
 
 class Kind(IntEnum):

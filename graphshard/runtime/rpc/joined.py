@@ -21,7 +21,8 @@ from stat import S_ISFIFO
 from typing import Any, NoReturn
 
 from graphshard.errors import GraphshardError, InputError, RunError
-from graphshard.runtime.comm.transport import DEFAULT_TIMEOUT, PeerError, StalledError, Transport
+from graphshard.runtime.comm.errors import PeerError, StalledError
+from graphshard.runtime.comm.transport import DEFAULT_TIMEOUT, Transport
 from graphshard.runtime.launch.launcher import Launcher
 from graphshard.runtime.options import MAX_TIMEOUT, Options
 from graphshard.runtime.rank import Rank, connect
@@ -137,8 +138,8 @@ class JoinedRanks:
                     f"{launcher.name} started {launcher.size} ranks, but the mesh {mesh} has "
                     f"{mesh.size}: start {mesh.size}, or use another mesh"
                 )
-            rank = Rank(mesh, self._world.transport, options, started=False)
-            return factory(rank, *arguments)
+            self._rank = Rank(mesh, self._world.transport, options, started=False)
+            return factory(self._rank, *arguments)
 
         self.closed = False
         self._timeout = options.timeout
@@ -152,7 +153,14 @@ class JoinedRanks:
             raise RunError("the ranks are closed")
         self._world.transport.timeout = self._timeout
         bound = getattr(self._object, method)
-        return self._world.together(method, fingerprint, lambda: bound(*arguments))
+        try:
+            result = self._world.together(method, fingerprint, lambda: bound(*arguments))
+        except GraphshardError:
+            if not self._world.lost:
+                self._rank.roll_back()
+            raise
+        self._rank.commit()
+        return result
 
     def tell(self, method: str, *arguments: Any) -> None:
         if not self.closed:

@@ -41,15 +41,17 @@ class Worker:
     ) -> None:
         options = Options(**options)
         self._transport = connect(self._launcher, options.transport)
-        rank = Rank(Mesh(mesh), self._transport, options, started=True)
+        rank = self._rank = Rank(Mesh(mesh), self._transport, options, started=True)
         self._object = getattr(import_module(module), name)(rank, *arguments)
         self._transport.timeout = options.timeout
         with suppress(AttributeError):  # glibc keeps what loading has freed, unless it is told
             ctypes.CDLL(None).malloc_trim(0)
 
     def _call(self, method: str, arguments: list[Any], resets: int) -> Any:
-        if self._transport and self._transport.resets < resets:
-            self._transport.reset()
+        if self._rank.transport.resets < resets:
+            self._rank.transport.reset()
+            self._rank.roll_back()
+        self._rank.commit()
         return getattr(self._object, method)(*arguments)
 
     def _answer(self, work: Callable[[], Any]) -> None:

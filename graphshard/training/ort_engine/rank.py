@@ -127,7 +127,7 @@ class OrtLearner:
             if filled < _BUCKET_ELEMENTS and at < len(arrays) - 1:
                 continue
             total = np.concatenate(bucket, axis=None)
-            self._everyone.sum(total)
+            self._everyone.sum(total, total)
             ends = np.cumsum([member.size for member in bucket])
             for member, part in zip(bucket, np.split(total, ends[:-1]), strict=True):
                 member[...] = part.reshape(member.shape)

@@ -8,9 +8,10 @@ import onnx
 from onnx import helper
 
 from graphshard.format import ops
+from graphshard.format.element_types import DTYPES, ELEMENT_TYPES
 from graphshard.runtime.execute.executor import Executor
 from graphshard.runtime.rank import Rank
-from graphshard.runtime.values import DTYPES, ELEMENT_TYPES, Array, Value, to_host
+from graphshard.runtime.values import Array, Value, to_host
 from graphshard.training.worker.optimizers import Numbers, Tensor, UpdateRule
 
 _CHUNK = 1 << 16  # elements; so few of each operand stay in the processor's cache
@@ -57,13 +58,13 @@ class DeviceKernels:
         with np.errstate(over="ignore"):
             scalars = {name: np.array(number, DTYPES[code]) for name, number in numbers.items()}
         operands = {f"operand{at}": x for at, x in enumerate((tensors[0], g, *tensors[1:]))}
-        return self._update(rule, code, tuple(scalars), tuple(operands)).run(scalars | operands)
+        return self._update(rule, code, tuple(scalars), tuple(operands)).compute(scalars | operands)
 
     def add(self, total: Value, g: Value) -> Value:
         return self.apply(_accumulate, [total], g, {})[0]
 
     def squares(self, g: Value) -> float:
-        return float(to_host(self._squares(_element_type(g)).run({"g": g})[0]))
+        return float(to_host(self._squares(_element_type(g)).compute({"g": g})[0]))
 
     def _open_update(
         self, rule: UpdateRule, code: int, scalars: Sequence[str], operands: Sequence[str]
@@ -85,7 +86,7 @@ class DeviceKernels:
 
     def _executor(self, graph: onnx.GraphProto) -> Executor:
         model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)])
-        return Executor(self._rank, model, model.graph)
+        return Executor.of(self._rank, model)
 
 
 Kernels = HostKernels | DeviceKernels

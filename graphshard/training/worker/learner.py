@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphshard.format.element_types import DTYPES
 from graphshard.format.manifest import spec_from_json
 from graphshard.format.stages import stage_count
 from graphshard.runtime.comm.collectives import all_reduce
 from graphshard.runtime.providers import arena_bytes
 from graphshard.runtime.rank import Rank
-from graphshard.runtime.values import DTYPES, Array, Value, to_host
+from graphshard.runtime.values import Array, Value, to_host
 from graphshard.sharding.size import static
 from graphshard.training.checkpoint import shard_files
 from graphshard.training.settings import Settings, clip_factor
@@ -74,6 +75,8 @@ class Learner:
             if finer := self._update_specs.get(key):
                 for state in self._state_of(key):
                     self.tensors.add(state, finer, stages, DTYPES[code])
+                if len(holders := self._stages(key)) > 1:
+                    self._rank.among(holders)  # now, while all ranks are together
 
     def reserve(self) -> None:
         """The arena joins free blocks only within a region, so give it a large one, untouched."""
@@ -103,7 +106,6 @@ class Learner:
 
         Unless all is finite, nothing changes.
         """
-        self._connect()
         sums = Accumulation(self.gradient, self._kernels, set(self._statistics))
         sums.run(self.tensors, parts)
         gradients = sums.gradients
@@ -146,14 +148,6 @@ class Learner:
 
     def _stages(self, weight: str) -> Sequence[int]:
         return self.tensors.stages[weight] or range(stage_count(self._rank.mesh))
-
-    def _connect(self) -> None:
-        """Make every bucket's groups while all ranks are together, before the stages part."""
-        for names, runners in self._buckets:
-            for runner in filter(None, runners):
-                runner.executor.connect()
-            if len(stages := self._stages(names[0])) > 1:
-                self._rank.among(stages)
 
     def _losses(self, own: list[float]) -> list[float]:
         """Those of the stage that has them."""
@@ -201,4 +195,7 @@ class Learner:
 
 def _move(transfer: Runner | None, values: dict[str, Value]) -> None:
     if transfer:
-        values.update(zip(transfer.held.values(), transfer.begin(values).finish(), strict=True))
+        moved = transfer.executor.compute(
+            {name: values[key] for name, key in transfer.held.items()}
+        )
+        values.update(zip(transfer.held.values(), moved, strict=True))

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from graphshard.format.specialize import specialize
 from graphshard.runtime.execute.executor import Executor, Halfway
 from graphshard.runtime.rank import Rank
 from graphshard.runtime.values import Array, Value, to_host
@@ -39,11 +38,10 @@ class Runner:
     def __init__(self, rank: Rank, shipped: Sequence[object], seed: int = 0) -> None:
         content, self.held, self.roles, gives = Shipped._make(shipped)
         model = onnx.load_model_from_string(content.tobytes())
-        graph = specialize(model.graph, rank.mesh, rank.number, entropy=seed)
-        own = {value.name for value in graph.output}
+        self.executor = Executor.of(rank, model, entropy=seed)
+        own = self.executor.outputs
         self.gives = {name: key for name, key in gives.items() if name in own}
         self._loss = own.intersection([model.graph.output[0].name])
-        self.executor = Executor(rank, model, graph)
 
     def begin(
         self, tensors: Mapping[str, Value], inputs: Mapping[str, Value] = {}, **extra: Value

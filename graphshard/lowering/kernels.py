@@ -1,0 +1,59 @@
+"""Steering onnxruntime away from kernels that are slow, or wrong."""
+
+from collections.abc import Iterator
+
+import onnx
+from onnx import helper
+
+from graphshard.format.element_types import DTYPES
+from graphshard.lowering.dataflow import (
+    bodies,
+    count_readers,
+    declarations,
+    declared_shape,
+    discard,
+    initializers,
+    nodes_of,
+)
+
+
+def fusions_to_avoid(graph: onnx.GraphProto, accelerated: bool) -> Iterator[str]:
+    if not accelerated:  # the CPU's fused kernel takes several times as long as its parts
+        yield "SkipLayerNormFusion"
+    # FusedMatMul ignores transA before a vector. Only files of version 1 have such products.
+    infos, tensors = declarations(graph), initializers(graph)
+    for name in (node.input[1] for node in nodes_of(graph) if node.op_type == "MatMul"):
+        dims = tensors[name].dims if name in tensors else declared_shape(infos.get(name))
+        if len(dims or ()) == 1:
+            yield "MatmulTransposeFusion"
+            return
+
+
+def quicken_softmax_guards(graph: onnx.GraphProto) -> None:
+    """torch writes `Where(IsNaN(p), 0, p)` after each attention's Softmax, for masked rows.
+
+    No p is negative and NaN is not above 0, so ThresholdedRelu gives the same, ten times as fast.
+    """
+    infos, standard = declarations(graph), [n for n in nodes_of(graph) if not n.domain]
+    odds = {node.output[0] for node in standard if node.op_type == "Softmax"} & infos.keys()
+    tests = {node.output[0]: node for node in standard if node.op_type == "IsNaN"}
+    zeros = {name for name, tensor in initializers(graph).items() if _is_scalar_zero(tensor)}
+    zeros -= {info.name for info in graph.input}
+    for node in standard:
+        if node.op_type == "Where" and (test := tests.get(node.input[0])):
+            _, fill, p = node.input
+            is_float = p in odds and infos[p].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+            if is_float and p == test.input[0] and fill in zeros:
+                node.op_type, node.input[:] = "ThresholdedRelu", [p]
+                node.attribute.append(helper.make_attribute("alpha", 0.0))
+    if tests:  # onnxruntime would run those that nothing reads any more
+        unread = tests.keys() - count_readers(graph).keys()
+        for part in list(bodies(graph)):
+            discard(part.node, lambda node: not unread.isdisjoint(node.output))
+
+
+def _is_scalar_zero(tensor: onnx.TensorProto) -> bool:
+    inline = tensor.data_location != onnx.TensorProto.EXTERNAL
+    if tensor.dims or not inline or tensor.data_type not in DTYPES:
+        return False
+    return not any(onnx.numpy_helper.to_array(tensor).tobytes())
