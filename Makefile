@@ -31,7 +31,7 @@ test-full: .venv/installed .venv-ort-training/installed
 
 # Rewrite the expected diffs under tests/golden. Read what changed before you commit it.
 golden: .venv/installed
-	GRAPHSHARD_REFRESH=1 $(BIN)/pytest tests/golden
+	GRAPHSHARD_REFRESH=1 $(BIN)/pytest tests/golden tests/lowering
 
 # Time graphshard against its peers. Nothing else should be running.
 bench: .venv-bench/installed

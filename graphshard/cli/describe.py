@@ -22,18 +22,24 @@ def explain(
     why: Annotated[
         str | None, Option(metavar="VALUE", help="Trace a value's spec back to the plan.")
     ] = None,
+    program: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write the ONNX model that one rank runs, for Netron."),
+    ] = None,
+    rank: Annotated[int, Option(metavar="N", help="The rank of --program.")] = 0,
     **shared: Any,
 ) -> None:
     """Show what each rank holds, computes and sends."""
     from graphshard.report.text import full_text, why_text
 
-    report = graphshard.explain(sharded, why=why, html=html, **shared)
+    report = graphshard.explain(sharded, why=why, html=html, program=program, rank=rank, **shared)
     if as_json:
         show(json.dumps((report.why or report).to_dict()))
     elif report.why:
         show(why_text(report.why))
     else:
-        show(f"wrote {html}" if html else full_text(report))
+        written = [f"wrote {path}" for path in (html, program) if path]
+        show("\n".join(written) or full_text(report))
 
 
 def diff(

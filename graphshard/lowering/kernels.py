@@ -17,16 +17,29 @@ from graphshard.lowering.dataflow import (
 )
 
 
-def fusions_to_avoid(graph: onnx.GraphProto, accelerated: bool) -> Iterator[str]:
+def optimizers_to_avoid(graph: onnx.GraphProto, accelerated: bool) -> Iterator[str]:
+    """`rewrite` steers clear of the wrong ones where it can, which files of version 1 do not."""
     if not accelerated:  # the CPU's fused kernel takes several times as long as its parts
         yield "SkipLayerNormFusion"
-    # FusedMatMul ignores transA before a vector. Only files of version 1 have such products.
     infos, tensors = declarations(graph), initializers(graph)
-    for name in (node.input[1] for node in nodes_of(graph) if node.op_type == "MatMul"):
-        dims = tensors[name].dims if name in tensors else declared_shape(infos.get(name))
-        if len(dims or ()) == 1:
-            yield "MatmulTransposeFusion"
-            return
+    factors = (node.input[1] for node in nodes_of(graph) if node.op_type == "MatMul")
+    shapes = (tensors[n].dims if n in tensors else declared_shape(infos.get(n)) for n in factors)
+    if any(len(shape or ()) == 1 for shape in shapes):  # it loses a Transpose before a vector
+        yield "MatmulTransposeFusion"
+    if any(map(_defeats_transposes, nodes_of(graph))):
+        yield from ("TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider")
+
+
+def _defeats_transposes(node: onnx.NodeProto) -> bool:
+    """Whether onnxruntime gets the node wrong when it moves a Transpose past it."""
+    attributes = {attribute.name: attribute for attribute in node.attribute}
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        return "block_size" in attributes and attributes["block_size"].i > 0
+    return (
+        any(node.input[3:])
+        if node.op_type == "Pad"
+        else node.op_type == "Resize" and "axes" in attributes
+    )
 
 
 def quicken_softmax_guards(graph: onnx.GraphProto) -> None:

@@ -1,5 +1,6 @@
 """`lower`: what one rank runs."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import onnx
@@ -12,7 +13,7 @@ from graphshard.format.weights import weight_files
 from graphshard.lowering import calls
 from graphshard.lowering.appends import Append, find_appends
 from graphshard.lowering.boundaries import open_boundaries
-from graphshard.lowering.dataflow import upstream
+from graphshard.lowering.dataflow import declared_shape, upstream
 from graphshard.lowering.kernels import quicken_softmax_guards
 from graphshard.lowering.logits import logits_among, slice_positions
 from graphshard.lowering.sizes import InputSizes, take_input_sizes
@@ -35,7 +36,7 @@ class RankProgram:
     routes: list[tuple[int, int]]  # a stage that sends, and one that receives
 
     def __str__(self) -> str:
-        return str(onnx.printer.to_text(self.model.graph))
+        return "".join(f"{line}\n" for line in _lines(self.model.graph))
 
 
 def lower(
@@ -80,6 +81,21 @@ def lower(
     return RankProgram(
         model, made, sizes, inputs, outputs, appends, conditions, list(groups), _routes(spmd)
     )
+
+
+def _lines(graph: onnx.GraphProto) -> Iterator[str]:
+    def declared(infos: Iterable[onnx.ValueInfoProto]) -> str:
+        return ", ".join(f"{info.name} {declared_shape(info)}".replace("'", "") for info in infos)
+
+    yield f"takes {declared(graph.input) or 'nothing'}"
+    for tensor in graph.initializer:
+        content = "stored" if tensor.external_data else onnx.numpy_helper.to_array(tensor).tolist()
+        yield f"{tensor.name} {list(tensor.dims)} = {content}"
+    for node in graph.node:
+        op = ".".join(filter(None, [node.domain, node.op_type]))
+        yield f"{', '.join(node.output)} = {op} ({', '.join(node.input)})"
+        yield from (f"    {line}" for body in ops.subgraphs(node) for line in _lines(body))
+    yield f"gives {declared(graph.output)}"
 
 
 def _routes(graph: onnx.GraphProto) -> list[tuple[int, int]]:

@@ -8,13 +8,15 @@ from typing import Any
 
 import onnx
 
+from graphshard.errors import InputError
 from graphshard.format import ops
-from graphshard.format.files import PathLike, check_output
+from graphshard.format.files import PathLike, atomic, check_output
 from graphshard.format.manifest import Manifest
 from graphshard.format.sharded import ShardedModel
 from graphshard.format.stages import stages_of
 from graphshard.format.weights import weight_files
 from graphshard.input_sizes import DEFAULT_SIZE, Inputs
+from graphshard.lowering.program import lower
 from graphshard.planner.cluster import Cluster, read_cluster
 from graphshard.planner.costs import Costs, rank_loads
 from graphshard.planner.ranks import RankSizes
@@ -33,20 +35,30 @@ def explain(
     cluster: PathLike | None = None,
     why: str | None = None,
     html: PathLike | None = None,
+    program: PathLike | None = None,
+    rank: int = 0,
 ) -> Explanation:
     """Describe a sharded model at the sizes that `dims` or `inputs` give. Reads no weight file.
 
     The file `cluster` describes the links that collectives are timed for. `why` names a value or a
-    torch parameter, whose spec is then traced back to the plan. `html` is a page to write.
+    torch parameter, whose spec is then traced back to the plan. `html` is a page to write, and
+    `program` a file for the ONNX model that `rank` runs.
     """
     sharded = ShardedModel.load(model)
-    if html is not None:
-        given = cluster, None if isinstance(inputs, Mapping) else inputs
-        check_output(html, *sharded.files, *filter(None, given))
+    taken = [*sharded.files, cluster, None if isinstance(inputs, Mapping) else inputs]
+    for output in filter(None, [html, program]):
+        check_output(output, *filter(None, taken))
+        taken.append(output)
+    if rank not in range(count := sharded.manifest.mesh.size):
+        raise InputError(f"--rank is {rank}: give a number from 0 to {count - 1}")
     answer = None if why is None else Teller(sharded).answer(why)
     report = replace(_describe(sharded, given_sizes(sharded, dims, inputs), cluster), why=answer)
     if html is not None:
         write_page(html, report, sharded, cluster)
+    if program is not None:
+        with atomic(program) as scratch:
+            lowered = lower(sharded.proto, sharded.manifest, rank)
+            scratch.write_bytes(lowered.model.SerializeToString())
     return report
 
 
@@ -94,7 +106,7 @@ def _collective(
     def spec(name: str) -> str:
         return ops.metadata(costs.values.get(name, onnx.ValueInfoProto())).get(ops.SPEC, "whole")
 
-    axes = [axis.decode() for axis in onnx.helper.get_node_attr_value(node, "axes")]
+    axes = list(ops.axes_of(node))
     size = sum(costs.value_bytes(name)[0] for name in node.input[: len(node.output)])
     return Collective(
         op=node.op_type,

@@ -309,6 +309,35 @@ def test_a_transposed_matrix_times_a_vector_is_not_fused(load):
     np.testing.assert_array_equal(run(w=w, x=X), [w.T @ X])
 
 
+@pytest.mark.parametrize(
+    ("node", "expected"),
+    [
+        ('Pad(t, pads, "", first)', lambda x: np.pad(x, [(0, 0), (1, 2)])),
+        ('Resize <axes = [1, 0]> (t, "", scales)', lambda x: x.repeat(2, 0)),
+        (
+            "DequantizeLinear <axis = 1, block_size = 2> (t, steps)",
+            lambda x: x * np.array([[1, 2], [3, 4], [5, 6], [7, 8]], "f").T.repeat(2, 0),
+        ),
+    ],
+)
+def test_no_transpose_is_moved_past_an_op_that_it_would_break(ranks, tmp_path, node, expected):
+    model = parse(f"""g (int8[4, 4] x) => (float[a, b] y)
+    <int64[2] pads = {{1, 2}}, int64[1] first = {{0}}, float[2] scales = {{2, 1}},
+     float[4, 2] steps = {{1, 2, 3, 4, 5, 6, 7, 8}}> {{
+        t = Transpose <perm = [1, 0]> (x)
+        u = {node}
+        v = Transpose <perm = [1, 0]> (u)
+        y = Cast <to = 1> (v)
+    }}""")
+    model.opset_import[0].version = 21
+    save_sharded(tmp_path / "out.onnx", model, Manifest(MESH), lambda weight, rank: [])
+    ranks.call("open", str(tmp_path / "out.onnx"))
+    x = np.arange(16, dtype=np.int8).reshape(4, 4)
+    np.testing.assert_array_equal(
+        ranks.call("infer", {"x": x}, {}, {}, ["y"], {}, [])[0], expected(x)
+    )
+
+
 def test_a_kept_cache_is_neither_gathered_nor_scattered(ranks, tmp_path):
     ranks.call("open", str(save_decoder(tmp_path / "out.onnx")))
     feed, names = decoder_feed([1, 2, 3]), ["y", "present"]

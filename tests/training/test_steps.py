@@ -9,7 +9,7 @@ import torch
 from torch.optim import lr_scheduler
 
 import graphshard
-from graphshard import InputError, RunError, Trainer
+from graphshard import InputError, Mesh, RunError, Trainer
 from graphshard.runtime.execute.engine import Engine
 from graphshard.runtime.providers import Provider
 from graphshard.runtime.timeline import Timeline
@@ -237,9 +237,10 @@ def skip_an_overflow(plan, tmp_path):
 def test_an_accelerators_optimizer_graph_follows_torch(optimizer, tuning):
     tuning = {"lr": 0.1, "weight_decay": 0.2} | tuning
     settings = Settings.checked(optimizer=optimizer, **tuning)
+    alone = {"mesh": Mesh("x=1"), "number": 0, "timeline": Timeline()}
     (rule, state), kernels = (
         optimizer_of(settings),
-        DeviceKernels(SimpleNamespace(engine=Engine(Provider(), 1), timeline=Timeline())),
+        DeviceKernels(SimpleNamespace(**alone, engine=Engine(Provider(), 1))),
     )
     start, *gradients = np.random.default_rng(0).normal(size=(4, 5, 3)).astype("f")
     weight = torch.tensor(start, requires_grad=True)

@@ -11,7 +11,7 @@ from onnx import helper
 
 from graphshard.errors import InputError
 from graphshard.lowering import calls
-from graphshard.lowering.kernels import fusions_to_avoid
+from graphshard.lowering.kernels import optimizers_to_avoid
 from graphshard.runtime import native
 from graphshard.runtime.providers import Provider
 from graphshard.runtime.values import Value, borrow, capi, is_numeric, parse_type, to_host
@@ -43,7 +43,7 @@ class Engine:
         """A session for `model`, whose external data lies in `folder`."""
         provider = Provider() if on_host else self.provider
         options = self._options(folder)
-        avoided = ";".join(fusions_to_avoid(model.graph, self.accelerated))
+        avoided = ";".join(optimizers_to_avoid(model.graph, self.accelerated))
         options.add_session_config_entry("optimization.disable_specified_optimizers", avoided)
         if any(entry.domain == calls.DOMAIN for entry in model.opset_import):
             options.register_custom_ops_library(str(native.PATH))
