@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -44,6 +45,17 @@ class Structure:
         if factor not in self._bytes_along:
             self._bytes_along[factor] = sum(map(weight_bytes, factor.holders))
         return self._bytes_along[factor]
+
+    @cached_property
+    def heads(self) -> set[Dimension]:
+        """The factors along which an attention is many independent ones."""
+        return {
+            factor
+            for sharding, labels, _ in self.attention_ops()
+            for label in labels
+            for factor in self.dimensions.of_label(sharding, label)
+            if sharding.rule.heads or self.usage[factor].produced_at
+        }
 
     def attention_ops(self) -> Iterator[tuple[OpSharding, set[int], set[int]]]:
         """Fused attention and products of two activations, with their head and query labels."""

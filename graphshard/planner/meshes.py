@@ -9,12 +9,10 @@ from graphshard.analysis.layers import STYLES
 from graphshard.format.stages import AXIS as STAGES
 from graphshard.plan.syntax import Plan
 from graphshard.sharding.mesh import Mesh, axis_name
+from graphshard.strategies.table import GRID, STRATEGIES
 
 Axes = tuple[str, ...]
 Sizes = dict[str, int]
-# Outermost first: by and large, the later an axis, the more it sends.
-_ORDER = ("dp", "depth", STAGES, "fsdp", "row", "cp", "col", "tp")
-_GRID = ("depth", STAGES, "row", "col")
 
 
 class Space:
@@ -29,13 +27,13 @@ class Space:
             self.named[STAGES] = None
         if any(entry.word in STYLES for entry in plan.entries):
             # A style means the plan's one axis of its own, unless there is a `tp`.
-            if len(self.named.keys() - _ORDER) == 1:
+            if len(self.named.keys() - STRATEGIES.keys()) == 1:
                 strategies = [axis for axis in strategies if axis != "tp"]
             else:
                 self.named["tp"] = None
         own = self.named.keys() - {STAGES}
         flat = [_in_order([*strategies, *self.named])]
-        self.families = [*flat, _GRID] if not own else [_GRID] if own <= set(_GRID) else flat
+        self.families = [*flat, GRID] if not own else [GRID] if own <= set(GRID) else flat
 
     def sizes(self, family: Axes, ranks: int) -> list[Sizes]:
         """Every way to give `ranks` to the family's axes. Those that the plan names come first."""
@@ -43,7 +41,7 @@ class Space:
         left, over = divmod(ranks, math.prod(self.fixed.values()))
         ways = [dict(zip(free, way, strict=True)) for way in _factorings(left, len(free))]
         found = [{axis: (way | self.fixed)[axis] for axis in family} for way in ways if not over]
-        if family == _GRID and self.named.keys() <= {STAGES}:
+        if family == GRID and self.named.keys() <= {STAGES}:
             return [sizes for sizes in found if sizes["row"] == sizes["col"] > 1]
         served = [sum(sizes[axis] > 1 for axis in self.named) for sizes in found]
         most = max(served, default=0)
@@ -74,7 +72,7 @@ def _entry_axes(plan: Plan) -> Iterator[str]:
 
 
 def _in_order(axes: Sequence[str]) -> Axes:
-    return tuple(dict.fromkeys([*(axis for axis in _ORDER if axis in axes), *axes]))
+    return tuple(dict.fromkeys([*(axis for axis in STRATEGIES if axis in axes), *axes]))
 
 
 def _factorings(number: int, count: int) -> Iterator[tuple[int, ...]]:

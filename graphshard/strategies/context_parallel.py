@@ -1,6 +1,6 @@
 """The `cp` strategy: split the tokens, which are whatever attention takes as its queries."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from graphshard.analysis.attention import find_attention
 from graphshard.analysis.dimensions import Dimension
@@ -13,10 +13,10 @@ AXIS = "cp"
 Run = tuple[Dimension, ...]
 
 
-def seed_context_parallel(structure: Structure, constraints: Constraints) -> None:
+def seed(structure: Structure, constraints: Constraints, axes: Sequence[str]) -> None:
     runs = dict.fromkeys(filter(None, _attended(structure))) or dict.fromkeys(_sequence(structure))
     for run in [*runs, *_joined_into(structure, set(runs))]:
-        constraints.seed(structure.dimensions, run, [AXIS])
+        constraints.seed(structure.dimensions, run, axes)
 
 
 def _attended(structure: Structure) -> Iterator[Run]:

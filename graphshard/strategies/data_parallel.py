@@ -1,7 +1,14 @@
 """The `dp` strategy: split the batch."""
 
+from collections.abc import Sequence
+
 from graphshard.analysis.dimensions import Dimension
 from graphshard.analysis.structure import Structure
+from graphshard.plan.constraints import Constraints
+
+
+def seed(structure: Structure, constraints: Constraints, axes: Sequence[str]) -> None:
+    constraints.seed(structure.dimensions, find_batch(structure), axes)
 
 
 def find_batch(structure: Structure) -> list[Dimension]:

@@ -1,6 +1,6 @@
 """The `tp` strategy: split heads, then widths, then the vocabulary, one factor a tensor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -12,15 +12,22 @@ from graphshard.plan.constraints import Constraints
 VOCABULARY_SHARE = 0.02
 
 
-def seed_tensor_parallel(structure: Structure, constraints: Constraints, axis: str) -> None:
+def seed(structure: Structure, constraints: Constraints, axes: Sequence[str]) -> None:
     taken: set[ir.Value] = set()
-    ranks = constraints.mesh[axis]
+    ranks = constraints.mesh.group_size(axes)
     for factor in (*heads(structure, ranks), *_widths(structure), *_vocabularies(structure)):
         if taken.isdisjoint(factor.holders):
             taken.update(factor.holders)
-            constraints.seed(structure.dimensions, [factor], [axis])
+            constraints.seed(structure.dimensions, [factor], axes)
             # Nothing else asks for a table in shards, since a look-up also works on the whole.
             constraints.pinned |= structure.usage[factor].tables
+
+
+def purpose(structure: Structure, factor: Dimension) -> str:
+    if factor in structure.heads:
+        return "heads"
+    usage = structure.usage[factor]
+    return "width" if usage.contracted_at and not usage.tables else "vocabulary"
 
 
 def heads(structure: Structure, ranks: int) -> Iterator[Dimension]:

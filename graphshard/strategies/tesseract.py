@@ -22,7 +22,7 @@ from graphshard.strategies.tensor_parallel import VOCABULARY_SHARE, heads
 ROW, COL = "row", "col"
 
 
-def seed_tesseract(structure: Structure, constraints: Constraints) -> None:
+def seed(structure: Structure, constraints: Constraints, axes: Sequence[str]) -> None:
     _Tesseract(structure, constraints).seed()
 
 
