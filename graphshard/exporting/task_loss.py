@@ -103,7 +103,7 @@ def _decoder_record(call: Call, labels: Tensors) -> dict[str, str]:
 
 
 def _agree(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
-    return torch.allclose(ours, theirs, rtol=_TOLERANCE, atol=0)
+    return bool(torch.allclose(ours, theirs, rtol=_TOLERANCE, atol=0))
 
 
 @contextmanager

@@ -85,7 +85,7 @@ class _Mender:
         signature = self._graph.metadata_props[SIGNATURE].partition("# outputs")[0]
         listed = re.findall(r"^(\w+): (\w+) target='([^']+)'", signature, re.M)
         self._paths = {argument: path for argument, _, path in listed}
-        self._kinds = {path: kind for _, kind, path in listed}
+        self._kinds: dict[str, str] = {path: kind for _, kind, path in listed}
         self._calls = _calls(self._graph)
         self._call_of = {node: call for call in self._calls for node in call.nodes}
 
@@ -110,7 +110,8 @@ class _Mender:
         if array is None or not weight.uses():
             return
         owners = {use: self._owner(*use) for use in weight.uses()}
-        held, copies = self._held_in(weight), {}
+        held = self._held_in(weight)
+        copies: dict[tuple[str, bool], ir.Value] = {}
         for (node, position), owner in owners.items():
             if owner is None or owner in held or (owner == _NOTHING and not held):
                 continue
