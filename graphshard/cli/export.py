@@ -26,7 +26,10 @@ def export(
         bool, Option("--kv-cache", "--cache", help="Take and give a KV cache.")
     ] = False,
     training: Annotated[
-        bool, Option("--training", help="Have train use dropout and batch statistics.")
+        bool, Option("--training", help="Have train follow the model's training mode.")
+    ] = False,
+    no_check: Annotated[
+        bool, Option("--no-check", help="With --training, skip the comparison with torch.")
     ] = False,
     opset: Annotated[int, Option(metavar="N", help="The ONNX opset.")] = 20,
     seed: Annotated[int, Option(metavar="N", help="The seed of new weights.")] = 0,
@@ -40,6 +43,7 @@ def export(
             labels=labels,
             kv_cache=kv_cache,
             training=training,
+            check=not no_check,
             opset=opset,
             seed=seed,
         )

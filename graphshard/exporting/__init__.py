@@ -43,6 +43,7 @@ def export(
     labels: int | None = None,
     kv_cache: bool = False,
     training: bool = False,
+    check: bool = True,
     opset: int = 20,
     seed: int = 0,
 ) -> Export:
@@ -51,7 +52,8 @@ def export(
     For a `torch.nn.Module`, `inputs` are example arguments and `dims` names their dynamic
     dimensions, as in `{"x": {0: "batch"}}`. For a Hugging Face name or folder, `task` picks the
     head, `labels` asks for that many classes, `seed` initializes new weights and `kv_cache` adds
-    a cache. `training` marks dropout and batch normalization to be trained as in torch.
+    a cache. With `training` the model trains as the module does in training mode, which `check`
+    verifies on the example inputs.
     """
     check_output(output)
     if opset not in OPSETS:
@@ -68,7 +70,7 @@ def export(
 
         pretrained = load_pretrained(os.fspath(source), task, labels, kv_cache, seed)
         call, new = pretrained.call, pretrained.new
-        model = pretrained.traced(lambda call: trace(call, opset, training))
+        model = pretrained.traced(lambda call: trace(call, opset, training, check))
     else:
         if task is not None or labels is not None or kv_cache:
             raise InputError(
@@ -79,7 +81,7 @@ def export(
         from graphshard.exporting.trace import trace
 
         call, new = module_call(source, inputs, dims), []
-        model = trace(call, opset, training)
+        model = trace(call, opset, training, check)
     _save(model, Path(output))
     return Export(
         Path(output),

@@ -1,13 +1,11 @@
 """One run of torch's dynamo exporter, for the graph that infers or the one that trains."""
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -16,6 +14,7 @@ from graphshard.errors import InputError
 from graphshard.exporting import translations
 from graphshard.exporting.autograd import Untrainable, watching
 from graphshard.exporting.call import Call
+from graphshard.exporting.hidden_state import attributes, changed, generators
 from graphshard.exporting.spellings.layers import cumulative_batch_norm
 from graphshard.exporting.state import named_state
 
@@ -79,18 +78,18 @@ class _Flat(torch.nn.Module):
         if found.refusal:  # the exporter tries again by other means
             raise found.refusal
         before = {name: (t, t._version) for name, t in named_state(call.module).items()}
-        hidden = _hidden_state(call.module)
+        kept, states = attributes(call.module), generators()
         try:
             with _cumulative_norms(call.module), watching(self._trains) as mode:
                 results = call.run(dict(zip(call.inputs, tensors, strict=True)))
             updated = _updated(call.module, before)
             if self._trains:
-                _refuse(call.module, updated, hidden)
+                _refuse(before, updated)
         except Untrainable as refusal:
             found.refusal = refusal
             raise
-        changes = bool(updated) or hidden != _hidden_state(call.module)
-        found.misses_training = mode.misses_gradients or changes
+        changes = updated or changed(kept, attributes(call.module)) or states != generators()
+        found.misses_training = mode.misses_gradients or bool(changes)
         found.outputs, found.updated = list(results), list(updated) if self._trains else []
         new = (updated[name].clone() for name in found.updated)
         return (*results.values(), *new, *mode.ends)
@@ -111,31 +110,13 @@ def _updated(
     return updated
 
 
-def _hidden_state(module: torch.nn.Module) -> dict[str, Any]:
-    """What a forward pass may change unseen by a trace, by a phrase that says so."""
-    counters = {
-        f"changes the Python number {f'{path}.{name}'.lstrip('.')!r}: keep it in a buffer": value
-        for path, part in module.named_modules()
-        for name, value in vars(part).items()
-        if type(value) in (int, float) and value == value
-    }
-    numpy_state = [np.array(part).tobytes() for part in np.random.get_state()]
-    return counters | {
-        "draws from Python's `random`: use torch.rand": random.getstate(),
-        "draws from numpy.random: use torch.rand": numpy_state,
-    }
-
-
-def _refuse(
-    module: torch.nn.Module, updated: dict[str, torch.Tensor], hidden: dict[str, Any]
-) -> None:
-    for name, parameter in module.named_parameters():
-        if name in updated and parameter.requires_grad:
+def _refuse(before: dict[str, tuple[torch.Tensor, int]], updated: dict[str, torch.Tensor]) -> None:
+    for name, new in updated.items():
+        old = before[name][0]
+        if isinstance(old, torch.nn.Parameter) and old.requires_grad:
             raise Untrainable(f"its forward pass changes {name!r}, which is also trained")
-    now = _hidden_state(module)
-    for phrase, value in hidden.items():
-        if now.get(phrase) != value:
-            raise Untrainable(f"its forward pass {phrase}")
+        if str(old.shape) != str(new.shape):  # comparing sizes would fix the dynamic ones
+            raise Untrainable(f"its forward pass changes the shape of the buffer {name!r}")
 
 
 @contextmanager

@@ -32,6 +32,7 @@ class _Pairing:
     def __init__(self, model: ir.Model, training: ir.Graph, weights: set[str]) -> None:
         self._program, self._graph, self._training = Program(model), model.graph, training
         graph = model.graph
+        self._output_names = {y: y.name or "" for y in training.outputs}
         # The value of `graph` for each of `training` that has one.
         self._twins = dict(zip(training.inputs, graph.inputs, strict=True))
         constants = {_contents(v): v for k, v in graph.initializers.items() if k not in weights}
@@ -70,12 +71,9 @@ class _Pairing:
             for at, (new, old) in enumerate(zip(node.inputs, twin.inputs, strict=True))
             if new is not None and self._twins.get(new) is not old
         ]
-        outputs = {
-            old.name or "": self._name(new)
-            for new, old in zip(self._training.outputs, self._graph.outputs, strict=True)
-            if self._twins.get(new) is not old
-        }
-        if self._added or rewired or outputs:
+        outputs = {self._output_names[y]: self._name(y) for y in self._training.outputs}
+        same = list(outputs.items()) == [(y.name, y.name) for y in self._graph.outputs]
+        if self._added or rewired or not same:
             store_training_form(self._program.model, self._added_graph(), rewired, outputs)
 
     def _adopt_dropout(self) -> None:

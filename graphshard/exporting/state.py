@@ -36,7 +36,9 @@ def in_mode(module: torch.nn.Module, training: bool) -> Iterator[None]:
     """
     tables = [t for m in module.modules() for t in (vars(m), m._buffers, m._parameters)]
     saved = [dict(table) for table in tables]
+    fast = torch.backends.mha.get_fastpath_enabled()
     try:
+        torch.backends.mha.set_fastpath_enabled(False)  # it gives padded tokens other values
         if not training:
             module.eval()
         elif not any(part.training for part in module.modules()):
@@ -44,6 +46,7 @@ def in_mode(module: torch.nn.Module, training: bool) -> Iterator[None]:
         with torch.inference_mode(False), torch.enable_grad():
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(fast)
         for table, entries in zip(tables, saved, strict=True):
             table.clear()
             table.update(entries)
@@ -58,6 +61,7 @@ def on_copies(module: torch.nn.Module, updated: Collection[str]) -> Iterator[Non
     gradients = [(parameter, parameter.grad) for parameter in module.parameters()]
     module.zero_grad()
     parameters = (p for name, p in module.named_parameters() if name in updated)
+    tables = [(part._buffers, dict(part._buffers)) for part in module.modules()]
     saved = [(tensor, tensor.data) for tensor in (*module.buffers(), *parameters)]
     for tensor, data in saved:
         tensor.data = data.clone()
@@ -66,5 +70,7 @@ def on_copies(module: torch.nn.Module, updated: Collection[str]) -> Iterator[Non
     finally:
         for tensor, data in saved:
             tensor.data = data
+        for table, entries in tables:
+            table.update({name: buffer for name, buffer in entries.items() if buffer is not None})
         for parameter, gradient in gradients:
             parameter.grad = gradient

@@ -21,6 +21,7 @@ from graphshard.exporting.call import Call
 from graphshard.exporting.capture import Capture, capture
 from graphshard.exporting.check import check_training
 from graphshard.exporting.difference import record_difference
+from graphshard.exporting.hidden_state import refuse_hidden_state
 from graphshard.exporting.state import hooked, in_mode, named_state
 from graphshard.graph.facts import reads
 from graphshard.graph.marks import FROZEN, ROLE, Role, role_of
@@ -38,7 +39,7 @@ _BOUNDS = "Max", "Min", "Relu"
 _ARITHMETIC = {"Add", "Cast", "Clip", "Identity", "Max", "Mul", "Reshape", "Squeeze", "Sub"}
 
 
-def trace(call: Call, opset: int, training: bool, check: bool = True) -> ir.Model:
+def trace(call: Call, opset: int, training: bool, check: bool) -> ir.Model:
     """The module in eval mode. It trains in that mode too, unless `training`."""
     with _quietly():
         model = _both_forms(call, opset, training)
@@ -56,7 +57,10 @@ def _both_forms(call: Call, opset: int, training: bool) -> ir.Model:
             raise Untrainable(f"{names[0]!r} has a backward hook: use an autograd.Function")
         if training or inferring.misses_training:
             with in_mode(call.module, training):
-                learning = _capture_training(call, opset, inferring)
+                traced = capture(call, opset, training=True)
+            with in_mode(call.module, training):
+                refuse_hidden_state(call, traced.updated)
+            learning = traced
     except (Untrainable, InputError) as reason:
         if training:
             name = type(call.module).__name__
@@ -70,16 +74,6 @@ def _both_forms(call: Call, opset: int, training: bool) -> ir.Model:
         if name not in weights:
             value.metadata_props.setdefault(_KIND, "CONSTANT_TENSOR")
     return model
-
-
-def _capture_training(call: Call, opset: int, inferring: Capture) -> Capture:
-    learning = capture(call, opset, training=True)
-    if learning.outputs != inferring.outputs:
-        raise Untrainable(
-            f"it returns {', '.join(learning.outputs)} in training, but "
-            f"{', '.join(inferring.outputs)} in eval mode: return the same outputs in both"
-        )
-    return learning
 
 
 def _finish(found: Capture, module: torch.nn.Module, needed: Collection[str]) -> set[str]:
@@ -137,11 +131,6 @@ def _mark_updates(found: Capture) -> None:
     graph = found.model.graph
     for at, name in enumerate(found.updated, len(found.outputs)):
         old, new = graph.initializers[name], graph.outputs[at]
-        if new.shape != old.shape:
-            raise InputError(
-                f"the forward pass gives the buffer {name!r} the shape {new.shape}, and it had "
-                f"{old.shape}: a buffer must keep its shape"
-            )
         end = graph.outputs[at] = ir.Value(name=f"{name}/next", type=old.type, shape=old.shape)
         notes: dict[str, str] = {ROLE: Role.UPDATE.value}
         graph.append(ir.node("CastLike", [new, old], outputs=[end], metadata_props=notes))

@@ -60,7 +60,7 @@ def _uniform(shape: Any, *, low: float, high: float, dtype: int, **others: Any) 
 
 
 def _number(number: float, like: Any) -> Any:
-    return op.Constant(value=ir.tensor(number, dtype=like.dtype))
+    return op.CastLike(op.Constant(value=ir.tensor(number, dtype=ir.DataType.DOUBLE)), like)
 
 
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
@@ -73,7 +73,7 @@ def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
 
 
 def _log_sigmoid(x: Any) -> Any:
-    return op.Neg(op.Softplus(op.Neg(x)))
+    return op.Sub(op.Min(x, _number(0, x)), _log1p(op.Exp(op.Neg(op.Abs(x)))))
 
 
 def _log1p(x: Any) -> Any:
@@ -95,7 +95,7 @@ def _log_add_exp(a: Any, b: Any, base: float = math.e) -> Any:
     high, low = op.Where(is_first, a, b), op.Where(is_first, b, a)
     gap = op.Sub(low, high)
     gap = op.Where(op.And(op.Equal(a, b), op.IsNaN(gap)), _number(0, a), gap)  # two infinities
-    return op.Add(high, op.Div(op.Softplus(op.Mul(gap, rate)), rate))
+    return op.Add(high, op.Div(_log1p(op.Exp(op.Mul(gap, rate))), rate))
 
 
 def _log_add_exp2(a: Any, b: Any) -> Any:

@@ -34,7 +34,7 @@ def store_training_form(
     """All values go by name, and the inputs of `added` are values of the model.
 
     Each of `rewired` is a node's first result, a position among its inputs and what it reads there.
-    `outputs` has the value that each output which differs is in training.
+    `outputs` names the outputs in training, and the value that each is.
     """
     model.metadata_props[TRAINING_FORM] = json.dumps(
         {
@@ -92,10 +92,13 @@ def _apply(
         if reader is None:
             raise KeyError(result)
         reader.replace_input_with(position, named[source])
-    for at, old in enumerate(graph.outputs):
-        if (name := old.name or "") in outputs:
-            new = named[outputs[name]]
-            old.name = f"{name}/inference"
-            graph.outputs[at] = end = ir.Value(name=name, type=new.type, shape=new.shape)
-            graph.append(ir.node("Identity", [new], outputs=[end]))
+    graph.outputs.clear()
+    for name, source in outputs.items():
+        end = y = named[source]
+        if source != name:
+            if name in named:
+                named[name].name = f"{name}/inference"
+            end = ir.Value(name=name, type=y.type, shape=y.shape)
+            graph.append(ir.node("Identity", [y], outputs=[end]))
+        graph.outputs.append(end)
     graph.sort()

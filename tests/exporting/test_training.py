@@ -136,6 +136,30 @@ def test_random_layers_draw_only_in_training_and_alike_on_any_mesh(tmp_path):
     assert_same(run_stock(trained, {"input": x.numpy()}), {"output": module(x).detach().numpy()})
 
 
+@pytest.mark.full
+def test_other_outputs_in_training_on_a_pipeline_and_after_a_checkpoint(tmp_path):
+    def both(self, x):
+        y = layers.centered(self, x)
+        return (layers.Reversed.apply(y, 0.5), x) if self.training else y
+
+    class Chain(nn.Sequential):
+        def forward(self, input):
+            self.rows = input.shape[1]  # a cache, which no later call changes
+            return self[2](self[1](self[0](input)))
+
+    module = Chain(layers.Stateful(layers.averaged), nn.Linear(4, 4), layers.Stateful(both))
+    x, source, folder = torch.randn(5, 4), tmp_path / "in.onnx", tmp_path / "run"
+    assert graphshard.export(module, source, [x], training=True).outputs == ["output"]
+    with graphshard.Trainer(source, mesh="dp=1", loss="mse", optimizer="sgd", lr=0.1) as trainer:
+        first = trainer.step({"input": x.numpy(), "labels": LABELS.numpy()}).loss
+        trainer.checkpoint(folder)
+    losses, held_out, trained = train(source, {"input": x}, "pp=2", resume=folder)
+    module.register_forward_hook(lambda module, inputs, y: y[0] if module.training else y)
+    np.testing.assert_allclose([first, *losses], train_in_torch(module, x, 4), rtol=1e-4)
+    assert_weights(trained, module)
+    assert held_out == pytest.approx(functional.mse_loss(module.eval()(x), LABELS).item(), 1e-4)
+
+
 def hooks_a_tensor(self, x):
     y = self.student(x)
     if y.requires_grad:
@@ -157,8 +181,9 @@ def flips_a_coin(self, x):
     return x if self.training and random.random() < 0.1 else self.student(x)
 
 
-def returns_more(self, x):
-    return (self.student(x), x) if self.training else self.student(x)
+def averages_in_an_attribute(self, x):
+    self.calls = 0.9 * self.calls + 0.1 * x.mean(0)
+    return self.student(x - self.calls)
 
 
 def shuffles(self, x):
@@ -171,9 +196,9 @@ def shuffles(self, x):
     [
         (hooks_a_tensor, "hook on a gradient"),
         (clips_its_weight, "changes 'student.weight', which is also trained"),
-        (counts_in_python, "the Python number 'calls'"),
+        (counts_in_python, "counts in the attribute 'calls'"),
+        (averages_in_an_attribute, "keeps state in 'calls'"),
         (flips_a_coin, "Python's `random`"),
-        (returns_more, "same outputs in both"),
         (shuffles, "multinomial"),
     ],
 )
@@ -208,3 +233,4 @@ def test_the_check_names_what_a_wrong_translation_changes(tmp_path, monkeypatch)
     ):
         graphshard.export(module, path, [IDS], training=True)
     assert not path.exists()
+    assert graphshard.export(module, path, [IDS], training=True, check=False).path.exists()
