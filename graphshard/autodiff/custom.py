@@ -16,7 +16,8 @@ class CustomBackward:
 
     def __init__(self, incoming: ir.Node, place: dict[ir.Node, int]) -> None:
         self._incoming = incoming.outputs[0]
-        found, stack = set(), [incoming]
+        found: set[ir.Node] = set()
+        stack = [incoming]
         while stack:
             new = set(stack.pop().successors()) - found
             found |= new

@@ -89,8 +89,6 @@ class Tracking(Respelling):
             raise Untrainable("it registers a hook on a gradient: use an autograd.Function")
         if func in _SECOND_ORDER:
             raise Untrainable("its forward pass takes gradients")
-        if func is torch.embedding_renorm_ and args[0].requires_grad:
-            raise Untrainable("an embedding with max_norm changes its weight in the forward pass")
         if func in _DETACHING:
             alias = args[0].detach()
             self._aliases[id(alias)] = alias, args[0]

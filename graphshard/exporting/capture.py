@@ -1,10 +1,9 @@
 """One run of torch's dynamo exporter, for the graph that infers or the one that trains."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -39,7 +38,7 @@ def capture(call: Call, opset: int, training: bool) -> Capture:
     table = translations.FOR_TRAINING if training else translations.FOR_INFERENCE
     try:
         found.model = torch.onnx.export(
-            _Flat(call, training, lambda: found),
+            _Flat(call, training, found),
             tuple(call.inputs.values()),
             input_names=list(call.inputs),
             dynamic_shapes=(tuple(dict(call.dims.get(name, {})) for name in call.inputs),),
@@ -67,14 +66,15 @@ def capture(call: Call, opset: int, training: bool) -> Capture:
 class _Flat(torch.nn.Module):
     """Takes and gives tensors by position."""
 
-    def __init__(self, call: Call, training: bool, found: Any) -> None:
+    def __init__(self, call: Call, training: bool, found: Capture) -> None:
         super().__init__()
         self.add_module(_PREFIX, call.module)
         # The exporter copies containers among the attributes, and leaves functions alone.
-        self._call, self._found, self._trains = lambda: call, found, training
+        self._parts: Callable[[], tuple[Call, Capture]] = lambda: (call, found)
+        self._trains = training
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        call, found = self._call(), self._found()
+        call, found = self._parts()
         if found.refusal:  # the exporter tries again by other means
             raise found.refusal
         before = {name: (t, t._version) for name, t in named_state(call.module).items()}

@@ -53,7 +53,7 @@ def check_training(model: ir.Model, call: Call) -> None:
     """Raises InputError, naming what differs."""
     try:
         found = compare(model, call).differences
-    except InputError as error:
+    except (InputError, RuntimeError) as error:
         raise InputError(
             f"{type(call.module).__name__} cannot be compared with its export: {error}. "
             "To export it unchecked, give --no-check or check=False"

@@ -57,10 +57,13 @@ def refuse_hidden_state(call: Call, updated: Collection[str]) -> None:
 
 def _results(call: Call, updated: Collection[str]) -> Tensors:
     with on_copies(call.module, updated), torch.random.fork_rng(devices=[]):
-        outputs = call.run({name: x.clone() for name, x in call.inputs.items()})
+        try:
+            outputs = call.run({name: x.clone() for name, x in call.inputs.items()})
+        except Exception as error:  # the module's own code may raise anything
+            raise Untrainable(f"torch cannot run it on the example inputs: {error}") from error
         buffers = {name: x for name, x in call.module.named_buffers() if name in updated}
         return {name: x.detach().clone() for name, x in (buffers | outputs).items()}
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.shape == b.shape and torch.allclose(a, b, atol=1e-6, equal_nan=True)
+    return a.shape == b.shape and bool(torch.allclose(a, b, atol=1e-6, equal_nan=True))

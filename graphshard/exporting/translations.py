@@ -16,7 +16,7 @@ aten = torch.ops.aten
 _FLOAT = ir.DataType.FLOAT
 
 
-@torch.library.custom_op("graphshard::mark", mutates_args=())
+@torch.library.custom_op("graphshard::mark", mutates_args=())  # type: ignore[untyped-decorator]
 def mark(x: torch.Tensor, role: str, of: torch.Tensor | None = None) -> torch.Tensor:
     """`x`, from a node that has this `Role`. It requires a gradient if `x` or `of` does."""
     return x.clone()

@@ -153,6 +153,10 @@ WINDOWS = table(
     (nn.Upsample(5, mode="trilinear"), VOLUME),
     (nn.UpsamplingNearest2d(scale_factor=2), PLANE),
     (nn.UpsamplingBilinear2d((4, 9)), PLANE),
+    *(
+        given(getattr(nn, f"MaxUnpool{n}d")(2), [(1,) * (n + 2)], torch.ones((1,) * (n + 2)).long())
+        for n in SPACES
+    ),
     (nn.PixelShuffle(2), PLANE),
     (nn.PixelUnshuffle(2), (2, 1, 4, 6)),
     (nn.ChannelShuffle(2), PLANE),
@@ -233,6 +237,7 @@ LOSSES = table(
     given(nn.MultiLabelSoftMarginLoss(), [LARGE.reshape(2, 4)], (SIGNS[:2] + 1) / 2),
     given(nn.MultiMarginLoss(p=2, weight=WEIGHTS), [ROWS], CLASSES),
     given(nn.MultiLabelMarginLoss(), [(2, 4)], torch.tensor([[3, 0, -1, 1], [1, -1, 0, 0]])),
+    given(nn.LinearCrossEntropyLoss(4, 4, label_smoothing=0.1), [ROWS], CLASSES),
     given(nn.HingeEmbeddingLoss(), [ROWS], SIGNS),
     given(nn.MarginRankingLoss(0.5), [ROWS, ROWS], SIGNS),
     given(nn.CosineEmbeddingLoss(0.1), [ROWS, ROWS], SIGNS[:, 0]),

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.full
 NO_GRADIENT = {"Fold", "GRU", "LSTM"}
 # `export` refuses these, with these words.
 REFUSED = {
-    "Embedding(max_norm)": (Case(nn.Embedding(6, 4, max_norm=1.0), fixed=[IDS]), "max_norm"),
+    "Embedding(max_norm)": (Case(nn.Embedding(6, 4, max_norm=1.0), fixed=[IDS]), "also trained"),
     "AvgPool2d(divisor_override, ceil_mode)": (
         Case(nn.AvgPool2d(2, ceil_mode=True, divisor_override=3), (2, 3, 3)),
         "divisor_override",
@@ -34,7 +34,7 @@ SKIPPED = {
     "RNNBase RNNCellBase Sequential",
     "parts of Transformer": "TransformerDecoder TransformerDecoderLayer TransformerEncoder",
     "deprecated": "CrossMapLRN2d NLLLoss2d",
-    "torch's exporter has no translation": "AdaptiveLogSoftmaxWithLoss CTCLoss "
+    "torch cannot export them": "AdaptiveLogSoftmaxWithLoss CTCLoss "
     "FractionalMaxPool2d FractionalMaxPool3d",
 }
 

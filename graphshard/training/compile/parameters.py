@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from graphshard.errors import InputError
 from graphshard.graph.facts import is_floating, reads
-from graphshard.graph.marks import FROZEN, updates
-from graphshard.graph.op import op_name
+from graphshard.graph.marks import FROZEN, Role, role_of, updates
+from graphshard.graph.op import Op, op_name
 from graphshard.passes.context import Job
 from graphshard.plan.names import Names
 from graphshard.training.compile.stored import read_pieces
@@ -66,7 +66,8 @@ def choose_weights(
     frozen = _matching("--freeze", freeze, names, weights)
     thawed = _matching("--unfreeze", unfreeze, names, weights)
     kinds = _torch_kinds(graph)
-    reaching, angles = _upstream(graph.outputs), _angles(graph)
+    custom = [Op(node).input(1) for node in graph if role_of(node) == Role.OUTGOING]
+    reaching, angles = _upstream([*graph.outputs, *custom]), _angles(graph)
 
     def why_frozen(weight: ir.Value) -> str | None:
         uses = _uses(weight)
@@ -186,7 +187,8 @@ def _upstream(ends: Sequence[ir.Value]) -> set[ir.Value]:
     """The values that `ends` depend on through values that may be floating-point."""
     found, stack = set(ends), list(ends)
     while stack:
-        if (source := stack.pop().producer()) and op_name(source) not in ("Shape", "Size"):
+        source = stack.pop().producer()
+        if source and op_name(source) not in ("Shape", "Size") and role_of(source) != Role.DETACH:
             new = {v for v in reads(source) if v.dtype is None or is_floating(v)} - found
             found |= new
             stack += new
