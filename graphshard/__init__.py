@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from graphshard.report.verify import verify as verify
     from graphshard.rules.custom import register_rule as register_rule
     from graphshard.rules.rule import Rule as Rule
-    from graphshard.runtime.launch.run_script import launch as launch
+    from graphshard.runtime.run_script import launch as launch
     from graphshard.runtime.session import Session as Session
     from graphshard.runtime.session import run as run
     from graphshard.sharding import Mesh as Mesh
@@ -49,7 +49,7 @@ _HOMES = {
     "generate": "generation",
     "rewrite": "api.rewrite",
     "inspect": "report.inspect",
-    "launch": "runtime.launch.run_script",
+    "launch": "runtime.run_script",
     "run": "runtime.session",
     "unroll": "format.unroll",
     "verify": "report.verify",

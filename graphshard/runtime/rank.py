@@ -11,7 +11,7 @@ from graphshard.errors import InputError
 from graphshard.format.stages import AXIS, on_stage, stage_of
 from graphshard.runtime.comm.group import Group
 from graphshard.runtime.comm.transport import Transport
-from graphshard.runtime.execute.engine import Engine
+from graphshard.runtime.engine import Engine
 from graphshard.runtime.launch import cores
 from graphshard.runtime.launch.launcher import ONE_HOST_SETTINGS, Launcher
 from graphshard.runtime.options import Options

@@ -9,7 +9,8 @@ import threading
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +20,7 @@ from graphshard.errors import InputError
 from graphshard.format.files import PathLike, check_output
 from graphshard.format.sharded import ShardedModel
 from graphshard.runtime.arrays import read_arrays, write_arrays
-from graphshard.runtime.execute.inference import Inference, identify
+from graphshard.runtime.execute.inference import Inference, RunRequest, identify
 from graphshard.runtime.launch.launcher import find_launcher, is_writer
 from graphshard.runtime.options import Options
 from graphshard.runtime.rpc.ranks import Ranks, checking, open_ranks
@@ -47,7 +48,8 @@ class Handle:
 
     def numpy(self) -> Any:
         """The whole value, fetched from the ranks."""
-        return self._fetch("fetch")
+        with self._fetching() as ranks:
+            return ranks.call(Inference.fetch, self._number)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.asarray(self.numpy(), dtype)
@@ -57,14 +59,16 @@ class Handle:
         shape, index, axis = self.shape or (), operator.index(index), operator.index(axis)
         if not (-len(shape) <= axis < len(shape) and -shape[axis] <= index < shape[axis]):
             raise InputError(f"{self} has no index {index} along axis {axis}")
-        return self._fetch("take", index, axis % len(shape))
+        with self._fetching() as ranks:
+            return ranks.call(Inference.take, self._number, index, axis % len(shape))
 
-    def _fetch(self, method: str, *arguments: int) -> Any:
+    @contextmanager
+    def _fetching(self) -> Iterator[Ranks[Inference]]:
         session = self._holding.session
         with session._running:
             with checking(session._options.transport):
                 session._check_handle(self)
-            return self._holding.ranks.call(method, self._number, *arguments)
+            yield self._holding.ranks
 
     def __copy__(self) -> Self:
         return self
@@ -79,7 +83,7 @@ class Handle:
 class _Holding:
     """Shared by all live handles on the same ranks. Once they are gone, a message frees them."""
 
-    def __init__(self, session: Session, ranks: Ranks) -> None:
+    def __init__(self, session: Session, ranks: Ranks[Inference]) -> None:
         self.session = session
         self.ranks = ranks
         weakref.finalize(self, session._free_dropped).atexit = False
@@ -152,15 +156,15 @@ class Session:
                 self._ranks = self._open()
             taken = {name: handle._number for name, handle in handles.items()}
             kept = {name: next(self._numbers) for name in names if name in to_keep}
-            request = (given, taken, sizes, names, kept, self._take_dropped())
+            request = RunRequest(given, taken, sizes, names, kept, self._take_dropped())
             fingerprint = self._fingerprint(given, [names, taken, kept]) if self._joined else ""
-            method = "run" if profile is None else "run_recorded"
-            answers = self._ranks.call(method, *request, fingerprint=fingerprint)
+            method = Inference.run if profile is None else Inference.run_recorded
+            answers = self._ranks.call(method, request, fingerprint=fingerprint)
             results = dict(zip(names, answers, strict=True))
             for name, number in kept.items():
                 results[name] = Handle(self._hold(), number, signature.outputs[name], results[name])
             if profile is not None:
-                timelines = self._ranks.call("timelines")
+                timelines = self._ranks.call(Inference.timelines)
                 if is_writer():
                     write_trace(profile, self._mesh, timelines)
         return [results[name] for name in names]
@@ -176,10 +180,10 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open(self) -> Ranks:
+    def _open(self) -> Ranks[Inference]:
         return open_ranks(
             Inference,
-            str(self.path),
+            self.path,
             self._identity,
             mesh=self._mesh,
             options=self._options,
@@ -211,7 +215,7 @@ class Session:
         # The collector may call this at any moment. During a run, the next one does the freeing.
         if self._running.acquire(blocking=False):
             try:
-                self._ranks.tell("drop", self._take_dropped())
+                self._ranks.tell(Inference.drop, self._take_dropped())
             finally:
                 self._running.release()
 

@@ -33,12 +33,15 @@ class Label(NamedTuple):
         return cls("collective", name, {"op": op, "axes": list(axes)})
 
 
+Span = tuple[Label, int, int, int]  # with its start, its end and the bytes of its results
+
+
 class Timeline:
     """A rank's spans. The clock is the time of day, the only one that hosts share."""
 
     def __init__(self) -> None:
         self.recording = False
-        self.spans: list[tuple[Label, int, int, int]] = []
+        self.spans: list[Span] = []
         self._last = 0
 
     def mark(self) -> None:
@@ -58,7 +61,7 @@ class Timeline:
             self.spans.append((label, start, time.time_ns(), size))
 
 
-def write_trace(path: PathLike, mesh: Mesh, spans_by_rank: Sequence[Sequence[Any]]) -> None:
+def write_trace(path: PathLike, mesh: Mesh, spans_by_rank: Sequence[Sequence[Span]]) -> None:
     origin = min(start for spans in spans_by_rank for _, start, _, _ in spans)
     events: list[dict[str, Any]] = []
     for rank, spans in enumerate(spans_by_rank):

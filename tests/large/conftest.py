@@ -1,6 +1,6 @@
 import pytest
 
-from graphshard.runtime.rpc.link import Link
+from graphshard.runtime.wire.link import Link
 from tests.large.watched import Watched
 
 

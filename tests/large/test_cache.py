@@ -6,6 +6,7 @@ import pytest
 import graphshard
 from tests.harness import assert_same, run_stock, shard
 from tests.large.decoders import FUSED, PASTS, PRESENTS, decoder
+from tests.large.watched import Watched
 
 MODEL = decoder(FUSED)
 EMPTY = [np.zeros((2, 3, 0, 16), np.float32)] * 2
@@ -61,6 +62,6 @@ def test_past_and_present_share_a_buffer(mesh, local, watched):
     with graphshard.Session(sharded.model.path, threads=1) as session:
         for token in range(5):
             states.append(session.run(PRESENTS, feed_of([token], states[-1]), keep=PRESENTS))
-        addresses, shapes = zip(*session._ranks.call("places")[::2], strict=True)
+        addresses, shapes = zip(*session._ranks.call(Watched.places)[::2], strict=True)
     assert len(set(addresses[1:])) == 1
     assert list(shapes) == [[*local, length, 16] for length in range(1, 6)]

@@ -4,6 +4,7 @@ import numpy as np
 
 import graphshard
 from tests.harness import assert_same, check, make_model, run_stock, shard
+from tests.large.watched import Watched
 
 SIDE = 1024
 
@@ -17,7 +18,7 @@ def test_a_weight_that_many_layers_read_is_held_once(watched):
         sharded = shard(model, "dp=1")
         with graphshard.Session(sharded.model.path, threads=1) as session:
             assert_same({f"x{layers}": session.run(None, feed)[0]}, run_stock(model, feed))
-            return session._ranks.call("resident")
+            return session._ranks.call(Watched.resident)
 
     assert resident(12) - resident(1) < 3 * 4 * SIDE * SIDE
 

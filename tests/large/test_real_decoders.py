@@ -5,6 +5,7 @@ import tokenizers
 import graphshard
 from tests.harness import assert_same, run_stock, shard
 from tests.large.decoders import greedy
+from tests.large.watched import Watched
 
 pytestmark = pytest.mark.full
 PROMPT = "The three largest cities of Europe are"
@@ -29,7 +30,10 @@ def test_a_cache_split_by_head(corpus, name, watched):
             actual = dict(zip(names, session.run(None, feed), strict=True))
             assert_same(actual, run_stock(source, feed))
         tokens = graphshard.generate(session, [464, 1115, 4387], max_new_tokens=20).tokens
-        assert session._ranks.call("resident") < 0.56 * sharded.model.manifest.weight_bytes + 150e6
+        assert (
+            session._ranks.call(Watched.resident)
+            < 0.56 * sharded.model.manifest.weight_bytes + 150e6
+        )
     assert tokens == greedy(source, [464, 1115, 4387], 20, width=64)
 
 

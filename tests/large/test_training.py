@@ -8,7 +8,7 @@ import pytest
 
 from graphshard import Mesh, ShardingSpec, Trainer
 from graphshard.training import sharded_engine
-from graphshard.training.worker.windows import Window
+from graphshard.training.worker.windows import ShardWindow
 from tests.large.watched import WatchedLearner, growth
 from tests.training.reference import weights_of
 from tests.training.toys import save
@@ -32,7 +32,7 @@ LOOK_UP = f"g (int64[batch] ids) => (float[batch, {WIDTH}] y) {{ y = Gather (tab
 def test_pieces_make_up_a_shard_and_shards_a_piece(spec):
     whole = np.arange(1, 1 + np.prod(spec.shape, dtype=int)).reshape(spec.shape)
     for length, rank in itertools.product((1, 4, 20, 130, 1000), range(MESH.size)):
-        window, expected = Window(spec, rank), spec.shard(whole, rank)
+        window, expected = ShardWindow(spec, rank), spec.shard(whole, rank)
         shard, rebuilt = np.zeros(expected.shape, int), np.zeros(whole.size, int)
         for start in range(0, whole.size, length):
             piece = whole.ravel()[start : start + length]
@@ -53,11 +53,11 @@ def test_no_process_holds_a_whole_weight(tmp_path, monkeypatch):
     load, peaks = sharded_engine.ShardedEngine._load, {}
 
     def measured_load(engine, *arguments):
-        engine.ranks.call("growth")
+        engine.ranks.call(WatchedLearner.growth)
         load(engine, *arguments)
 
     def measure(name, share):
-        peaks[name] = max(trainer._engine.ranks.call("growth")) / TABLE_BYTES - share
+        peaks[name] = max(trainer._engine.ranks.call(WatchedLearner.growth)) / TABLE_BYTES - share
 
     monkeypatch.setattr(sharded_engine, "Learner", WatchedLearner)
     monkeypatch.setattr(sharded_engine.ShardedEngine, "_load", measured_load)

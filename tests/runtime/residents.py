@@ -16,7 +16,7 @@ from graphshard.format.element_types import ELEMENT_TYPES
 from graphshard.format.sharded import ShardedModel
 from graphshard.runtime.comm import collectives, transport
 from graphshard.runtime.execute.executor import Executor
-from graphshard.runtime.execute.inference import Inference, identify
+from graphshard.runtime.execute.inference import Inference, RunRequest, identify
 from graphshard.runtime.execute.segment import Segment
 from graphshard.runtime.values import is_numeric, to_host
 
@@ -121,7 +121,7 @@ class Probe:
         ran = []
         for step in self.inference.executor.steps:
             step.run = partial(_record, ran, step)
-        return [*self.inference.run(*arguments), ran]
+        return [*self.inference.run(RunRequest(*arguments)), ran]
 
     def segments(self):
         """For each segment, the names of its inputs and the ops of its nodes."""

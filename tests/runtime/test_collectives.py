@@ -56,7 +56,7 @@ def check(ranks, op, axes, attributes, inputs, expected, results=1):
     ]
     on_device = ranks.transport == "torch" and given[0][0].dtype in (*FLOATS, "int32", "int64")
     for torch_tensors in {False, on_device}:
-        found = ranks.call("collective", op, axes, attributes, given, results, torch_tensors)
+        found = ranks.call(Probe.collective, op, axes, attributes, given, results, torch_tensors)
         for got, want in zip(found, wanted, strict=True):
             for (dtype, shape, content), array in zip(got, want, strict=True):
                 actual = np.frombuffer(bytes.fromhex(content), dtype).reshape(shape)
@@ -111,7 +111,7 @@ def test_narrow_floats_are_summed_in_float32(ranks):
 @pytest.mark.parametrize("length", [7, 50_000])
 def test_all_members_get_the_same_bits(ranks, length):
     given = [[random.standard_normal(length, np.float32)] for _ in range(MESH.size)]
-    found = ranks.call("collective", "AllReduce", ["b", "a"], {"reduction": "sum"}, given)
+    found = ranks.call(Probe.collective, "AllReduce", ["b", "a"], {"reduction": "sum"}, given)
     assert all(result == found[0] for result in found)
 
 
@@ -207,20 +207,20 @@ def test_permute(ranks, sources, dtype):
 def test_bad_input_on_one_rank_frees_the_others_from_their_collective(ranks, culprit):
     for axes, total in (["a", "b"], 6), (["a"], 2):
         with pytest.raises(InputError, match=rf"^no such id \(rank {culprit}\)$"):
-            ranks.call("total", axes, culprit, "refuses")
-        assert ranks.call("total", axes) == [total]
+            ranks.call(Probe.total, axes, culprit, "refuses")
+        assert ranks.call(Probe.total, axes) == [total]
 
 
 @pytest.mark.parametrize("kind", ["sum", "gather", "exchange", "broadcast"])
 def test_refused_runs_leave_nothing_behind(ranks, kind):
     expected = [6] * 4 if kind == "sum" else [0, 1, 2, 3]
-    assert ranks.call("cut_off", kind, None) == expected
-    before = ranks.call("holdings")
+    assert ranks.call(Probe.cut_off, kind, None) == expected
+    before = ranks.call(Probe.holdings)
     for culprit in 0, 2, 3, 3:
         with pytest.raises(InputError, match="no such id"):
-            ranks.call("cut_off", kind, culprit)
-    assert ranks.call("cut_off", kind, None) == expected
-    assert ranks.call("holdings") == before
+            ranks.call(Probe.cut_off, kind, culprit)
+    assert ranks.call(Probe.cut_off, kind, None) == expected
+    assert ranks.call(Probe.holdings) == before
 
 
 @pytest.mark.parametrize("length", [4097, 32768, 70001])
@@ -243,7 +243,9 @@ def test_sums_and_gathers_longer_than_a_letter(ranks, length):
 def test_a_sum_of_unequal_tensors_is_an_error():
     ranks = open_ranks(Probe, mesh=Mesh("a=2"), options=Options.checked(threads=1))
     with pytest.raises(RunError, match="tensors of different sizes"):
-        ranks.call("collective", "AllReduce", ["a"], {}, [[np.ones(n, np.float32)] for n in (2, 3)])
+        ranks.call(
+            Probe.collective, "AllReduce", ["a"], {}, [[np.ones(n, np.float32)] for n in (2, 3)]
+        )
 
 
 @pytest.mark.full
@@ -256,8 +258,8 @@ def test_messages_over_2_gb(transport, one_host):
         Probe, one_host, mesh=Mesh("a=2"), options=Options.checked(transport=transport)
     )
     try:
-        assert ranks.call("large", "AllReduce", n) == 2 * [[n, [3], [14], 3 * n + 11]]
-        assert ranks.call("large", "AllGather", n) == 2 * [[n, [1], [7], n + 6]]
-        assert ranks.call("large", "Permute", n) == [[0, [], [], 0], [n, [1], [7], n + 6]]
+        assert ranks.call(Probe.large, "AllReduce", n) == 2 * [[n, [3], [14], 3 * n + 11]]
+        assert ranks.call(Probe.large, "AllGather", n) == 2 * [[n, [1], [7], n + 6]]
+        assert ranks.call(Probe.large, "Permute", n) == [[0, [], [], 0], [n, [1], [7], n + 6]]
     finally:
         ranks.close()

@@ -42,8 +42,8 @@ def load(ranks, tmp_path):
         names = [[info.name for info in side] for side in (model.graph.input, model.graph.output)]
         manifest = Manifest(MESH, *(list(map(Boundary, side)) for side in names))
         save_sharded(tmp_path / "out.onnx", model, manifest, lambda weight, rank: [])
-        ranks.call("open", str(tmp_path / "out.onnx"))
-        return lambda **feed: ranks.call("infer", feed, {}, {}, names[1], {}, [])[:-1]
+        ranks.call(Probe.open, str(tmp_path / "out.onnx"))
+        return lambda **feed: ranks.call(Probe.infer, feed, {}, {}, names[1], {}, [])[:-1]
 
     return load
 
@@ -119,8 +119,10 @@ def test_maps_come_out(ranks, tmp_path):
     }""")
     model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 1))
     save_sharded(tmp_path / "out.onnx", model, Manifest(MESH), lambda weight, rank: [])
-    ranks.call("open", str(tmp_path / "out.onnx"))
-    assert ranks.call("infer", {"x": X[None, :2]}, {}, {}, ["y"], {}, [])[:-1] == [[{4: 1, 7: -2}]]
+    ranks.call(Probe.open, str(tmp_path / "out.onnx"))
+    assert ranks.call(Probe.infer, {"x": X[None, :2]}, {}, {}, ["y"], {}, [])[:-1] == [
+        [{4: 1, 7: -2}]
+    ]
 
 
 def test_if_with_collectives_captures_outer_values(load):
@@ -195,8 +197,8 @@ def test_inputs_are_measured_once_a_shape(load, ranks):
         z = Reshape(both, doubled)
     }"""
     check(load, text, *({"x": np.ones((n, 4), np.float32)} for n in (1, 3, 1, 3)))
-    assert [inputs for inputs, _ in ranks.call("segments")] == [["x", "count"]]
-    assert ranks.call("size_computations") == 2
+    assert [inputs for inputs, _ in ranks.call(Probe.segments)] == [["x", "count"]]
+    assert ranks.call(Probe.size_computations) == 2
 
 
 def test_equal_dimensions_are_checked_without_onnxruntime(load, ranks):
@@ -214,7 +216,7 @@ def test_equal_dimensions_are_checked_without_onnxruntime(load, ranks):
     np.testing.assert_array_equal(run(x=X, z=X), [2 * X])
     with pytest.raises(InputError, match=r"requires that i is 0$"):
         run(x=X, z=X[:1])
-    assert not ranks.call("has_size_segment")
+    assert not ranks.call(Probe.has_size_segment)
 
 
 def test_a_sum_writes_over_no_value_that_is_still_needed(load):
@@ -267,7 +269,7 @@ def test_the_guard_after_a_softmax_takes_a_quicker_kernel(load, ranks, source, f
     }}"""
     rows = [X, [-np.inf] * 3, [0, -np.inf, -100], [np.nan, 0, 1], [np.inf, 0, 1]]
     check(load, text, {"x": np.array(rows * 7, np.float32)})
-    assert ranks.call("segments") == [[["x"], ops]]
+    assert ranks.call(Probe.segments) == [[["x"], ops]]
 
 
 def test_an_op_that_onnxruntime_lacks_is_bad_input(ranks, tmp_path):
@@ -275,7 +277,7 @@ def test_an_op_that_onnxruntime_lacks_is_bad_input(ranks, tmp_path):
     model.opset_import.append(onnx.helper.make_opsetid("mine", 1))
     save_sharded(tmp_path / "out.onnx", model, Manifest(MESH), lambda weight, rank: [])
     with pytest.raises(InputError, match=r"onnxruntime cannot run this model: .*mine:Odd"):
-        ranks.call("open", str(tmp_path / "out.onnx"))
+        ranks.call(Probe.open, str(tmp_path / "out.onnx"))
 
 
 def test_random_values_are_not_taken_for_sizes(load):
@@ -290,13 +292,15 @@ def test_random_values_are_not_taken_for_sizes(load):
 def test_collectives_stand_inside_the_one_session(load, ranks):
     text = "g (float[n] x) => (float[n] y) { a = Neg(x) b = SUM(a) c = Add(b, x) y = SUM(c) }"
     check(load, text, {"x": X})
-    assert [ops for _, ops in ranks.call("segments")] == [["Neg", "AllReduce", "Add", "AllReduce"]]
+    assert [ops for _, ops in ranks.call(Probe.segments)] == [
+        ["Neg", "AllReduce", "Add", "AllReduce"]
+    ]
 
 
 def test_a_collective_of_unknown_type_runs_between_two_sessions(ranks, tmp_path):
     text = f"g (float[n] x) => (float[n] y) {{ a = Neg(x) b = {SUM}(a) y = Add(b, x) }}"
-    ranks.call("open", str(save_unweighted(tmp_path / "out.onnx", text)))
-    y, ran = ranks.call("infer", {"x": X}, {}, {}, ["y"], {}, [])
+    ranks.call(Probe.open, str(save_unweighted(tmp_path / "out.onnx", text)))
+    y, ran = ranks.call(Probe.infer, {"x": X}, {}, {}, ["y"], {}, [])
     np.testing.assert_array_equal(y, -X)
     assert [sorted(live.keys() - {TOKEN}) for live in ran] == [["x"], ["a", "x"], ["b", "x"]]
 
@@ -331,30 +335,30 @@ def test_no_transpose_is_moved_past_an_op_that_it_would_break(ranks, tmp_path, n
     }}""")
     model.opset_import[0].version = 21
     save_sharded(tmp_path / "out.onnx", model, Manifest(MESH), lambda weight, rank: [])
-    ranks.call("open", str(tmp_path / "out.onnx"))
+    ranks.call(Probe.open, str(tmp_path / "out.onnx"))
     x = np.arange(16, dtype=np.int8).reshape(4, 4)
     np.testing.assert_array_equal(
-        ranks.call("infer", {"x": x}, {}, {}, ["y"], {}, [])[0], expected(x)
+        ranks.call(Probe.infer, {"x": x}, {}, {}, ["y"], {}, [])[0], expected(x)
     )
 
 
 def test_a_kept_cache_is_neither_gathered_nor_scattered(ranks, tmp_path):
-    ranks.call("open", str(save_decoder(tmp_path / "out.onnx")))
+    ranks.call(Probe.open, str(save_decoder(tmp_path / "out.onnx")))
     feed, names = decoder_feed([1, 2, 3]), ["y", "present"]
-    ranks.call("infer", feed, {}, {"b": 3, "t": 2}, names, {"present": 0}, [])
-    assert ranks.call("kept") == [[[2, 3, 64]], [[1, 3, 64]]]
+    ranks.call(Probe.infer, feed, {}, {"b": 3, "t": 2}, names, {"present": 0}, [])
+    assert ranks.call(Probe.kept) == [[[2, 3, 64]], [[1, 3, 64]]]
     given, sizes = {"ids": feed["ids"]}, {"b": 3, "t": 3}
-    *_, (fed,) = ranks.call("infer", given, {"past": 0}, sizes, names, {"present": 1}, [])
+    *_, (fed,) = ranks.call(Probe.infer, given, {"past": 0}, sizes, names, {"present": 1}, [])
     assert "past_shard" in fed
     assert "past" not in fed
-    ((_, nodes),) = ranks.call("segments")
+    ((_, nodes),) = ranks.call(Probe.segments)
     assert nodes.count("AllGather") == 2  # of the weight, and of y
-    ranks.call("infer", feed, {}, {"b": 3, "t": 2}, names, {}, [0])
-    assert ranks.call("kept") == [[[2, 4, 64]], [[1, 4, 64]]]
+    ranks.call(Probe.infer, feed, {}, {"b": 3, "t": 2}, names, {}, [0])
+    assert ranks.call(Probe.kept) == [[[2, 4, 64]], [[1, 4, 64]]]
 
 
 def test_weights_are_no_segments_inputs(ranks, tmp_path):
-    ranks.call("open", str(save_decoder(tmp_path / "out.onnx")))
-    inputs = {name for names, _ in ranks.call("segments") for name in names}
+    ranks.call(Probe.open, str(save_decoder(tmp_path / "out.onnx")))
+    inputs = {name for names, _ in ranks.call(Probe.segments) for name in names}
     assert "ids_shard" in inputs
     assert not {"table", "up"} & inputs

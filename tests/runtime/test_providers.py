@@ -74,12 +74,14 @@ def check_on_ranks(source, path, mesh, provider, feeds):
     locations = {i.name: ops.metadata(i)[ops.LOCATION] for i in (*graph.value_info, *graph.output)}
     ranks = open_ranks(Probe, mesh=Mesh(mesh), options=Options.checked(provider=provider))
     try:
-        ranks.call("open", str(path))
+        ranks.call(Probe.open, str(path))
         for feed in feeds:
             given, _, sizes = _check_feed(signature, feed)
-            *outputs, ran = ranks.call("infer", given, {}, sizes, list(signature.outputs), {}, [])
+            *outputs, ran = ranks.call(
+                Probe.infer, given, {}, sizes, list(signature.outputs), {}, []
+            )
             assert_close(outputs, source, feed)
-        assignments = ranks.call("accelerated_nodes")
+        assignments = ranks.call(Probe.accelerated_nodes)
     finally:
         ranks.close()
 

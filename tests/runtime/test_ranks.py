@@ -18,8 +18,8 @@ import pytest
 from graphshard import Mesh, RunError
 from graphshard.runtime.launch import cores
 from graphshard.runtime.options import Options
-from graphshard.runtime.rpc.link import Listener
 from graphshard.runtime.rpc.ranks import open_ranks
+from graphshard.runtime.wire.link import Listener
 from tests.runtime.residents import Probe
 from tests.runtime.samples import ROOT, TRANSPORTS, all_end
 
@@ -29,7 +29,7 @@ def start(**options):
 
 
 def processes(ranks):
-    return [pid for pair in ranks.call("processes") for pid in pair]
+    return [pid for pair in ranks.call(Probe.processes) for pid in pair]
 
 
 def listening_addresses(pids):
@@ -52,14 +52,14 @@ def test_ranks_are_private_idle_and_leave_nothing_behind(transport, tmp_path_fac
     hostfile.write_text("localhost:2")
     ranks = start(transport=transport, threads=2, hostfile=hostfile)
     pids = [*processes(ranks), ranks._job._mpiexec.pid]
-    assert ranks.call("total", ["x"]) == [1]
+    assert ranks.call(Probe.total, ["x"]) == [1]
     assert listening_addresses([*pids, os.getpid()]) <= {"0100007F"}
     assert all(entry.stat().st_mode & 0o077 == 0 for entry in folder.iterdir())
     maps = Path(f"/proc/{pids[0]}/maps").read_text().splitlines()
     assert all(line.endswith("(deleted)") for line in maps if "/dev/shm/" in line)
 
     message = {"big": np.arange(1 << 20), 3: [None, "é", np.ones((0, 2), ml_dtypes.bfloat16)]}
-    np.testing.assert_equal(ranks.call("echo", message), message)
+    np.testing.assert_equal(ranks.call(Probe.echo, message), message)
     time.sleep(0.2)
     before = cpu_ticks(pids)
     time.sleep(0.5)
@@ -82,10 +82,10 @@ def test_ranks_are_private_idle_and_leave_nothing_behind(transport, tmp_path_fac
 def test_a_failure_on_one_rank_ends_all(transport, misdeed, message):
     ranks = start(transport=transport, timeout=3 if misdeed == "stalls" else None)
     pids = processes(ranks)
-    assert ranks.call("total", ["x"]) == [1]
+    assert ranks.call(Probe.total, ["x"]) == [1]
     began = time.monotonic()
     with pytest.raises(RunError) as caught:
-        ranks.call("total", ["x"], 1, misdeed)
+        ranks.call(Probe.total, ["x"], 1, misdeed)
     assert re.search(message, str(caught.value))
     assert all_end(pids, 0)
     assert time.monotonic() - began < 10
@@ -101,7 +101,7 @@ def test_ctrl_c_ends_the_ranks():
     try:
         threading.Timer(0.5, signal.pthread_kill, [main, signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):
-            ranks.call("total", ["x"], 1, "stalls")
+            ranks.call(Probe.total, ["x"], 1, "stalls")
     finally:
         signal.signal(signal.SIGINT, before)
     assert all_end(pids, 0)
@@ -117,7 +117,7 @@ def test_busy_ranks_end_when_the_caller_is_killed_though_its_fork_lives():
             sys.stdin.read()
             os._exit(0)
         print(json.dumps([pids, str(ranks._job._folder)]), flush=True)
-        ranks.call("total", ["x"], 1, "stalls")
+        ranks.call(Probe.total, ["x"], 1, "stalls")
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, **pipes) as caller:
@@ -131,11 +131,11 @@ def test_busy_ranks_end_when_the_caller_is_killed_though_its_fork_lives():
 def test_a_large_reply_reaches_a_thread_that_outlives_the_main_one():
     script = """if True:
         import threading, numpy as np
-        from tests.runtime.test_ranks import start
+        from tests.runtime.test_ranks import Probe, start
         ranks = start()
         def late():
             threading.main_thread().join()
-            print(ranks.call("echo", np.arange(1 << 20))[-1])
+            print(ranks.call(Probe.echo, np.arange(1 << 20))[-1])
         threading.Thread(target=late).start()
     """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)

@@ -172,9 +172,9 @@ def test_handles_are_freed_by_the_next_run_or_with_the_last_of_them(path, monkey
         handles = [session.run(["y"], decoder_feed([1]), keep=["y"]) for _ in range(3)]
         del handles[0]
         session.run(None, decoder_feed([1]))
-        assert session._ranks.call("count") == 2
+        assert session._ranks.call(Counting.count) == 2
         handles.clear()
-        assert session._ranks.call("count") == 0
+        assert session._ranks.call(Counting.count) == 0
 
 
 def test_an_output_is_freed_without_the_garbage_collector(session):

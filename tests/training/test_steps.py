@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler
 
 import graphshard
 from graphshard import InputError, Mesh, RunError, Trainer
-from graphshard.runtime.execute.engine import Engine
+from graphshard.runtime.engine import Engine
 from graphshard.runtime.providers import Provider
 from graphshard.runtime.timeline import Timeline
 from graphshard.training.settings import Settings

@@ -9,10 +9,10 @@ import onnx
 from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.format.stages import AXIS
-from graphshard.runtime.comm.channel import Channel, pack, unpack
 from graphshard.runtime.comm.collectives import OPS
 from graphshard.runtime.comm.errors import StalledError
 from graphshard.runtime.comm.group import Group, Tensor
+from graphshard.runtime.execute.channel import Channel, pack, unpack
 from graphshard.runtime.rank import Rank
 from graphshard.runtime.timeline import Label
 from graphshard.runtime.values import Value, is_numeric, to_host

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,16 +15,16 @@ from graphshard.errors import InputError
 from graphshard.format.sharded import ShardedModel
 from graphshard.format.stages import AXIS, data_readers, makers, stage_count
 from graphshard.lowering.program import lower
-from graphshard.runtime.comm.channel import broadcast, pack, unpack
-from graphshard.runtime.comm.shards import concrete, gather_whole, own_shard, split_axes
 from graphshard.runtime.execute.cache import Caches
+from graphshard.runtime.execute.channel import broadcast, pack, unpack
 from graphshard.runtime.execute.communication import naming_stalls
 from graphshard.runtime.execute.executor import Executor
+from graphshard.runtime.execute.shards import concrete, gather_whole, own_shard, split_axes
 from graphshard.runtime.execute.streaming import Stream
 from graphshard.runtime.rank import Rank
-from graphshard.runtime.rpc.messages import Part
-from graphshard.runtime.timeline import Label
+from graphshard.runtime.timeline import Label, Span
 from graphshard.runtime.values import Value, is_numeric, is_tensor, read_only, shape_of, to_host
+from graphshard.runtime.wire.messages import ArrayPart
 from graphshard.sharding import ShardingSpec
 from graphshard.sharding.size import static
 
@@ -39,8 +40,17 @@ class Held(NamedTuple):
     shape: tuple[int, ...] | None = None  # of the whole, once it is kept
 
 
+class RunRequest(NamedTuple):
+    given: Mapping[str, Any]  # inputs
+    handles: Mapping[str, int]  # inputs that are kept values, by their numbers
+    sizes: Sizes
+    names: Sequence[str]  # of the outputs
+    keep: Mapping[str, int] = {}  # the number under which to keep an output
+    dropped: Sequence[int] = ()  # kept values to free first
+
+
 class Inference:
-    def __init__(self, rank: Rank, path: str, identity: str) -> None:
+    def __init__(self, rank: Rank, path: Path, identity: str) -> None:
         model = ShardedModel.load(path)
         if (found := identify(model)) != identity:
             raise InputError(f"{path} is {found} here, but {identity} for the caller: copy it")
@@ -67,16 +77,9 @@ class Inference:
         self.executor = Executor(rank, program, model.path.parent)
         self._caches = Caches(rank, self.executor)
 
-    def run(
-        self,
-        given: Mapping[str, Any],
-        handles: Mapping[str, int],
-        sizes: Sizes,
-        names: Sequence[str],
-        keep: Mapping[str, int],
-        dropped: Iterable[int],
-    ) -> list[Any]:
-        """The outputs called `names`. For each one to `keep` under a number, only its shape."""
+    def run(self, request: RunRequest) -> list[Any]:
+        """The outputs that are named. For each one to keep, only its shape."""
+        given, handles, sizes, names, keep, dropped = request
         self.drop(dropped)
         kept = {name: self._kept[number] for name, number in handles.items()}
         own = [name for name in names if self._has(self._homes.get(name))]
@@ -92,19 +95,19 @@ class Inference:
             results.append(self._keep(keep[name], held) if name in keep else self._give(name, held))
         return results
 
-    def run_recorded(self, *request: Any) -> list[Any]:
+    def run_recorded(self, request: RunRequest) -> list[Any]:
         """As `run`, and leaves its steps on the rank's timeline."""
         timeline, began = self._rank.timeline, time.time_ns()
         timeline.spans, timeline.recording = [], True
         timeline.mark()
         try:
-            results = self.run(*request)
+            results = self.run(request)
         finally:
             timeline.recording = False
         timeline.add(Label("run", "run", {}), began)
         return results
 
-    def timelines(self) -> list[Any]:
+    def timelines(self) -> list[list[Span]]:
         return self._rank.share(self._rank.timeline.spans)
 
     def fetch(self, number: int) -> Any:
@@ -121,7 +124,7 @@ class Inference:
             part = whole.take([index], dim).squeeze(dim)
         return self._from(held.stage, part)
 
-    def drop(self, numbers: Iterable[int]) -> None:
+    def drop(self, numbers: Sequence[int]) -> None:
         for number in numbers:
             self._kept.pop(number, None)
 
@@ -196,11 +199,11 @@ class Inference:
         if shape is None:
             return content
         if spec is None:  # the caller takes rank 0's answer, so it must stand for the array
-            return Part(name, shape, (math.prod(shape),), (slice(0, 0),), np.empty(0, content))
+            return ArrayPart(name, shape, (math.prod(shape),), (slice(0, 0),), np.empty(0, content))
         coordinates = spec.mesh.coordinates(rank.number)
         if any(at for axis, at in coordinates.items() if axis not in (*spec.axes, AXIS)):
             return None  # a replica sends it
-        return Part(name, shape, *spec.window(rank.number), array)
+        return ArrayPart(name, shape, *spec.window(rank.number), array)
 
     def _has(self, stage: int | None) -> bool:
         return stage in (None, self._rank.stage)

@@ -16,8 +16,8 @@ from graphshard.format import ops
 from graphshard.format.element_types import DTYPES, NUMPY_OWN
 from graphshard.lowering.calls import DOMAIN, DRAW
 from graphshard.lowering.dataflow import declarations, reads, writes
+from graphshard.runtime.engine import KEEP_ON_HOST
 from graphshard.runtime.execute.calls import Calls
-from graphshard.runtime.execute.engine import KEEP_ON_HOST
 from graphshard.runtime.native import lending
 from graphshard.runtime.providers import HOST_DEVICE
 from graphshard.runtime.rank import Rank

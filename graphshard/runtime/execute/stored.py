@@ -8,7 +8,7 @@ import onnx
 from onnx.external_data_helper import ExternalDataInfo
 
 from graphshard.format.element_types import DTYPES
-from graphshard.runtime.execute.engine import Engine
+from graphshard.runtime.engine import Engine
 from graphshard.runtime.values import Value, read_only
 
 _INLINE_BYTES = 1024  # shape inference cannot read external data

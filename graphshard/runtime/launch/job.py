@@ -18,7 +18,7 @@ from typing import Any
 from graphshard.errors import InputError, RunError
 from graphshard.runtime.launch.hosts import LOOPBACK, address_towards, is_this_host, place_ranks
 from graphshard.runtime.launch.launcher import ONE_HOST_SETTINGS, STORE_FILE, TRANSPORT
-from graphshard.runtime.rpc.link import INVITATION, Link, Listener
+from graphshard.runtime.wire.link import INVITATION, Link, Listener
 
 OnOutput = Callable[[int, str, str], None]  # the rank, "stdout" or "stderr", and a line
 

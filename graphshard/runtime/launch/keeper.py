@@ -16,7 +16,7 @@ import threading
 from contextlib import suppress
 from typing import IO
 
-from graphshard.runtime.rpc.link import Link
+from graphshard.runtime.wire.link import Link
 
 _MAX_LINE = 1 << 16
 _DRAIN_SECONDS = 2  # a daemon that the rank left behind may hold its output open

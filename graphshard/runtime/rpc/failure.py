@@ -9,7 +9,7 @@ from graphshard.errors import GraphshardError, InputError, RunError
 from graphshard.runtime.comm.errors import PeerError, StalledError
 
 
-class Kind(IntEnum):
+class FailureKind(IntEnum):
     """Causes come before their consequences."""
 
     INPUT = 0
@@ -18,7 +18,11 @@ class Kind(IntEnum):
     PEER = 3
 
 
-_KINDS = {InputError: Kind.INPUT, StalledError: Kind.STALLED, PeerError: Kind.PEER}
+_KINDS = {
+    InputError: FailureKind.INPUT,
+    StalledError: FailureKind.STALLED,
+    PeerError: FailureKind.PEER,
+}
 
 
 class Failure(NamedTuple):
@@ -31,7 +35,9 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: Exception, rank: int) -> "Failure":
-        kind = next((kind for base, kind in _KINDS.items() if isinstance(error, base)), Kind.RUN)
+        kind = next(
+            (kind for base, kind in _KINDS.items() if isinstance(error, base)), FailureKind.RUN
+        )
         if isinstance(error, GraphshardError):
             return cls(kind, rank, str(error), "")
         trace = "".join(traceback.format_exception(error))
@@ -41,7 +47,7 @@ class Failure(NamedTuple):
 def first_cause(failures: Sequence[Failure], ranks: int) -> GraphshardError:
     cause = min(failures)
     error: GraphshardError = RunError(f"rank {cause.rank}: {cause.message}")
-    if cause.kind == Kind.INPUT:
+    if cause.kind == FailureKind.INPUT:
         everywhere = sum(other.message == cause.message for other in failures) == ranks
         error = InputError(cause.message if everywhere else f"{cause.message} (rank {cause.rank})")
     if cause.trace:

@@ -148,13 +148,14 @@ class JoinedRanks:
         described = f"{fingerprint} on the mesh {mesh}".strip()
         self._object = self._world.together("open", described, make)
 
-    def call(self, method: str, *arguments: Any, fingerprint: str = "") -> Any:
+    def call(self, method: Any, *arguments: Any, fingerprint: str = "") -> Any:
         if self.closed:
             raise RunError("the ranks are closed")
         self._world.transport.timeout = self._timeout
-        bound = getattr(self._object, method)
+        name = getattr(method, "__name__", str(method))
+        bound = getattr(self._object, name)
         try:
-            result = self._world.together(method, fingerprint, lambda: bound(*arguments))
+            result = self._world.together(name, fingerprint, lambda: bound(*arguments))
         except GraphshardError:
             if not self._world.lost:
                 self._rank.roll_back()
@@ -162,9 +163,9 @@ class JoinedRanks:
         self._rank.commit()
         return result
 
-    def tell(self, method: str, *arguments: Any) -> None:
+    def tell(self, method: Callable[..., None], *arguments: object) -> None:
         if not self.closed:
-            getattr(self._object, method)(*arguments)
+            getattr(self._object, method.__name__)(*arguments)
 
     def close(self) -> None:
         self.closed = True

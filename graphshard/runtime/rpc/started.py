@@ -17,9 +17,10 @@ from graphshard.errors import InputError, RunError
 from graphshard.runtime.comm.transport import DEFAULT_TIMEOUT
 from graphshard.runtime.launch.job import Job, module_path
 from graphshard.runtime.options import Options
-from graphshard.runtime.rpc import messages
-from graphshard.runtime.rpc.failure import Failure, Kind, first_cause
+from graphshard.runtime.rpc.declared import result_of
+from graphshard.runtime.rpc.failure import Failure, FailureKind, first_cause
 from graphshard.runtime.values import Array
+from graphshard.runtime.wire import messages
 from graphshard.sharding import Mesh
 
 _TUNING = {
@@ -58,22 +59,24 @@ class StartedRanks:
             self._links = self._job.start(worker, settings, linked=True)
         except RunError as error:
             raise self._with_output(str(error)) from None
-        recipe = [factory.__module__, factory.__qualname__, arguments, dict(mesh), vars(options)]
+        recipe = [factory.__module__, factory.__qualname__, arguments, dict(mesh), options]
         try:
             self._ask("open", recipe, max(options.timeout, DEFAULT_TIMEOUT))  # loading is slow
         except InputError:
             self.close()
             raise
 
-    def call(self, method: str, *arguments: Any, fingerprint: str = "") -> Any:
+    def call(self, method: Any, *arguments: Any, fingerprint: str = "") -> Any:
         with self._calling:
             if self.closed:
                 raise RunError("the ranks are closed")
-            return self._ask(method, [method, arguments, self._resets], self._timeout)
+            name = getattr(method, "__name__", str(method))
+            result = self._ask(name, [name, arguments, self._resets], self._timeout)
+        return result_of(method, result) if callable(method) else result
 
-    def tell(self, method: str, *arguments: Any) -> None:
+    def tell(self, method: Callable[..., None], *arguments: object) -> None:
         with self._calling, suppress(OSError):  # the next call reports a broken link
-            message = messages.encode([method, arguments, None])
+            message = messages.encode([method.__name__, arguments, None])
             for link in self._links:
                 link.send(*message)
 
@@ -91,7 +94,7 @@ class StartedRanks:
         if not failures:
             return result
         error = first_cause(failures, len(self._links))
-        if isinstance(error, InputError) and all(f.kind != Kind.STALLED for f in failures):
+        if isinstance(error, InputError) and all(f.kind != FailureKind.STALLED for f in failures):
             self._resets += 1
         else:
             self.close()
@@ -127,7 +130,7 @@ class StartedRanks:
                         large[rank] = _in_thread(partial(messages.decode, document, link, wholes))
                         continue
                     _, failure = replies[rank] = messages.decode(document, link, wholes)
-                    if failure and Failure(*failure).kind in (Kind.RUN, Kind.STALLED):
+                    if failure and Failure(*failure).kind in (FailureKind.RUN, FailureKind.STALLED):
                         break
             for rank, reading in large.items():
                 replies[rank] = reading.result()

@@ -9,13 +9,16 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+import msgspec
+
 from graphshard.runtime.comm.transport import Transport
 from graphshard.runtime.launch.launcher import Launcher, find_launcher
 from graphshard.runtime.options import Options
 from graphshard.runtime.rank import Rank, connect
-from graphshard.runtime.rpc import messages
+from graphshard.runtime.rpc.declared import arguments_for
 from graphshard.runtime.rpc.failure import Failure
-from graphshard.runtime.rpc.link import Link
+from graphshard.runtime.wire import messages
+from graphshard.runtime.wire.link import Link
 from graphshard.sharding import Mesh
 
 
@@ -32,17 +35,18 @@ class Worker:
 
     def _serve_one(self, method: str, arguments: list[Any], resets: int | None) -> None:
         if resets is None:
-            getattr(self._object, method)(*arguments)
+            self._invoke(method, arguments)
         else:
             self._answer(partial(self._call, method, arguments, resets))
 
     def _open(
         self, module: str, name: str, arguments: list[Any], mesh: dict[str, int], options: Any
     ) -> None:
-        options = Options(**options)
+        options = msgspec.convert(options, Options)
         self._transport = connect(self._launcher, options.transport)
         rank = self._rank = Rank(Mesh(mesh), self._transport, options, started=True)
-        self._object = getattr(import_module(module), name)(rank, *arguments)
+        resident = getattr(import_module(module), name)
+        self._object = resident(rank, *arguments_for(resident.__init__, arguments, skipped=2))
         self._transport.timeout = options.timeout
         with suppress(AttributeError):  # glibc keeps what loading has freed, unless it is told
             ctypes.CDLL(None).malloc_trim(0)
@@ -52,14 +56,18 @@ class Worker:
             self._rank.transport.reset()
             self._rank.roll_back()
         self._rank.commit()
-        return getattr(self._object, method)(*arguments)
+        return self._invoke(method, arguments)
+
+    def _invoke(self, name: str, arguments: list[Any]) -> Any:
+        method = getattr(type(self._object), name)
+        return method(self._object, *arguments_for(method, arguments, skipped=1))
 
     def _answer(self, work: Callable[[], Any]) -> None:
         try:
             result = work()
             if self._launcher.rank:
                 items = result if isinstance(result, list) else []
-                result = [item for item in items if isinstance(item, messages.Part)]
+                result = [item for item in items if isinstance(item, messages.ArrayPart)]
             reply = messages.encode([result, None])
         except Exception as error:
             reply = messages.encode([None, Failure.of(error, self._launcher.rank)])

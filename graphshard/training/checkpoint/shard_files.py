@@ -16,13 +16,13 @@ import safetensors.numpy
 from graphshard.errors import InputError, RunError
 from graphshard.format.files import writing
 from graphshard.format.manifest import spec_from_json, spec_to_json
-from graphshard.runtime.comm.shards import holders
+from graphshard.runtime.execute.shards import holders
 from graphshard.runtime.values import Array, to_host
 from graphshard.sharding import Mesh, ShardingSpec
 from graphshard.sharding.size import static
 from graphshard.training.checkpoint.folders import damaged, sync
 from graphshard.training.worker.tensors import Tensors
-from graphshard.training.worker.windows import Window, pieces_of
+from graphshard.training.worker.windows import ShardWindow, pieces_of
 
 # The mesh, and for each rank the spec and checksum of each shard in its file.
 Contents: TypeAlias = Mapping[str, Any]
@@ -98,7 +98,7 @@ class _File:
 
 
 def _restore(tensors: Tensors, key: str, saved: ShardingSpec, files: Mapping[int, _File]) -> None:
-    windows, crcs = {rank: Window(saved, rank) for rank in files}, dict.fromkeys(files, 0)
+    windows, crcs = {rank: ShardWindow(saved, rank) for rank in files}, dict.fromkeys(files, 0)
     for span in pieces_of(math.prod(static(saved.shape))):
         piece = np.empty(span.stop - span.start, tensors.dtypes[key])
         for rank, window in windows.items():

@@ -7,12 +7,12 @@ import numpy as np
 
 from graphshard.format.stages import Stages, includes, on_stage
 from graphshard.runtime.comm.collectives import all_gather
-from graphshard.runtime.comm.shards import holders
+from graphshard.runtime.execute.shards import holders
 from graphshard.runtime.rank import Rank
 from graphshard.runtime.values import Array, Value, to_host
 from graphshard.sharding import ShardingSpec
 from graphshard.sharding.size import static
-from graphshard.training.worker.windows import Window
+from graphshard.training.worker.windows import ShardWindow
 
 
 class Tensors(dict[str, Value]):
@@ -34,7 +34,7 @@ class Tensors(dict[str, Value]):
     def fill(self, key: str, piece: Array, start: int) -> None:
         """Keep this rank's part of a piece of the whole tensor."""
         if key in self:
-            Window(self.specs[key], self.rank.number).take(piece, start, self[key])
+            ShardWindow(self.specs[key], self.rank.number).take(piece, start, self[key])
 
     def writers(self, key: str) -> tuple[int, ...]:
         """The first ranks that hold each shard once between them."""
@@ -44,7 +44,7 @@ class Tensors(dict[str, Value]):
     def piece(self, key: str, start: int, stop: int) -> Array:
         """A piece of the whole tensor. All ranks call this together."""
         piece, everyone = np.empty(stop - start, self.dtypes[key]), self.rank.transport.everyone
-        windows = {rank: Window(self.specs[key], rank) for rank in self.writers(key)}
+        windows = {rank: ShardWindow(self.specs[key], rank) for rank in self.writers(key)}
         runs = [
             windows[rank].run(piece, start) if rank in windows else slice(0, 0)
             for rank in range(everyone.size)

@@ -17,7 +17,7 @@ def pieces_of(size: int) -> list[slice]:
     return [slice(at, min(at + PIECE_ELEMENTS, size)) for at in range(0, size, PIECE_ELEMENTS)]
 
 
-class Window:
+class ShardWindow:
     """Where one rank's shard lies in the whole tensor. `start` is where a piece starts in it."""
 
     def __init__(self, spec: ShardingSpec, rank: int) -> None:

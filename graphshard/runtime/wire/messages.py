@@ -1,14 +1,18 @@
-"""Nested lists, dicts and arrays on a link. Arrays go from and into their own memory."""
+"""Nested lists, dicts and arrays on a link. Arrays go from and into their own memory.
+
+A tuple arrives as a list, a dataclass as a dict and a path as a string.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (gives numpy the names of its types)
 import numpy as np
 
-from graphshard.runtime.rpc.link import Source
 from graphshard.runtime.values import Array, dtype_name
+from graphshard.runtime.wire.link import Source
 
 _STAGED_BYTES = 1 << 18  # small enough to stay in the processor's cache
 _ROW_BYTES = 1 << 15  # from here on, a system call for each row is cheaper than a second copy
@@ -16,7 +20,7 @@ _PLAIN = {str, int, float, bool, type(None)}
 
 
 @dataclass(frozen=True)
-class Part:
+class ArrayPart:
     """One rank's box of an array, which the receiver puts together from all the parts of `name`.
 
     `view` and `box` are as `ShardingSpec.window` gives them.
@@ -42,7 +46,7 @@ def receive(link: Source) -> Any:
 def decode(item: Any, link: Source, wholes: dict[str, Array]) -> Any:
     """The message of a document, whose arrays follow on `link`.
 
-    Each Part is written into its array in `wholes`, which stands for it. Threads may share that.
+    Each part is written into its array in `wholes`, which stands for it. Threads may share that.
     """
     if type(item) in _PLAIN:
         return item
@@ -76,12 +80,16 @@ def _describe(item: object, buffers: list[memoryview]) -> Any:
         if item.dtype.kind in "iub" and _is_uniform(item):
             return {"shape": item.shape, "dtype": dtype_name(item.dtype), "fill": item.item(0)}
         return _attach(item, buffers)
-    if isinstance(item, Part):
+    if isinstance(item, ArrayPart):
         content = item.array.reshape([run.stop - run.start for run in item.box])
         bounds = [(run.start, run.stop) for run in item.box]
         return _attach(content, buffers) | {"part": [item.name, item.shape, item.view, bounds]}
     if isinstance(item, Mapping):
         return {"items": [[key, _describe(value, buffers)] for key, value in item.items()]}
+    if is_dataclass(item):
+        return _describe(vars(item), buffers)
+    if isinstance(item, Path):
+        return str(item)
     return item.item() if isinstance(item, np.generic) else item
 
 

@@ -10,9 +10,9 @@ from graphshard.format.stages import AXIS
 from graphshard.runtime.comm.group import Group
 from graphshard.runtime.providers import HOST_DEVICE
 from graphshard.runtime.rank import Rank
-from graphshard.runtime.rpc import messages
-from graphshard.runtime.rpc.link import Source, frame
 from graphshard.runtime.values import Value, capi, is_numeric, memory_of
+from graphshard.runtime.wire import messages
+from graphshard.runtime.wire.link import Source, frame
 
 
 class Channel(Source):

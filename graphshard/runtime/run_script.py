@@ -41,7 +41,7 @@ def launch(
         raise InputError(f"{launcher.name} has started the ranks already: run the script itself")
     options = Options.checked(transport=transport, hostfile=hostfile)
     job = Job(ranks, options.transport, options.hostfile, _print, _GRACE_AFTER_FAILURE)
-    starter = Path(__file__).with_name("script.py")
+    starter = Path(__file__).parent / "launch" / "script.py"
     command = [sys.executable, "-u", "-P", str(starter), os.fspath(script), *map(str, args)]
     defaults = {"PYTHONPATH": "", "OMP_NUM_THREADS": "1"}
     try:
