@@ -16,6 +16,7 @@ from graphshard.format import ops
 from graphshard.format.files import PathLike, atomic
 from graphshard.report.diff import diff
 from graphshard.report.statements import TEXT_SUFFIX, read_graph
+from graphshard.training.preparation import Preparation
 
 __all__ = ["assert_golden", "rewrite_diff"]
 
@@ -53,13 +54,18 @@ def assert_golden(
 
 
 def rewrite_diff(
-    graph: PathLike, pass_name: str | None = None, *, weights: Iterable[str] = (), **options: Any
+    graph: PathLike,
+    pass_name: str | None = None,
+    *,
+    weights: Iterable[str] = (),
+    train: bool = False,
+    **options: Any,
 ) -> str:
     """What one pass, or all of them, do to a `.onnx` or `.onnxtxt` graph.
 
-    `options` are those of `graphshard.rewrite`. The inputs named in `weights` become
-    initializers, so that a text graph need not spell out its weights. Where nothing but the order
-    of nodes changes, it gives that change.
+    `options` are those of `graphshard.rewrite` or, with `train`, of `graphshard.Trainer`. The
+    inputs named in `weights` become initializers, so that a text graph need not spell out its
+    weights. Where nothing but the order of nodes changes, it gives that change.
     """
     source, weights = Path(graph), list(weights)
     model = read_graph(source)
@@ -68,7 +74,10 @@ def rewrite_diff(
         if weights or source.suffix.lower() == TEXT_SUFFIX:
             fill_weights(model.graph, weights)
             onnx.save(model, source := folder / "in.onnx")
-        graphshard.rewrite(source, folder / "out.onnx", dump=folder / "dump", **options)
+        if train:
+            Preparation(source, None, dump=folder / "dump", **options)
+        else:
+            graphshard.rewrite(source, folder / "out.onnx", dump=folder / "dump", **options)
         dumps = sorted((folder / "dump").glob("*.onnx"))
         before, after = _around(pass_name, dumps) if pass_name else (dumps[0], dumps[-1])
         names = _names(model.graph)

@@ -1,13 +1,6 @@
-"""The order of the passes, and the graph after any of them."""
+"""The order of the passes for inference."""
 
-import onnx
-import onnx_ir as ir
-
-from graphshard.analysis.dimensions import Dimension
-from graphshard.format import ops
-from graphshard.graph.facts import values
-from graphshard.graph.publish import is_large, publish
-from graphshard.passes.context import Job, Pass
+from graphshard.passes.manager import Passes
 from graphshard.passes.partition.connect_stages import ConnectStages
 from graphshard.passes.partition.insert_reshards import InsertReshards
 from graphshard.passes.partition.localize import Localize
@@ -31,7 +24,7 @@ from graphshard.passes.propagate.route_attention import RouteAttention
 from graphshard.passes.propagate.shard_at_rest import ShardAtRest
 from graphshard.passes.propagate.trace_causes import TraceCauses
 
-PASSES: tuple[type[Pass], ...] = (
+PASSES: Passes = (
     Canonicalize,
     InferSizes,
     Simplify,
@@ -55,38 +48,3 @@ PASSES: tuple[type[Pass], ...] = (
     Place,
     ConnectStages,
 )
-FACTORS = "graphshard.factors"
-NEEDS = "graphshard.needs"
-
-
-def stored_weights(job: Job) -> list[ir.Value]:
-    """The initializers that go to weight files."""
-    weights = job.program.graph.initializers.values()
-    stored = (w for w in weights if is_large(w) or job.spec(w).splits or w.name in job.resident)
-    return [w for w in stored if not w.is_graph_input()]
-
-
-def snapshot(job: Job) -> onnx.ModelProto:
-    """The graph as it stands, with what the last pass decided in its metadata, and no weights."""
-    graph = job.program.graph
-    specs = job.specs if job.layouts else job.constraints.specs
-    notes: list[tuple[ir.Value | ir.Node, str, str]] = [
-        (value, ops.SPEC, str(spec)) for value, spec in specs.items() if spec.axes
-    ]
-    if not job.layouts:
-        numbers: dict[Dimension, int] = {}
-        for value in filter(job.dimensions.of, values(graph)):
-            dims = (
-                "".join(f"({f.size}#{numbers.setdefault(f, len(numbers))})" for f in factors) or "1"
-                for factors in job.dimensions.of(value)
-            )
-            notes.append((value, FACTORS, f"[{', '.join(dims)}]"))
-    for slot, need in job.needs.items() if not job.outputs else ():
-        if need != job.spec(slot.value):
-            notes.append((slot.node, f"{NEEDS}.{slot.position}", str(need)))
-    for holder, key, text in notes:
-        holder.metadata_props[key] = text
-    proto = publish(job.program, stored_weights(job))
-    for holder, key, _ in notes:
-        del holder.metadata_props[key]
-    return proto

@@ -21,12 +21,13 @@ import onnx_ir as ir
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from graphshard.api.rewrite import run_passes
 from graphshard.format import ops
 from graphshard.format.unroll import unroll_model
 from graphshard.graph.program import Program
-from graphshard.passes.context import Job
+from graphshard.passes.context import Context
 from graphshard.passes.finish import finish
+from graphshard.passes.manager import PassManager
+from graphshard.passes.pipeline import PASSES
 from graphshard.plan.syntax import read_plan
 from tests.harness import assert_same, run_stock
 
@@ -236,9 +237,9 @@ def _operand(model, name):
 
 def _unroll(model, ranks, entry, name):
     program = Program(ir.serde.deserialize_model(onnx.load_from_string(model.SerializeToString())))
-    job = Job(program, read_plan({"x": ranks}, entry, None))
-    run_passes(job)
-    proto, manifest = finish(job)
+    manager = PassManager(PASSES, Context(program, read_plan({"x": ranks}, entry, None)))
+    manager.run()
+    proto, manifest = finish(manager)
 
     def shards(rank):
         whole = {

@@ -7,7 +7,6 @@ from pathlib import Path
 import onnx
 
 from graphshard.api.choose_plan import Request
-from graphshard.api.rewrite import run_passes_before
 from graphshard.errors import InputError
 from graphshard.format.external import byte_count, choose_data_file, external_tensors, read_external
 from graphshard.format.files import (
@@ -19,9 +18,13 @@ from graphshard.format.files import (
 )
 from graphshard.format.source_file import SourceFile
 from graphshard.input_sizes import Inputs
-from graphshard.passes.propagate.annotate import Annotate
-from graphshard.passes.propagate.assign_stages import AssignStages, named_stages
+from graphshard.passes.manager import PassManager
+from graphshard.passes.pipeline import PASSES
+from graphshard.passes.propagate.assign_stages import named_stages
+from graphshard.passes.propagate.propagate import Propagate
+from graphshard.passes.results import Original, Staging
 from graphshard.plan.annotations import write_plan
+from graphshard.plan.constraints import Constraints
 from graphshard.planner.candidate import Choice
 from graphshard.sharding import Mesh
 
@@ -80,23 +83,22 @@ def annotate(
         inputs=inputs,
     )
     data = [SourceFile(file) for file in request.data_files]
-    job = request.job()
-    run_passes_before(job, Annotate)
-    (step := Annotate(job)).run()
-    AssignStages(job).run()
+    context = request.context()
+    manager = PassManager(PASSES, context)
+    manager.run(until=Propagate)
+    constraints, original = manager[Constraints], manager[Original]
     specs = {
         value.name or "": spec
-        for value, spec in job.constraints.specs.items()
-        if value in step.asked or (spec.splits and value.name in job.original_names)
+        for value, spec in constraints.specs.items()
+        if value in constraints.asked or (spec.splits and value.name in original.names)
     }
-    model = read_model(source)
-    write_plan(
-        model, job.plan, specs, [value.name or "" for value in step.asked], named_stages(job)
-    )
+    asked = [value.name or "" for value in constraints.asked]
+    stages = named_stages(manager.graph, manager[Staging], original)
+    write_plan(model := read_model(source), context.plan, specs, asked, stages)
     _save(model, Path(source).parent, output, [model_file, *data])
     request.save_plan()
     spelled = {name: str(spec) for name, spec in specs.items()}
-    return Annotated(output, job.mesh, spelled, job.warnings, request.choice)
+    return Annotated(output, context.plan.mesh, spelled, context.warnings, request.choice)
 
 
 def _save(model: onnx.ModelProto, folder: Path, output: Path, sources: list[SourceFile]) -> None:

@@ -11,7 +11,7 @@ from graphshard.format.files import PathLike, check_output
 from graphshard.graph.load import load_model
 from graphshard.graph.program import Program
 from graphshard.input_sizes import Inputs, Place, input_lengths
-from graphshard.passes.context import Job
+from graphshard.passes.context import Context
 from graphshard.plan.annotations import annotated_plan
 from graphshard.plan.syntax import Plan, read_cp_attention
 from graphshard.planner.candidate import Choice
@@ -54,7 +54,7 @@ def choose_plan(
         weights=False,
         **options,
     )
-    request.job(progress)
+    request.context(progress)
     request.save_plan()
     assert request.choice
     return request.choice
@@ -112,15 +112,15 @@ class Request:
         )
         self.choice: Choice | None = None
 
-    def job(self, progress: Progress | None = None) -> Job:
-        """The one job of this request, before any pass."""
+    def context(self, progress: Progress | None = None) -> Context:
+        """The model before any pass, and its plan. Call it once."""
         model, plan = self._model, self._plan
         if self._goal:
-            subject = Subject(model, lambda each: Job(Program(model.clone()), each))
+            subject = Subject.for_inference(model)
             self.choice = choose(subject, plan, self._goal, progress)
             plan = self.choice.plan
             self._warnings += self.choice.warnings
-        return Job(Program(model), plan, warnings=self._warnings)
+        return Context(Program(model), plan, self._warnings)
 
     def save_plan(self) -> None:
         if self.choice and self._save_plan is not None:

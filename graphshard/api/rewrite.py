@@ -3,18 +3,19 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from graphshard.api.choose_plan import Request
-from graphshard.format.files import PathLike, atomic, check_output, writing
+from graphshard.format.files import PathLike, check_output
 from graphshard.format.manifest import Manifest
 from graphshard.format.save import save_sharded
 from graphshard.format.weights import stored_bytes
 from graphshard.graph.stored import check_unchanged, shard_reader
 from graphshard.input_sizes import Inputs
-from graphshard.passes.context import Job, Pass
+from graphshard.passes.dump import Dump
 from graphshard.passes.finish import finish
-from graphshard.passes.pipeline import PASSES, snapshot
+from graphshard.passes.manager import PassManager
+from graphshard.passes.pipeline import PASSES
+from graphshard.passes.results import Layouts, TypicalSizes
 from graphshard.planner.candidate import Candidate, Choice
 from graphshard.planner.goal import refuse_fallbacks
 from graphshard.planner.search import Progress as Progress
@@ -82,52 +83,19 @@ def rewrite(
         dims=dims,
         inputs=inputs,
     )
-    for file in _dump_files(dump) if dump is not None else ():
-        if file.parent.is_dir():
-            check_output(file, output, save_plan, *request.files)
-    job = request.job(progress)
-    run_passes(job, dump, progress)
+    watch = None if dump is None else Dump(dump, PASSES, output, save_plan, *request.files)
+    manager = PassManager(PASSES, request.context(progress), watch)
+    manager.run(progress=progress)
     if strict:
-        refuse_fallbacks(job.fallbacks)
-    manifest = _save(job, Path(output), progress)
+        refuse_fallbacks(manager[Layouts].fallbacks)
+    manifest = _save(manager, Path(output), progress)
     request.save_plan()
-    return Rewrite(Path(output), manifest, job.warnings, dict(job.typical_sizes), request.choice)
+    sizes = dict(manager[TypicalSizes].given)
+    return Rewrite(Path(output), manifest, manager.context.warnings, sizes, request.choice)
 
 
-def load_job(source: PathLike, **options: Any) -> tuple[Job, list[PathLike]]:
-    """A job before any pass, and the files that it reads. The options are those of `rewrite`."""
-    request = Request(source, **options)
-    return request.job(), request.files
-
-
-def run_passes_before(job: Job, stop: type[Pass], start: type[Pass] = PASSES[0]) -> None:
-    for make in PASSES[PASSES.index(start) : PASSES.index(stop)]:
-        make(job)(job.program.model)
-
-
-def run_passes(job: Job, dump: PathLike | None = None, progress: Progress | None = None) -> None:
-    def write(number: int) -> None:
-        if dump is not None:
-            with writing(dump):
-                Path(dump).mkdir(parents=True, exist_ok=True)
-            with atomic(_dump_files(dump)[number]) as file:
-                file.write_bytes(snapshot(job).SerializeToString())
-
-    write(0)
-    for number, make in enumerate(PASSES, start=1):
-        if progress:
-            progress(make.name, number - 1, len(PASSES))
-        make(job)(job.program.model)
-        write(number)
-
-
-def _dump_files(folder: PathLike) -> list[Path]:
-    names = "load", *(make.name for make in PASSES)
-    return [Path(folder, f"{number:02}_{name}.onnx") for number, name in enumerate(names)]
-
-
-def _save(job: Job, path: Path, progress: Progress) -> Manifest:
-    proto, manifest = finish(job)
+def _save(manager: PassManager, path: Path, progress: Progress) -> Manifest:
+    proto, manifest = finish(manager)
     total = stored_bytes(manifest)
     done = 0
 
@@ -136,6 +104,6 @@ def _save(job: Job, path: Path, progress: Progress) -> Manifest:
         done += count
         progress("write weights", done, total)
         if done == total:
-            check_unchanged(job.program.model)
+            check_unchanged(manager.context.program.model)
 
-    return save_sharded(path, proto, manifest, shard_reader(job.program.graph), on_written)
+    return save_sharded(path, proto, manifest, shard_reader(manager.graph), on_written)

@@ -84,6 +84,7 @@ PLAN = (
     ),
 )
 STRICT = Flag("strict", bool, None, "Make any fallback an error.")
+DUMP = Flag("dump", Path, "DIR", "Write the graph after each pass.")
 RULES = Flag("rules", Path, "FILE", "A Python file with rules for custom ops.")
 
 CLUSTER = Flag("cluster", Path, "FILE", "The machines, as calibrate writes them.")

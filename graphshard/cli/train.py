@@ -28,7 +28,7 @@ def _option(metavar: str, text: str) -> Any:
     return Option(metavar=metavar, help=text)
 
 
-@options.takes(*options.PLAN, *options.PLANNER, options.STRICT, *options.RUNTIME)
+@options.takes(*options.PLAN, *options.PLANNER, options.STRICT, options.DUMP, *options.RUNTIME)
 def train(
     source: options.Source,
     trained: Annotated[Path, Argument(metavar="TRAINED", help="Where to write the result.")],

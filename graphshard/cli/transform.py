@@ -18,7 +18,7 @@ from graphshard.cli.plans import show_planning
     *options.SIZES,
     options.STRICT,
     options.RULES,
-    options.Flag("dump", Path, "DIR", "Write the graph after each pass."),
+    options.DUMP,
 )
 def rewrite(
     source: options.Source,

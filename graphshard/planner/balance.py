@@ -10,30 +10,32 @@ import onnx_ir as ir
 from graphshard.analysis.structure import Structure, weight_bytes
 from graphshard.analysis.trunk import Trunk
 from graphshard.input_sizes import DEFAULT_SIZE
-from graphshard.passes.context import Job
 from graphshard.passes.propagate.assign_stages import MAX_STAGES
-from graphshard.sharding import ShardingSpec
+from graphshard.passes.results import Original, TypicalSizes
+from graphshard.sharding import Mesh, ShardingSpec
 from graphshard.sharding.size import evaluate
 
 
 class Balance:
-    def __init__(self, job: Job, structure: Structure) -> None:
-        trunk = Trunk(structure.graph, job.op_shardings, job.original_names, set())
+    def __init__(
+        self, structure: Structure, mesh: Mesh, original: Original, sizes: TypicalSizes
+    ) -> None:
+        trunk = Trunk(structure.graph, structure.op_shardings, original.names, set())
         #: The most stages that the model can be cut into.
         self.most = max(1, min(len(trunk.named), MAX_STAGES))
-        behind, first = structure.weight_behind, job.mesh.coordinates(0)
+        behind, first = structure.weight_behind, mesh.coordinates(0)
         self._reads: list[set[ir.Value]] = []
         work = [0]
         for node in trunk.nodes:
             op_shardings = trunk.op_shardings.get(node, [])
             products = (sharding for sharding in op_shardings if sharding.rule.flops)
-            flops = sum(s.flops(ShardingSpec(job.mesh, tuple(s.sizes)), first) for s in products)
-            work.append(1 + evaluate(flops, job.typical_sizes, DEFAULT_SIZE))
+            flops = sum(s.flops(ShardingSpec(mesh, tuple(s.sizes)), first) for s in products)
+            work.append(1 + evaluate(flops, sizes.given, DEFAULT_SIZE))
             operands = (port.value for sharding in op_shardings for port in sharding.operands)
             self._reads.append({behind[value] for value in operands if value in behind})
         uses = Counter(weight for read in self._reads for weight in read)
         held = [0, *(sum(weight_bytes(w) / uses[w] for w in read) for read in self._reads)]
-        self._total = job.weight_bytes or 1
+        self._total = original.weight_bytes or 1
         # The shares that come before each node.
         self._work = np.cumsum(np.array(work, float)) / (sum(work) or 1)
         self._progress = self._work + np.cumsum(held) / self._total

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from graphshard.analysis.structure import Structure
 from graphshard.errors import InputError
 from graphshard.format.stages import AXIS, stage_count, stage_graph, stage_of
 from graphshard.garbage import paused_collection
-from graphshard.passes.context import Job
+from graphshard.passes.manager import PassManager
 from graphshard.passes.propagate.assign_stages import AssignStages
+from graphshard.passes.results import BoundRules, Layouts
 from graphshard.plan.syntax import Plan
 from graphshard.planner.candidate import Candidate, Spent, pipelined
 from graphshard.planner.costs import rank_loads
@@ -33,41 +33,41 @@ class Priced:
 @paused_collection()
 def price(subject: Subject, plan: Plan, goal: Goal) -> Priced:
     """Raises InputError if the plan does not serve."""
-    job, batch = subject.start(plan), None
-    for make in subject.passes:
-        if make is AssignStages:
-            batch = batch_symbol(Structure(job.program.graph, job.op_shardings, job.dimensions))
-        make(job).run()
-    program = Priceable.of(job, batch, subject.step)
-    _check_serves(job, program.given, goal)
-    batching = program.batching(job.mesh, goal.objective)
+    manager, mesh = subject.start(plan), plan.mesh
+    manager.run(until=AssignStages)
+    batch = batch_symbol(manager[BoundRules].structure(manager.graph))
+    manager.run()
+    program = Priceable.of(manager, batch, subject.step)
+    _check_serves(manager, program.given, goal)
+    batching = program.batching(mesh, goal.objective)
     rows = batching.part_rows if subject.step else batching.rows
-    costs = program.costs([rows], mesh=job.mesh)
+    costs = program.costs([rows], mesh=mesh)
     weights, peaks, _ = rank_loads(costs, program.graph, program.manifest).tolist()
     if subject.step:
         weights, peaks = _with_training(program, batching, weights, peaks)
-    fullest = max(range(job.mesh.size), key=lambda rank: weights[rank] + peaks[rank])
+    fullest = max(range(mesh.size), key=lambda rank: weights[rank] + peaks[rank])
     held = weights[fullest], peaks[fullest]
-    own = stage_graph(program.graph, stage_of(job.mesh, fullest))
+    own = stage_graph(program.graph, stage_of(mesh, fullest))
     tied = 0 if subject.step else tied_bytes(costs, own, fullest)
     times = _times(program, batching, goal)
     sizes = {name: size for name, size in program.sizes.items() if name in costs.sizes.used}
+    used = (layout.axes for layout in manager[Layouts].ops.values())
     return Priced(
-        Candidate(job.mesh, *times, *held, batching.rows, compiled=True),
+        Candidate(mesh, *times, *held, batching.rows, compiled=True),
         sum(held) + tied + overhead_bytes(peaks[fullest]),
         sizes,
         [name for name in sizes if name not in program.given],
         max(costs.total(costs.collected)),
-        sorted(busy_axes(job.mesh).difference([AXIS], *(s.axes for s in job.layouts.values()))),
+        sorted(busy_axes(mesh).difference([AXIS], *used)),
     )
 
 
-def _check_serves(job: Job, given: dict[str, int], goal: Goal) -> None:
+def _check_serves(manager: PassManager, given: dict[str, int], goal: Goal) -> None:
     if goal.strict:
-        refuse_fallbacks(job.fallbacks)
+        refuse_fallbacks(manager[Layouts].fallbacks)
     # Some strategies take sizes that broadcast for equal, and would refuse these very inputs.
-    for left, right, node in job.program.symbols.requirements:
-        always = node is None or node.graph is job.program.graph
+    for left, right, node in manager.context.program.symbols.requirements:
+        always = node is None or node.graph is manager.graph
         if always and symbols(left - right) <= given.keys() and evaluate(left - right, given, 0):
             raise InputError(f"it needs {left} to equal {right}, and the given sizes do not agree")
 

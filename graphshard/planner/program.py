@@ -10,8 +10,8 @@ from graphshard.analysis.structure import Structure
 from graphshard.format.manifest import Manifest
 from graphshard.format.stages import includes
 from graphshard.input_sizes import DEFAULT_SIZE
-from graphshard.passes.context import Job
 from graphshard.passes.finish import finish
+from graphshard.passes.manager import PassManager
 from graphshard.planner.costs import Costs
 from graphshard.planner.ranks import ByRank, RankSizes, same
 from graphshard.planner.subject import Step, Update
@@ -53,11 +53,11 @@ class Priceable:
     updates: list[Update]
 
     @classmethod
-    def of(cls, job: Job, batch: str | None, step: Step | None) -> "Priceable":
-        proto, manifest = finish(job)
-        lengths = job.plan.input_sizes
+    def of(cls, manager: PassManager, batch: str | None, step: Step | None) -> "Priceable":
+        proto, manifest = finish(manager)
+        lengths = manager.context.plan.input_sizes
         given = {name: lengths[at] for name, at in manifest.symbols.items() if at in lengths}
-        updates = list(step.updates(job)) if step else []
+        updates = list(step.updates(manager)) if step else []
         return cls(proto.graph, manifest, given, batch, step, updates)
 
     @property

@@ -8,7 +8,6 @@ cuts. Then the mesh's sizes become symbols, and `Costs` counts with a column for
 A sketch leaves out the collectives inside local forms, and only guesses at a pipeline's cuts.
 """
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,14 +16,13 @@ from typing import cast
 
 import onnx_ir as ir
 
-from graphshard.analysis.structure import Structure
 from graphshard.format import ops
 from graphshard.format.stages import AXIS as STAGES
 from graphshard.garbage import paused_collection
 from graphshard.graph.facts import set_shape
-from graphshard.passes.context import Job
 from graphshard.passes.partition.localize import Localize
 from graphshard.passes.propagate.assign_stages import AssignStages
+from graphshard.passes.results import BoundRules, Flops, Layouts, Original, TypicalSizes
 from graphshard.plan.syntax import Plan
 from graphshard.planner.balance import Balance
 from graphshard.planner.candidate import Candidate, Spent, pipelined
@@ -72,25 +70,24 @@ class Sketch:
         self.family = family
         prime = _dividing_least(subject.model.graph)
         probe = _Probe({axis: 1 if axis == STAGES else prime for axis in family})
-        job = subject.start(replace(plan, mesh=probe, stages=()))
-        for make in itertools.takewhile(lambda make: make is not Localize, subject.passes):
-            if make is AssignStages:
-                structure = Structure(job.program.graph, job.op_shardings, job.dimensions)
-                batch = batch_symbol(structure)
-                streams = None if subject.step else free_batch(structure)
-                self._balance = Balance(job, structure)
-            make(job).run()
-        self.nodes = len(job.op_shardings)
+        manager = subject.start(replace(plan, mesh=probe, stages=()))
+        manager.run(until=AssignStages)
+        structure = manager[BoundRules].structure(manager.graph)
+        batch = batch_symbol(structure)
+        streams = None if subject.step else free_batch(structure)
+        self._balance = Balance(structure, probe, manager[Original], manager[TypicalSizes])
+        manager.run(until=Localize)
+        self.nodes = len(manager[BoundRules].op_shardings)
         mesh = _Symbolic(probe)
-        _localize(job, mesh)
-        self._program = program = Priceable.of(job, batch, subject.step)
+        manager.give(_localize(manager[Layouts], mesh))
+        self._program = program = Priceable.of(manager, batch, subject.step)
         manifest = program.manifest
         manifest.mesh, manifest.batch = mesh, streams
         manifest.weights = [replace(w, spec=program.on_mesh(w.spec)) for w in manifest.weights]
         manifest.outputs = [
             replace(end, spec=end.spec and program.on_mesh(end.spec)) for end in manifest.outputs
         ]
-        self.weight_bytes = job.weight_bytes
+        self.weight_bytes = manifest.weight_bytes
 
     def candidates(self, space: Space, goal: Goal) -> list[Candidate]:
         ways = space.sizes(self.family, goal.ranks)
@@ -149,7 +146,7 @@ def _dividing_least(graph: ir.Graph) -> int:
     return min(_PRIMES, key=lambda prime: sum(length % prime == 0 for length in lengths))
 
 
-def _localize(job: Job, mesh: Mesh) -> None:
+def _localize(layouts: Layouts, mesh: Mesh) -> Flops:
     """Give values the shapes, and products the flops, of the first rank of `mesh`."""
     first = dict.fromkeys(mesh, 0)
 
@@ -157,14 +154,14 @@ def _localize(job: Job, mesh: Mesh) -> None:
     def local_shape(spec: ShardingSpec) -> Shape:
         return replace(spec, mesh=mesh).local_shape(first)
 
-    for value, spec in job.specs.items():
+    for value, spec in layouts.specs.items():
         if spec.splits:
             set_shape(value, local_shape(spec))
     counts: Counter[Size] = Counter()
-    for sharding in job.op_shardings:
+    for sharding, layout in layouts.ops.items():
         if sharding.rule.flops:
-            flops = sharding.flops(replace(job.layouts[sharding], mesh=mesh), first)
+            flops = sharding.flops(replace(layout, mesh=mesh), first)
             sharding.node.metadata_props[ops.FLOPS] = str(flops)
             counts[flops] += 1
     unsplit = dict.fromkeys(map(_length_of, mesh), 1)
-    job.flops = sum(count * substitute(flops, unsplit) for flops, count in counts.items())
+    return Flops(sum(count * substitute(flops, unsplit) for flops, count in counts.items()))

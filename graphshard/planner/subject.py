@@ -1,13 +1,15 @@
 """What the planner needs to know of a model, for inference or for training."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from graphshard.format.stages import Stages
-from graphshard.passes.context import Job, Pass
+from graphshard.graph.program import Program
+from graphshard.passes.context import Context
+from graphshard.passes.manager import PassManager
 from graphshard.passes.pipeline import PASSES
 from graphshard.passes.propagate.trace_causes import TraceCauses
 from graphshard.plan.syntax import Plan
@@ -30,15 +32,19 @@ class Step:
 
     micro_batches: int
     state_copies: int  # of each trained weight, in the optimizer
-    updates: Callable[[Job], Iterable[Update]]
+    updates: Callable[[PassManager], Iterable[Update]]
 
 
 @dataclass(frozen=True)
 class Subject:
     model: ir.Model
-    start: Callable[[Plan], Job]  # a new job, which `passes` complete
-    passes: Sequence[type[Pass]] = tuple(each for each in PASSES if each is not TraceCauses)
+    start: Callable[[Plan], PassManager]  # on a copy of the model
     step: Step | None = None
+
+    @classmethod
+    def for_inference(cls, model: ir.Model) -> "Subject":
+        passes = [each for each in PASSES if each is not TraceCauses]
+        return cls(model, lambda plan: PassManager(passes, Context(Program(model.clone()), plan)))
 
     @property
     def strategies(self) -> tuple[str, ...]:

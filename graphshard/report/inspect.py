@@ -10,15 +10,18 @@ import onnx_ir as ir
 
 from graphshard.analysis.dimensions import Dimension
 from graphshard.analysis.structure import Structure, weight_bytes
-from graphshard.api.rewrite import load_job, run_passes_before
+from graphshard.api.choose_plan import Request
 from graphshard.format.files import PathLike
 from graphshard.graph.facts import shape_of
 from graphshard.graph.op import op_name
 from graphshard.graph.packed import PART_OF
 from graphshard.graph.publish import is_large
 from graphshard.graph.torch_names import Parameter, TorchNames, owner
+from graphshard.passes.manager import PassManager
+from graphshard.passes.pipeline import PASSES
 from graphshard.passes.prepare.infer_sizes import InferSizes
 from graphshard.passes.propagate.annotate import Annotate
+from graphshard.passes.results import BoundRules, Original
 from graphshard.plan.constraints import Constraints
 from graphshard.plan.syntax import Plan
 from graphshard.sharding import Mesh
@@ -84,21 +87,22 @@ class Inspection:
 
 def inspect(source: PathLike, *, rules: PathLike | None = None) -> Inspection:
     """The dimensions, the weights and the ops without a rule of the model at `source`."""
-    job, _ = load_job(source, mesh=dict.fromkeys(_AXES, 2), rules=rules)
-    graph = job.program.graph
-    run_passes_before(job, InferSizes)
+    request = Request(source, mesh=dict.fromkeys(_AXES, 2), rules=rules)
+    manager = PassManager(PASSES, request.context())
+    manager.run(until=InferSizes)
+    graph, original = manager.graph, manager[Original]
     weights = _weights(graph)  # as the file has them: later passes cut packed ones
-    run_passes_before(job, Annotate, start=InferSizes)
-    structure = Structure(graph, job.op_shardings, job.dimensions)
+    manager.run(until=Annotate)
+    structure = manager[BoundRules].structure(graph)
     missing = Counter(
         (op_name(sharding.node), sharding.reason)
-        for sharding in job.op_shardings
+        for sharding in structure.op_shardings
         if sharding.reason
     )
     return Inspection(
-        [_tensor(value) for value in graph.inputs if value.name in job.original_names],
+        [_tensor(value) for value in graph.inputs if value.name in original.names],
         [_tensor(value) for value in graph.outputs],
-        job.weight_bytes,
+        original.weight_bytes,
         _dimensions(structure, weights),
         list(weights.values()),
         list(TorchNames.of(graph).modules),

@@ -5,14 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from graphshard.api.choose_plan import typical_lengths
-from graphshard.passes.context import Job
-from graphshard.passes.training.context import TrainingJob
+from graphshard.passes.manager import PassManager
 from graphshard.plan.syntax import Plan
 from graphshard.planner.candidate import Choice
 from graphshard.planner.goal import Goal
 from graphshard.planner.search import Progress, choose
 from graphshard.planner.subject import Step, Subject, Update
-from graphshard.training.compile.programs import TRAINING_PASSES
+from graphshard.training.compile.programs import trained_forms
 from graphshard.training.compile.task import Task
 from graphshard.training.worker.optimizers import optimizer_of
 
@@ -30,13 +29,10 @@ def choose_for(
     inputs = {name: array for name, array in (batch or {}).items() if name in names}
     plan = replace(task.plan, input_sizes=typical_lengths(graph, task.plan, None, inputs))
     step = Step(settings.accumulate, len(optimizer_of(settings).state), _updates)
-    subject = Subject(task.model, lambda each: make_task(each).job, TRAINING_PASSES, step)
+    subject = Subject(task.model, lambda each: make_task(each).manager, step)
     return choose(subject, plan, goal, progress)
 
 
-def _updates(job: Job) -> Iterator[Update]:
-    assert isinstance(job, TrainingJob)
-    gradients = (end.spec for end in job.outputs[1:] if end.spec)
-    for weight, gradient in zip(job.trained, gradients, strict=False):
-        specs = job.spec(weight), gradient, job.update_specs[weight]
-        yield Update(int(weight.dtype or 0), *specs, job.stages(weight))
+def _updates(manager: PassManager) -> Iterator[Update]:
+    for weight, stored, gradient, update, holders, _ in trained_forms(manager):
+        yield Update(int(weight.dtype or 0), stored, gradient, update, holders)

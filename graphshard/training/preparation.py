@@ -9,6 +9,8 @@ from typing import Any
 from graphshard.api.rewrite import Progress
 from graphshard.errors import InputError
 from graphshard.format.files import PathLike, check_output
+from graphshard.passes.dump import Dump
+from graphshard.passes.training.pipeline import TRAINING_PASSES
 from graphshard.plan.syntax import Plan
 from graphshard.planner.candidate import Choice
 from graphshard.planner.goal import describe_fallbacks, read_goal, refuse_fallbacks
@@ -40,7 +42,7 @@ class Placement:
 
 
 class Preparation:
-    """It starts no rank and writes no file. `keywords` are those of Trainer."""
+    """It starts no rank and writes no file but a dump. `keywords` are those of Trainer."""
 
     def __init__(
         self,
@@ -48,6 +50,7 @@ class Preparation:
         resumed: Checkpoint | None,
         *,
         engine: str | None = None,
+        dump: PathLike | None = None,
         progress: Progress | None = None,
         **keywords: Any,
     ) -> None:
@@ -77,6 +80,12 @@ class Preparation:
             **self.selection,
         )
         self.task, self.choice = self._place(make_task, progress)
+        if dump is not None and is_writer():
+            # Only now is it known which files the dump must spare, and on which plan it is made.
+            watch = Dump(dump, TRAINING_PASSES, self._placement.save_plan, *self.sources)
+            self.sources += watch.files
+            warnings, self.task = self.task.warnings, make_task(plan=self.task.plan, dump=watch)
+            self.task.warnings[:] = warnings
         self.batches = Batches(self.task)
         if resumed and resumed.model != self.task.identity:
             raise InputError(
@@ -85,7 +94,7 @@ class Preparation:
             )
         make_engine = engine_class(self.engine_name)
         self.engine = make_engine(self.task, self.options, progress or (lambda *_: None))
-        fallbacks = self.task.job.fallbacks
+        fallbacks = self.task.fallbacks
         if self._placement.strict:
             refuse_fallbacks(fallbacks)
         gathers = [describe_fallbacks(fallbacks)] if fallbacks else []

@@ -1,7 +1,7 @@
 """Training on stock onnxruntime: the caller compiles the programs, and the ranks run them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,16 @@ from graphshard.errors import InputError, RunError
 from graphshard.format.manifest import spec_to_json
 from graphshard.format.stages import AXIS, includes, stage_count
 from graphshard.graph.facts import known_shape
-from graphshard.plan.syntax import StageEntry
+from graphshard.passes.results import Staging
+from graphshard.passes.training.results import BackwardPass, RunningStatistics
 from graphshard.runtime.options import Options
 from graphshard.runtime.rpc.ranks import open_ranks
 from graphshard.runtime.values import DTYPES, Array
 from graphshard.sharding.size import static
-from graphshard.training.compile.programs import Compiled, Held, compile_job
+from graphshard.training.compile.programs import Compiled, Held, compile_program, trained_forms
 from graphshard.training.compile.stored import read_pieces
 from graphshard.training.compile.task import Task
-from graphshard.training.compile.transfers import Forms, make_buckets
+from graphshard.training.compile.transfers import make_buckets
 from graphshard.training.data.batches import Part
 from graphshard.training.engine import Outcome, describe, fingerprint
 from graphshard.training.worker.learner import Learner
@@ -49,28 +50,16 @@ class Scaler:
 class ShardedEngine:
     def __init__(self, task: Task, options: Options, progress: Progress) -> None:
         self._task, self._options, self._progress = task, options, progress
-        job = task.job
-        self.compiled = compile_job(job, progress)
-        self._trained = [weight.name or "" for weight in job.trained]
-        self._statistics = [statistic.name or "" for statistic in job.statistics]
+        manager = task.manager
+        self.compiled = compile_program(manager, progress)
+        self._trained = [weight.name or "" for weight in manager[BackwardPass].trained]
+        self._statistics = [each.name or "" for each in manager[RunningStatistics].updated]
         self.changing = [*self._trained, *self._statistics]
-        self.warnings = job.warnings
-        made = (end.spec for end in job.outputs[1:] if end.spec)
-        forms = [
-            Forms(
-                weight,
-                job.spec(weight),
-                spec,
-                job.update_specs[weight],
-                job.stages(weight),
-                tuple(job.gradient_parts.get(weight, ())),
-            )
-            for weight, spec in zip(job.trained, made, strict=False)
-        ]
+        self.warnings = task.warnings
         self._check_pipeline()
-        self.buckets = list(make_buckets(forms))
-        self._loss_type = DTYPES[job.program.graph.outputs[0].dtype or 0]
-        self._loss_shape = static(known_shape(job.program.graph.outputs[0]))
+        self.buckets = list(make_buckets(list(trained_forms(manager))))
+        self._loss_type = DTYPES[manager.graph.outputs[0].dtype or 0]
+        self._loss_shape = static(known_shape(manager.graph.outputs[0]))
         self._scaler = Scaler() if task.settings.amp else None
         self._updates = 0
         self._evaluates = False
@@ -145,10 +134,10 @@ class ShardedEngine:
             self.ranks.close()
 
     def _check_pipeline(self) -> None:
-        job = self._task.job
-        if (count := stage_count(job.mesh)) == 1:
+        staging, statistics = self._task.manager[Staging], self._task.manager[RunningStatistics]
+        if (count := staging.count) == 1:
             return
-        if shared := [each.name for each in job.statistics if len(job.stages(each)) != 1]:
+        if shared := [each.name for each in statistics.updated if len(staging.holders(each)) != 1]:
             raise InputError(
                 f"the running statistic {shared[0]!r} would be on several pipeline stages: put its "
                 "layer on one in the [stage] table"
@@ -160,14 +149,11 @@ class ShardedEngine:
             )
 
     def _add_evaluation(self) -> None:
-        job, originals = self._task.evaluation_job(), {w.name for w in self._task.weights}
-        held = self.compiled.weights
-        job.stored_specs = {name: each.spec for name, each in held.items() if name in originals}
-        stages = self._task.job.named_stages.items()
-        job.plan = replace(job.plan, stages=tuple(StageEntry(*s, from_model=True) for s in stages))
-        compiled = compile_job(job, lambda label, done, total: None, prefix="evaluation:")
-        for key in job.stored_specs.keys() & compiled.holders.keys():
-            needed = compiled.holders[key] or range(stage_count(job.mesh))
+        held, originals = self.compiled.weights, {w.name for w in self._task.weights}
+        stored = {name: each.spec for name, each in held.items() if name in originals}
+        compiled = compile_program(self._task.evaluation(stored), prefix="evaluation:")
+        for key in stored.keys() & compiled.holders.keys():
+            needed = compiled.holders[key] or range(stage_count(self._task.plan.mesh))
             if not all(includes(self.compiled.holders[key], stage) for stage in needed):
                 raise InputError(
                     f"evaluation needs {key!r} on another pipeline stage than training does: put "

@@ -80,6 +80,7 @@ class Trainer:
         transport: str | None = None,
         timeout: float | None = None,
         hostfile: PathLike | None = None,
+        dump: PathLike | None = None,
         progress: Progress | None = None,
     ) -> None:
         keywords = dict(locals())
@@ -103,7 +104,7 @@ class Trainer:
         self._checking = partial(checking, prepared.options.transport, prepared.options.provider)
         #: The planner's choice, if it was called for.
         self.choice = prepared.choice
-        self.fallbacks, self.warnings = self._task.job.fallbacks, prepared.warnings
+        self.fallbacks, self.warnings = self._task.fallbacks, prepared.warnings
         #: Each weight with its shape and, unless it is trained, why it is frozen.
         self.weights = self._task.weights
         self.mesh = self._task.plan.mesh

@@ -15,28 +15,34 @@ from graphshard.analysis.structure import weight_bytes
 from graphshard.analysis.trunk import nested, readers_by_value
 from graphshard.errors import InputError
 from graphshard.format import ops
-from graphshard.format.stages import AXIS, stage_count, write_stages
+from graphshard.format.stages import AXIS, Stages, write_stages
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import shape_of, values
 from graphshard.graph.phases import PHASES, backward_phase, stage_in
 from graphshard.graph.publish import is_large
-from graphshard.passes.context import Pass
+from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.results import Layouts, Original, Staging
 
 _CROWDED = 0.9  # of the weights on one stage
 
 
 class ConnectStages(Pass):
     name = "connect_stages"
+    requires, ensures = GraphState.PLACED, GraphState.CONNECTED
 
-    def run(self) -> None:
-        self._count = stage_count(self.job.mesh)
+    original: Original
+    staging: Staging
+    layouts: Layouts
+
+    def run(self) -> Staging:
+        self._count = self.staging.count
         if self._count == 1:
-            return
+            return self.staging
         self._phases = Phasing(self.graph, self._count).phases
         # Nodes go by phase. Within one, the messages come last, so that they cut no segment.
         self._order = {node: (min(self._phases[node]), False) for node in self.graph}
         readers = readers_by_value(self.graph)
-        self._note_holders(readers)
+        holders = self._holders(readers)
         for value, nodes in readers.items():
             if source := value.producer():
                 self._connect(value, source, nodes)
@@ -49,22 +55,24 @@ class ConnectStages(Pass):
                 node.metadata_props[ops.BACKWARD] = "1"
         for value in values(self.graph):
             value.metadata_props.pop(PHASES, None)
+        return Staging(self._count, holders, self.staging.batch)
 
     def _stages(self, *nodes: ir.Node) -> set[int]:
         return {stage_in(phase, self._count) for node in nodes for phase in self._phases[node]}
 
-    def _note_holders(self, readers: dict[ir.Value, list[ir.Node]]) -> None:
-        job, held = self.job, [0] * self._count
+    def _holders(self, readers: dict[ir.Value, list[ir.Node]]) -> dict[ir.Value, Stages]:
+        holders, held = dict(self.staging.weights), [0] * self._count
         for weight in self.graph.initializers.values():
             own = tuple(sorted(self._stages(*readers.get(weight, ())))) or (0,)
             for stage in own:
                 held[stage] += weight_bytes(weight) * is_large(weight)
-            job.weight_stages.setdefault(weight, own)
-        if max(held) > _CROWDED * job.weight_bytes and not job.plan.stages:
-            job.warnings.append(
+            holders.setdefault(weight, own)
+        if max(held) > _CROWDED * self.original.weight_bytes and not self.plan.stages:
+            self.warn(
                 f"stage {held.index(max(held))} holds nearly all the weights: a cut cannot part "
                 "one weight, the uses of a shared one, or the inside of an If or a Loop"
             )
+        return holders
 
     def _connect(self, value: ir.Value, source: ir.Node, readers: list[ir.Node]) -> None:
         made = self._stages(source)
@@ -105,6 +113,6 @@ class ConnectStages(Pass):
         (result,) = b.node(op, [value], attributes, domain=ops.DOMAIN, like=like)
         result.type = value.type
         result.metadata_props[ops.LOCATION] = value.metadata_props[ops.LOCATION]
-        if value in self.job.specs:
-            self.job.specs[result] = self.job.specs[value]
+        if value in self.layouts.specs:
+            self.layouts.specs[result] = self.layouts.specs[value]
         return result

@@ -6,17 +6,19 @@
 Collectives get their counts. Local sizes are computed from the global ones and the coordinates.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from graphshard.format import ops
+from graphshard.format.manifest import Boundary
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import all_nodes, mark_arithmetic, set_contents, set_shape, subgraphs
 from graphshard.graph.op import Op
 from graphshard.graph.program import KEPT, remove_node
-from graphshard.passes.context import Pass
+from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.results import Boundaries, BoundRules, Flops, Layouts
 from graphshard.rules.forms.statistics import extreme
 from graphshard.rules.forms.steps import localize_step
 from graphshard.rules.local import Local
@@ -30,22 +32,27 @@ _FLOPS = "global flops"
 
 class Localize(Pass):
     name = "localize"
+    requires, ensures = GraphState.LOWERED, GraphState.LOCAL
 
-    def run(self) -> None:
-        job = self.job
-        self._me = own_coordinates(job.mesh)
-        for value, spec in job.specs.items():
+    bound: BoundRules
+    layouts: Layouts
+    boundaries: Boundaries
+
+    def run(self) -> tuple[Boundaries, Flops]:
+        self._me = own_coordinates(self.mesh)
+        for value, spec in self.layouts.specs.items():
             if spec.axes:
                 set_shape(value, spec.local_shape(self._me))
                 set_contents(value, None)
         collectives = [node for node in all_nodes(self.graph) if node.domain == ops.DOMAIN]
-        for sharding in job.op_shardings:
-            self._localize_op(sharding, job.layouts[sharding])
+        for sharding in self.bound.op_shardings:
+            self._localize_op(sharding, self.layouts.ops[sharding])
         for node in collectives:
             self._localize_collective(node)
-        job.flops = _total_flops(self.graph)
-        self._keep_output_shapes()
+        flops = Flops(_total_flops(self.graph))
+        outputs = list(self._with_shapes(self.boundaries.outputs))
         self.program.remove_unused()
+        return Boundaries(self.boundaries.inputs, outputs), flops
 
     def _localize_op(self, sharding: OpSharding, layout: ShardingSpec) -> None:
         node = sharding.node
@@ -75,7 +82,7 @@ class Localize(Pass):
         return local.results_unless_empty(sharding.smallest_share(layout, self._me), build, neutral)
 
     def _localize_collective(self, node: ir.Node) -> None:
-        op, spec = Op(node), self.job.spec
+        op, spec = Op(node), self.layouts.spec
         step = Step(op.type, tuple(op.attribute("axes")), spec(op.input()), spec(op.outputs[0]))
         carries = node.metadata_props[ops.CARRIES]
         b = Builder(self.program, node, carries)
@@ -93,7 +100,7 @@ class Localize(Pass):
                     f"the local form of {node.op_type} gives {new.dtype}, not {old.dtype}"
                 )
             taken.add(new)
-            self.job.replace(old, new)
+            self.layouts.replace(old, new)
         if missing := [value.name for value in node.outputs if value.uses()]:
             raise TypeError(f"the local form of {node.op_type} does not give {missing}")
         # Reports and profiles then speak of the node that the user knows.
@@ -103,14 +110,15 @@ class Localize(Pass):
             heir.metadata_props.update(node.metadata_props)
         remove_node(node)
 
-    def _keep_output_shapes(self) -> None:
+    def _with_shapes(self, outputs: Sequence[Boundary]) -> Iterator[Boundary]:
         """An output that stays on the ranks needs its whole shape beside it."""
         b = Builder(self.program, self.graph, "shape")
-        for at, end in enumerate(self.job.outputs):
+        for end in outputs:
             if end.shard and end.spec:
-                self.job.outputs[at] = replace(end, shape=b.Identity(end.spec.shape).name)
+                end = replace(end, shape=b.Identity(end.spec.shape).name)
                 mark_arithmetic(b.nodes[-1])
                 b.nodes[-1].meta[KEPT] = True
+            yield end
 
 
 def _neutral(reduction: str, value: ir.Value) -> float:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from graphshard.format import ops
 from graphshard.graph.facts import all_nodes, is_arithmetic, reads, subgraphs, values
-from graphshard.passes.context import Pass
+from graphshard.passes.context import GraphState, Pass
 from graphshard.sharding.spec import COORDINATE_PREFIX
 
 SMALL_CONSTANT = 100  # elements; onnxruntime lets a node stay on the host beside one this small
@@ -21,9 +21,10 @@ _GENERATORS = {"ConstantOfShape", "Expand", "Range", "Tile"}
 
 class Place(Pass):
     name = "place"
+    requires, ensures = GraphState.SCHEDULED, GraphState.PLACED
 
     def run(self) -> None:
-        coordinates = {COORDINATE_PREFIX + axis for axis in self.job.mesh}
+        coordinates = {COORDINATE_PREFIX + axis for axis in self.mesh}
         host = {value for value in self.graph.inputs if value.name in coordinates}
         for node in all_nodes(self.graph):
             if _runs_on_host(node, host):

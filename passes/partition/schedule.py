@@ -15,11 +15,12 @@ import onnx_ir as ir
 
 from graphshard.format import ops
 from graphshard.graph.facts import is_arithmetic, reads
-from graphshard.passes.context import Pass
+from graphshard.passes.context import GraphState, Pass
 
 
 class Schedule(Pass):
     name = "schedule"
+    requires, ensures = GraphState.LOCAL, GraphState.SCHEDULED
 
     def run(self) -> None:
         self.graph.sort()

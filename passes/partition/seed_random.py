@@ -13,7 +13,8 @@ from graphshard.format import ops
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import all_nodes, constant_of
 from graphshard.graph.op import Op
-from graphshard.passes.context import Pass
+from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.results import Layouts
 from graphshard.sharding.size import Size
 from graphshard.sharding.spec import own_coordinates
 
@@ -29,12 +30,15 @@ _RANDOM = {
 
 class SeedRandom(Pass):
     name = "seed_random"
+    requires = GraphState.LOWERED
+
+    layouts: Layouts
 
     def run(self) -> None:
-        mesh = self.job.mesh
+        mesh = self.mesh
         me = own_coordinates(mesh)
         for node in filter(draws, all_nodes(self.graph)):
-            splits = self.job.spec(node.outputs[0]).ordered_splits
+            splits = self.layouts.spec(node.outputs[0]).ordered_splits
             stream: Size = 0
             for split in splits:
                 stream = stream * mesh[split.axis] + me[split.axis]

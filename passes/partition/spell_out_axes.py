@@ -16,13 +16,14 @@ from graphshard.graph.builder import Builder
 from graphshard.graph.facts import all_nodes, constant_of
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.shapes.geometry import named_dims
-from graphshard.passes.context import Pass
+from graphshard.passes.context import GraphState, Pass
 
 _ROI, _SCALES, _SIZES = 1, 2, 3
 
 
 class SpellOutAxes(Pass):
     name = "spell_out_axes"
+    requires = GraphState.LOCAL
 
     def run(self) -> None:
         for node in list(all_nodes(self.graph)):

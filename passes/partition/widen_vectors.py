@@ -15,13 +15,17 @@ from graphshard.graph.builder import Builder, Operand
 from graphshard.graph.facts import all_nodes, shape_of
 from graphshard.graph.op import Op, op_name
 from graphshard.graph.program import remove_node
-from graphshard.passes.context import Pass
+from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.results import Layouts
 
 _INT64 = ir.DataType.INT64
 
 
 class WidenVectors(Pass):
     name = "widen_vectors"
+    requires = GraphState.LOCAL
+
+    layouts: Layouts
 
     def run(self) -> None:
         for node in list(all_nodes(self.graph)):
@@ -38,7 +42,7 @@ class WidenVectors(Pass):
                 self._replace(node, _by_column(Builder(self.program, node), op))
 
     def _replace(self, node: ir.Node, result: ir.Value) -> None:
-        self.job.replace(node.outputs[0], result)
+        self.layouts.replace(node.outputs[0], result)
         remove_node(node)
 
 

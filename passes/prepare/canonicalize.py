@@ -20,7 +20,8 @@ from graphshard.graph.op import Op, op_name
 from graphshard.graph.program import remove_node
 from graphshard.graph.torch_names import TorchNames
 from graphshard.graph.upgrade import upgrade
-from graphshard.passes.context import Pass
+from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.results import Original
 from graphshard.plan import annotations
 from graphshard.rules.contrib.grouped_attention import TOTAL
 from graphshard.rules.signatures import mark_unfamiliar
@@ -36,9 +37,11 @@ _CONSTANT_TYPES = {
 
 class Canonicalize(Pass):
     name = "canonicalize"
+    requires, ensures = GraphState.LOADED, GraphState.CANONICAL
 
-    def run(self) -> None:
+    def run(self) -> Original:
         model = self.program.model
+        names = dict.fromkeys(value.name or "" for value in values(self.graph))
         try:
             self.program.sort()
             for function in model.functions.values():
@@ -50,7 +53,7 @@ class Canonicalize(Pass):
             raise InputError(f"the model is not valid: {error.__cause__ or error}") from None
         defaults = [value.name for value in self.graph.inputs if value.is_initializer()]
         if defaults and model.ir_version >= 4:  # earlier, every weight had to be listed
-            self.job.warnings.append(
+            self.warn(
                 f"inputs with a default value, such as {defaults[0]!r}, become weights and can "
                 "no longer be fed"
             )
@@ -61,8 +64,8 @@ class Canonicalize(Pass):
         self._lift_constants()
         self._give_outputs_producers()
         self.program.remove_unused()
-        self.job.weight_bytes = sum(map(weight_bytes, self.graph.initializers.values()))
-        self.job.original_names |= dict.fromkeys(value.name or "" for value in values(self.graph))
+        total = sum(map(weight_bytes, self.graph.initializers.values()))
+        names |= dict.fromkeys(value.name or "" for value in values(self.graph))
         TorchNames.of(self.graph)  # while the exporter's nodes still stand
         model.device_configurations = ()
         model.metadata_props.pop(annotations.METADATA, None)
@@ -71,10 +74,11 @@ class Canonicalize(Pass):
         mark_unfamiliar(model)
         self._make_cache_lengths_sizes()
         model.opset_imports[ops.DOMAIN] = ops.DOMAIN_VERSION
+        return Original(names, total)
 
     def _make_names_unique(self) -> None:
         border = {v for g in (self.graph, *self._foreign) for v in (*g.inputs, *g.outputs)}
-        coordinates = {COORDINATE_PREFIX + axis for axis in self.job.mesh}
+        coordinates = {COORDINATE_PREFIX + axis for axis in self.mesh}
         if clash := coordinates.intersection(value.name for value in border):
             raise InputError(f"the name {min(clash)!r} is reserved: rename it, or the mesh axis")
         seen = coordinates | {value.name for value in border}

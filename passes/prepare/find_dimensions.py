@@ -5,13 +5,15 @@ h = Reshape (q, [0, 0, 12, 64])      →     h: [batch, seq, heads, 64]
 """
 
 from graphshard.analysis.dimensions import Dimensions
-from graphshard.passes.context import Pass
+from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.results import BoundRules
 from graphshard.rules.binding import bind_rules
 
 
 class FindDimensions(Pass):
     name = "find_dimensions"
+    requires, ensures = GraphState.FOLDED, GraphState.BOUND
 
-    def run(self) -> None:
-        self.job.op_shardings = bind_rules(self.program)
-        self.job.dimensions = Dimensions(self.job.op_shardings)
+    def run(self) -> BoundRules:
+        op_shardings = bind_rules(self.program)
+        return BoundRules(op_shardings, Dimensions(op_shardings))

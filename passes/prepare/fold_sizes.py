@@ -13,12 +13,16 @@ from graphshard.graph.builder import Builder
 from graphshard.graph.facts import all_nodes, contents_of, is_arithmetic, mark_arithmetic
 from graphshard.graph.program import replace_value
 from graphshard.graph.shapes.symbols import Requirement
-from graphshard.passes.context import Pass
+from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.results import Original
 from graphshard.sharding.size import Size
 
 
 class FoldSizes(Pass):
     name = "fold_sizes"
+    requires, ensures = GraphState.SIZED, GraphState.FOLDED
+
+    original: Original
 
     def run(self) -> None:
         self._check_requirements()
@@ -40,7 +44,7 @@ class FoldSizes(Pass):
             replace_value(old, b.Identity(new))
             return
         old.replace_all_uses_with(new)
-        if new.producer() and new.name not in self.job.original_names:
+        if new.producer() and new.name not in self.original.names:
             old.name, new.name = new.name, old.name
 
     def _check_requirements(self) -> None:

@@ -10,7 +10,7 @@ Sizes that an op needs equal become one. Whatever is assumed on the way is recor
 from graphshard.graph.shapes.control import GraphInference
 from graphshard.graph.shapes.schemas import is_known
 from graphshard.graph.shapes.symbols import Origin
-from graphshard.passes.context import Pass
+from graphshard.passes.context import GraphState, Pass
 from graphshard.sharding.size import Size
 from graphshard.strategies.table import may_split
 
@@ -20,6 +20,7 @@ _NAMELESS = {None, "", "?", "-1", "None", "none", "unk", "dynamic"}
 
 class InferSizes(Pass):
     name = "infer_sizes"
+    requires, ensures = GraphState.CANONICAL, GraphState.SIZED
 
     def run(self) -> None:
         self.program.symbols.is_split = self._is_split
@@ -34,12 +35,12 @@ class InferSizes(Pass):
         if inference.rejected:
             first, *others = inference.rejected.values()
             more = f" (and {len(others)} more)" if others else ""
-            self.job.warnings.append(f"shape inference fails, so this runs whole: {first}{more}")
+            self.warn(f"shape inference fails, so this runs whole: {first}{more}")
 
     def _is_split(self, origin: Origin) -> bool:
         """Strategies split the sizes of inputs. One that the run computes may well be 1."""
         is_input = origin.value.is_graph_input() and origin.value.graph is self.graph
-        return is_input and may_split(self.job.mesh, origin)
+        return is_input and may_split(self.mesh, origin)
 
     def _name_input_sizes(self) -> None:
         inference, symbols = self.program.inference, self.program.symbols

@@ -16,7 +16,7 @@ from graphshard.graph.facts import all_nodes, shape_of
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import replace_value
 from graphshard.graph.upgrade import SPANS_TRAILING_DIMS
-from graphshard.passes.context import Pass
+from graphshard.passes.context import GraphState, Pass
 from graphshard.passes.partition.seed_random import keep_dropout
 from graphshard.rules.ops.normalization import spell_out_batch_statistics
 from graphshard.sharding.size import product
@@ -24,6 +24,7 @@ from graphshard.sharding.size import product
 
 class Simplify(Pass):
     name = "simplify"
+    requires = GraphState.SIZED
 
     def run(self) -> None:
         measured = self.program.symbols.measured()

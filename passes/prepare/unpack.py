@@ -20,7 +20,7 @@ from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.packed import Unpacker
 from graphshard.graph.program import replace_value
 from graphshard.graph.shapes.geometry import Span, slice_spans
-from graphshard.passes.context import Pass
+from graphshard.passes.context import GraphState, Pass
 from graphshard.sharding.size import Size
 
 _LEAVE_WEIGHTS_WHOLE = ("dp", "cp", "pp")
@@ -30,9 +30,10 @@ _Part = tuple[int, Span | None, ir.Value]
 
 class Unpack(Pass):
     name = "unpack"
+    requires = GraphState.FOLDED
 
     def run(self) -> None:
-        if all(size == 1 or axis in _LEAVE_WEIGHTS_WHOLE for axis, size in self.job.mesh.items()):
+        if all(size == 1 or axis in _LEAVE_WEIGHTS_WHOLE for axis, size in self.mesh.items()):
             return
         measured = self.program.symbols.measured()
         for node in list(all_nodes(self.graph)):

@@ -12,8 +12,9 @@ from graphshard.analysis.layers import Layers
 from graphshard.analysis.structure import Structure
 from graphshard.errors import InputError
 from graphshard.format.causes import Why
-from graphshard.passes.context import Pass
-from graphshard.plan.constraints import caused
+from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.results import BoundRules, Original, TypicalSizes
+from graphshard.plan.constraints import Constraints, caused
 from graphshard.plan.names import Names
 from graphshard.plan.requests import resolve
 from graphshard.plan.syntax import Annotation
@@ -26,53 +27,61 @@ from graphshard.strategies.table import seed_strategies
 
 class Annotate(Pass):
     name = "annotate"
+    requires, ensures = GraphState.BOUND, GraphState.ANNOTATED
 
-    def run(self) -> None:
-        job = self.job
-        self._note_typical_sizes()
-        structure = Structure(self.graph, job.op_shardings, job.dimensions)
-        seed_strategies(job.plan, structure, job.constraints)
+    original: Original
+    bound: BoundRules
+
+    def run(self) -> tuple[Constraints, TypicalSizes]:
+        self.constraints = Constraints(self.mesh)
+        structure = self.bound.structure(self.graph)
+        seed_strategies(self.plan, structure, self.constraints)
         self._note_seeds(structure)
         # The values that the plan itself asks for, and not through a strategy.
-        self.asked: dict[ir.Value, ShardingSpec] = {}
-        if job.plan.entries or job.plan.annotations:
-            names = Names(self.graph, job.original_names)
+        self._asked: dict[ir.Value, ShardingSpec] = {}
+        if self.plan.entries or self.plan.annotations:
+            names = Names(self.graph, self.original.names)
             self._follow_annotations(names)
-            requests = resolve(job.plan, names, Layers(structure), job.warnings.append)
+            requests = resolve(self.plan, names, Layers(structure), self.warn)
             for value, request in requests.items():
                 self._ask(value, self._spec(value, request.axes), Why.ENTRY, str(request.entry))
-        for value, spec in self.asked.items():
-            job.constraints.pin(value, spec)
-            job.constraints.causes |= {
-                (value, split): job.constraints.asked[value] for split in spec.splits
+        for value, spec in self._asked.items():
+            self.constraints.pin(value, spec)
+            self.constraints.causes |= {
+                (value, split): self.constraints.asked[value] for split in spec.splits
             }
+        return self.constraints, self._typical_sizes()
 
     def _ask(self, value: ir.Value, spec: ShardingSpec, why: Why, detail: str = "") -> None:
-        self.asked[value] = spec
-        self.job.constraints.asked[value] = caused(why, value, detail=detail)
+        self._asked[value] = spec
+        self.constraints.asked[value] = caused(why, value, detail=detail)
 
     def _note_seeds(self, structure: Structure) -> None:
-        constraints, purposes = self.job.constraints, Purposes(structure)
+        constraints, purposes = self.constraints, Purposes(structure)
         for value, spec in constraints.specs.items():
             for split in spec.splits:
                 factor = constraints.seeds.get((value, split))
                 what = purposes.of(factor, split.axis) if factor else "features"
                 constraints.causes[value, split] = caused(Why.STRATEGY, value, detail=f"the {what}")
 
-    def _note_typical_sizes(self) -> None:
-        job, given = self.job, self.job.plan.input_sizes
-        job.typical_sizes = dict(job.typical_sizes) | {
+    def _typical_sizes(self) -> TypicalSizes:
+        given = self.plan.input_sizes
+        sizes = {
             symbol: given[value.name, dim]
             for symbol, (value, dim) in self.program.symbols.origins.items()
             if value.name and dim is not None and (value.name, dim) in given
         }
+        return TypicalSizes(sizes)
 
     def _spec(self, value: ir.Value, axes: Sequence[tuple[str, ...]]) -> ShardingSpec:
-        seeded, spec = self.job.constraints.of(value), self.job.spec(value)
-        table = self.job.dimensions.of(value)
+        seeded, spec = (
+            self.constraints.of(value),
+            ShardingSpec(self.mesh, shardable_shape(value) or ()),
+        )
+        table = self.bound.dimensions.of(value)
         for dim, wanted in enumerate(axes):
             agreed = [split for split in seeded.ordered_splits if split.dim == dim]
-            cutting = [axis for axis in wanted if self.job.mesh[axis] > 1]
+            cutting = [axis for axis in wanted if self.mesh[axis] > 1]
             if [split.axis for split in agreed] == cutting:
                 spec = spec.merging(agreed)
             else:
@@ -82,18 +91,20 @@ class Annotate(Pass):
 
     def _follow_annotations(self, names: Names) -> None:
         """A value is pinned as its producer has it, or else its first user. Other users reshard."""
-        constraints = self.job.constraints
-        op_shardings = {sharding.node: sharding for sharding in self.job.op_shardings}
-        for annotation in sorted(self.job.plan.annotations, key=lambda a: a.user is not None):
+        constraints = self.constraints
+        op_shardings = {sharding.node: sharding for sharding in self.bound.op_shardings}
+        for annotation in sorted(self.plan.annotations, key=lambda a: a.user is not None):
             for value in filter(shardable_shape, names.values(annotation.name)):
                 spec = self._annotated_spec(value, annotation)
-                if value not in self.asked and (annotation.pinned or spec != constraints.of(value)):
+                if value not in self._asked and (
+                    annotation.pinned or spec != constraints.of(value)
+                ):
                     self._ask(value, spec, Why.ANNOTATION)
-                elif annotation.user in op_shardings and spec != self.asked.get(value, spec):
+                elif annotation.user in op_shardings and spec != self._asked.get(value, spec):
                     self._lay_out(op_shardings[annotation.user], value, spec)
 
     def _annotated_spec(self, value: ir.Value, annotation: Annotation) -> ShardingSpec:
-        shape = self.job.spec(value).shape
+        shape = shardable_shape(value) or ()
         if stray := [dim for dim in annotation.dims if not -len(shape) <= dim < len(shape)]:
             raise InputError(
                 f"the model's annotations split axis {stray[0]} of {value.name!r}, "
@@ -118,7 +129,7 @@ class Annotate(Pass):
         return spec
 
     def _lay_out(self, sharding: OpSharding, value: ir.Value, spec: ShardingSpec) -> None:
-        constraints = self.job.constraints
+        constraints = self.constraints
         for port in (port for port in sharding.operands if port.value is value):
             constraints.layouts[sharding] = constraints.layout(sharding).merging(
                 sharding.allowed_splits(port, spec)

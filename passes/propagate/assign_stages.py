@@ -9,80 +9,80 @@ Light nodes, and those that later passes add, get theirs in `connect_stages`.
 import onnx_ir as ir
 
 from graphshard.analysis.phasing import Phasing
-from graphshard.analysis.structure import Structure
 from graphshard.analysis.trunk import Trunk
 from graphshard.errors import InputError
 from graphshard.format.stages import AXIS, stage_count
 from graphshard.graph.facts import all_nodes
 from graphshard.graph.phases import given_phases, set_phases
-from graphshard.passes.context import TYPICAL_SIZE, Job, Pass
+from graphshard.passes.context import GraphState, Pass
 from graphshard.passes.partition.seed_random import draws
+from graphshard.passes.results import BoundRules, Original, Staging, TypicalSizes
+from graphshard.plan.constraints import Constraints
 from graphshard.plan.names import Names
 from graphshard.plan.stage_table import ALL, StageTable
-from graphshard.sharding.size import Size, evaluate
 from graphshard.strategies.micro_batches import free_batch
 from graphshard.strategies.pipeline_parallel import Cutter
 
 MAX_STAGES = 256
 
 
-def named_stages(job: Job) -> dict[str, int | None]:
+def named_stages(graph: ir.Graph, staging: Staging, original: Original) -> dict[str, int | None]:
     """What the pass has chosen, under the model's own names. None is every stage."""
-    found: dict[ir.Value, int | None] = dict.fromkeys(job.weight_stages)
-    for node in job.program.graph:
+    found: dict[ir.Value, int | None] = dict.fromkeys(staging.weights)
+    for node in graph:
         if phases := given_phases(node):
             found |= dict.fromkeys(node.outputs, phases[0] if len(phases) == 1 else None)
-    return {v.name: stage for v, stage in found.items() if v.name and v.name in job.original_names}
+    return {v.name: stage for v, stage in found.items() if v.name and v.name in original.names}
 
 
 class AssignStages(Pass):
     name = "assign_stages"
+    requires = GraphState.ANNOTATED
 
-    def run(self) -> None:
-        job, count = self.job, stage_count(self.job.mesh)
+    original: Original
+    bound: BoundRules
+    constraints: Constraints
+    sizes: TypicalSizes
+
+    def run(self) -> Staging:
+        count = stage_count(self.mesh)
         self._check_plan(count)
         if count == 1:
-            return
+            return Staging(count)
         random = set(filter(draws, all_nodes(self.graph)))
-        self.trunk = Trunk(self.graph, job.op_shardings, job.original_names, random)
-        stages = self._choose(count)
+        self.trunk = Trunk(self.graph, self.bound.op_shardings, self.original.names, random)
+        names = Names(self.graph, self.original.names, nodes=True)
+        table = StageTable(self.trunk, names, self.plan.stages)
+        stages = self._choose(table, count)
         for node, stage in stages.items():
             set_phases(node, range(count) if stage == ALL else [stage])
         phases = Phasing(self.graph, count, self.trunk.sources).phases
         for node in self.trunk.nodes:
             set_phases(node, phases[node])
         if ALL not in stages.values() and (idle := set(range(count)) - set(stages.values())):
-            job.warnings.append(f"the plan puts nothing on stage {min(idle)} of {AXIS}={count}")
-        if not random:
-            job.batch = free_batch(Structure(self.graph, job.op_shardings, job.dimensions))
+            self.warn(f"the plan puts nothing on stage {min(idle)} of {AXIS}={count}")
+        batch = None if random else free_batch(self.bound.structure(self.graph))
+        return Staging(count, dict.fromkeys(table.everywhere, tuple(range(count))), batch)
 
-    def _choose(self, count: int) -> dict[ir.Node, int]:
-        job = self.job
-        names = Names(self.graph, job.original_names, nodes=True)
-        table = StageTable(self.trunk, names, job.plan.stages)
-        job.weight_stages |= dict.fromkeys(table.everywhere, tuple(range(count)))
+    def _choose(self, table: StageTable, count: int) -> dict[ir.Node, int]:
         if table.cuts:
             return table.stages(table.in_order())
-        cutter = Cutter(self.trunk, job.mesh, self._measure, job.typical_bytes)
+        cutter = Cutter(self.trunk, self.mesh, self.sizes.of, self.sizes.bytes)
         return table.stages(cutter.cut(count))
 
-    def _measure(self, size: Size) -> float:
-        return evaluate(size, self.job.typical_sizes, TYPICAL_SIZE)
-
     def _check_plan(self, count: int) -> None:
-        job = self.job
         if count > MAX_STAGES:
             raise InputError(f"{AXIS}={count} is over the limit of {MAX_STAGES} stages")
-        for value, spec in job.constraints.specs.items():
+        for value, spec in self.constraints.specs.items():
             if AXIS in spec.axes:
                 raise InputError(
                     f"the plan splits {value.name!r} over {AXIS!r}, but that axis holds pipeline "
                     "stages: place it in the [stage] table, or give the axis another name"
                 )
-        for entry in job.plan.stages:
-            if AXIS not in job.mesh:
+        for entry in self.plan.stages:
+            if AXIS not in self.mesh:
                 raise InputError(
-                    f"the plan has {entry}, but the mesh {job.mesh} has no {AXIS} axis"
+                    f"the plan has {entry}, but the mesh {self.mesh} has no {AXIS} axis"
                 )
             if entry.stage is not None and not 0 <= entry.stage < count:
                 raise InputError(

@@ -15,22 +15,30 @@ import onnx_ir as ir
 from graphshard.format import stages
 from graphshard.format.manifest import Fallback
 from graphshard.graph.facts import all_nodes, is_arithmetic, is_floating, subgraphs
-from graphshard.passes.context import Pass
+from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.results import BoundRules, Layouts, TypicalSizes
+from graphshard.plan.constraints import Constraints
 from graphshard.rules.op_sharding import Kind, OpSharding, Port, uses_by_value
 from graphshard.sharding import ShardingSpec, Split, reshard_cost
 
 
 class ChooseLayouts(Pass):
     name = "choose_layouts"
+    requires, ensures = GraphState.PROPAGATED, GraphState.LAID_OUT
 
-    def run(self) -> None:
-        job, constraints = self.job, self.job.constraints
-        self._uses = uses_by_value(job.op_shardings)
+    bound: BoundRules
+    constraints: Constraints
+    sizes: TypicalSizes
+
+    def run(self) -> Layouts:
+        self.layouts = Layouts(self.mesh)
+        constraints = self.constraints
+        self._uses = uses_by_value(self.bound.op_shardings)
         # How each value reaches its uses. One that is missing can be had in any form.
         self._arrives = {value: constraints.of(value) for value in constraints.pinned}
 
         on_demand = self._on_demand()
-        for sharding in job.op_shardings:
+        for sharding in self.bound.op_shardings:
             if sharding not in on_demand:
                 self._adopt(sharding, self._cheapest(sharding))
                 self._note_fallback(sharding)
@@ -38,12 +46,13 @@ class ChooseLayouts(Pass):
             self._adopt(sharding, self._demanded(sharding))
         for weight in self.graph.initializers.values():
             stored = constraints.at_rest.get(weight) or self._arrives.get(weight)
-            job.specs[weight] = stored or self._common_need(weight)
+            self.layouts.specs[weight] = stored or self._common_need(weight)
         self._warn_of_idle_axes()
+        return self.layouts
 
     def _on_demand(self) -> dict[OpSharding, None]:
         """Light nodes that depend only on weights, sizes and integer inputs."""
-        constraints = self.job.constraints
+        constraints = self.constraints
         light = {value for value in self.graph.inputs if not is_floating(value)}
         light |= {v for n in all_nodes(self.graph) if is_arithmetic(n) for v in n.outputs}
         light = (
@@ -52,7 +61,7 @@ class ChooseLayouts(Pass):
             - set(constraints.at_rest)
         )
         found: dict[OpSharding, None] = {}
-        for sharding in self.job.op_shardings:
+        for sharding in self.bound.op_shardings:
             results = {port.value for port in sharding.results}
             heavy = (
                 sharding.rule.flops
@@ -67,10 +76,10 @@ class ChooseLayouts(Pass):
         return found
 
     def _cheapest(self, sharding: OpSharding) -> ShardingSpec:
-        constraints = self.job.constraints
+        constraints = self.constraints
         start = constraints.layout(sharding)
         given = [port for port in sharding.operands if port.value in self._arrives]
-        given.sort(key=lambda port: -self.job.typical_bytes(port.value))
+        given.sort(key=lambda port: -self.sizes.bytes(port.value))
         suggestions = [sharding.allowed_splits(p, self._arrives[p.value]) for p in given]
         suggestions += [
             sharding.free_splits(p, constraints.of(p.value))
@@ -94,9 +103,9 @@ class ChooseLayouts(Pass):
             route = (
                 (self._arrives[port.value], spec)
                 if port.slot
-                else (spec, self.job.constraints.of(port.value))
+                else (spec, self.constraints.of(port.value))
             )
-            total += reshard_cost(*route) * self.job.typical_bytes(port.value)
+            total += reshard_cost(*route) * self.sizes.bytes(port.value)
         return total
 
     def _with_partial_sums(self, sharding: OpSharding, layout: ShardingSpec) -> ShardingSpec:
@@ -110,13 +119,13 @@ class ChooseLayouts(Pass):
             return layout
         shared = any(len(self._uses[p.value]) > 1 or p.value.is_graph_output() for p in ports)
         before, after = (
-            sum(self.job.typical_bytes(p.value) for p in ps) for ps in (ports, sharding.results)
+            sum(self.sizes.bytes(p.value) for p in ps) for ps in (ports, sharding.results)
         )
         return layout if shared or after > before else layout.as_partial(axes)
 
     def _demanded(self, sharding: OpSharding) -> ShardingSpec:
         wanted = {port: self._common_need(port.value) for port in sharding.results if port.shape}
-        layout = sharding.unsplit(self.job.mesh)
+        layout = sharding.unsplit(self.mesh)
         for source, need in wanted.items():
             for split in sharding.free_splits(source, need):
                 wider = layout.adding(split)
@@ -129,41 +138,42 @@ class ChooseLayouts(Pass):
     def _common_need(self, value: ir.Value) -> ShardingSpec:
         """The splits that every use of a value has."""
         needs = [
-            self.job.needs[p.slot] for _, p in self._uses[value] if p.slot and p.shape is not None
+            self.layouts.needs[p.slot]
+            for _, p in self._uses[value]
+            if p.slot and p.shape is not None
         ]
         if value.is_graph_output() or not needs:
-            needs.append(self.job.constraints.of(value))
+            needs.append(self.constraints.of(value))
         return replace(needs[0], splits=frozenset.intersection(*(need.splits for need in needs)))
 
     def _adopt(self, sharding: OpSharding, layout: ShardingSpec) -> None:
-        job = self.job
-        job.layouts[sharding] = layout
+        self.layouts.ops[sharding] = layout
         for port in (port for port in sharding.ports if port.shape is not None):
             if port.slot:
-                job.needs[port.slot] = sharding.spec(port, layout)
+                self.layouts.needs[port.slot] = sharding.spec(port, layout)
             else:
-                job.specs[port.value] = sharding.spec(port, layout)
-                self._arrives.setdefault(port.value, job.specs[port.value])
+                self.layouts.specs[port.value] = sharding.spec(port, layout)
+                self._arrives.setdefault(port.value, self.layouts.specs[port.value])
 
     def _note_fallback(self, sharding: OpSharding) -> None:
         for port in sharding.operands:
             spec = self._arrives.get(port.value)
-            if spec is None or port.slot not in self.job.needs:
+            if spec is None or port.slot not in self.layouts.needs:
                 continue
-            kept = self.job.needs[port.slot].axes
+            kept = self.layouts.needs[port.slot].axes
             gathered = [split for split in spec.ordered_splits if split.axis not in kept]
             if reason := _why_whole(sharding, port, spec, gathered):
-                self.job.fallbacks.append(
+                self.layouts.fallbacks.append(
                     Fallback(sharding.node.name or "", sharding.node.op_type, reason)
                 )
                 return
 
     def _warn_of_idle_axes(self) -> None:
-        specs = (*self.job.layouts.values(), *self.job.specs.values(), *self._arrives.values())
+        specs = (*self.layouts.ops.values(), *self.layouts.specs.values(), *self._arrives.values())
         used = {axis for spec in specs for axis in spec.axes}
-        for axis, size in self.job.mesh.items():
+        for axis, size in self.mesh.items():
             if size > 1 and axis not in used and axis != stages.AXIS:
-                self.job.warnings.append(f"mesh axis {axis!r} splits nothing in this model")
+                self.warn(f"mesh axis {axis!r} splits nothing in this model")
 
 
 def _within(spec: ShardingSpec, need: ShardingSpec | None) -> bool:

@@ -14,26 +14,31 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from graphshard.format.causes import Cause, Why
-from graphshard.passes.context import Pass
-from graphshard.plan.constraints import caused
+from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.results import BoundRules
+from graphshard.plan.constraints import Constraints, caused
 from graphshard.rules.op_sharding import Kind, OpSharding, Port, ports_by_value
 from graphshard.sharding import Split
 
 
 class Propagate(Pass):
     name = "propagate"
+    requires, ensures = GraphState.ANNOTATED, GraphState.PROPAGATED
+
+    bound: BoundRules
+    constraints: Constraints
 
     def run(self) -> None:
-        constraints = self.job.constraints
+        constraints = self.constraints
         weights = {value for value in constraints.pinned if value.is_initializer()}
         results = constraints.pinned - weights - set(self.graph.inputs)
         for held_back in dict.fromkeys(map(frozenset, (weights | results, results, ()))):
             self._settle(held_back)
 
     def _settle(self, held_back: frozenset[ir.Value]) -> None:
-        touching = ports_by_value(self.job.op_shardings)
+        touching = ports_by_value(self.bound.op_shardings)
         # Backwards first: what a result needs tells a mask's queries from its keys.
-        queue, queued = deque(reversed(self.job.op_shardings)), set(self.job.op_shardings)
+        queue, queued = deque(reversed(self.bound.op_shardings)), set(self.bound.op_shardings)
         while queue:
             sharding = queue.popleft()
             queued.remove(sharding)
@@ -45,7 +50,7 @@ class Propagate(Pass):
                 queued.update(waiting)
 
     def _spread(self, sharding: OpSharding, held_back: frozenset[ir.Value]) -> Iterator[ir.Value]:
-        constraints = self.job.constraints
+        constraints = self.constraints
         ports = [
             p for p in sharding.ports if p.value in constraints.specs and p.value not in held_back
         ]
@@ -77,7 +82,7 @@ class Propagate(Pass):
                     yield port.value
 
     def _cause(self, sharding: OpSharding, port: Port, source: Port | None, split: Split) -> Cause:
-        constraints = self.job.constraints
+        constraints = self.constraints
         if source is None:
             return constraints.layout_cause(port.value, sharding)
         why = Why.MADE if not port.slot else Why.MEETS if source.slot else Why.FEEDS

@@ -13,11 +13,12 @@ from collections.abc import Iterable, Iterator
 import onnx_ir as ir
 
 from graphshard.analysis.attention import FoundAttention, factors_of, find_attention, read_recipe
-from graphshard.analysis.structure import Structure
 from graphshard.graph.facts import shape_of
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import remove_node
-from graphshard.passes.context import Pass
+from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.results import BoundRules
+from graphshard.plan.constraints import Constraints
 from graphshard.rules.op_sharding import Kind, OpSharding, Port, ports_by_value, slots_of
 from graphshard.rules.ops.ring import TOKEN, fused_ring, written_ring
 from graphshard.sharding import ShardingSpec, Split
@@ -28,20 +29,25 @@ from graphshard.strategies.context_parallel import AXIS
 
 class RouteAttention(Pass):
     name = "route_attention"
+    requires = GraphState.PROPAGATED
 
-    def run(self) -> None:
-        job = self.job
-        if job.mesh.get(AXIS, 1) == 1:
-            return
-        self._touching = ports_by_value(job.op_shardings)
+    bound: BoundRules
+    constraints: Constraints
+
+    def run(self) -> BoundRules:
+        if self.mesh.get(AXIS, 1) == 1:
+            return self.bound
+        self._touching = ports_by_value(self.bound.op_shardings)
         self._makers = {
-            port.value: sharding for sharding in job.op_shardings for port in sharding.results
+            port.value: sharding
+            for sharding in self.bound.op_shardings
+            for port in sharding.results
         }
         self._replaced: dict[OpSharding, OpSharding | None] = {}
-        method = job.plan.cp_attention
+        method = self.plan.cp_attention
         route = {"all-to-all": self._by_heads, "ring": self._ring}.get(method, self._gather)
 
-        found = list(find_attention(Structure(self.graph, job.op_shardings, job.dimensions)))
+        found = list(find_attention(self.bound.structure(self.graph)))
         self._shared_readers = Counter(
             sharding for attention in found for sharding in attention.readers
         )
@@ -53,19 +59,18 @@ class RouteAttention(Pass):
             except NoRule as reason:
                 refused[str(reason)].append(attention.sharding.node.name)
                 self._gather(attention)
-        job.op_shardings = [
-            new for sharding in job.op_shardings if (new := self._replaced.get(sharding, sharding))
-        ]
 
         for why, (first, *others) in refused.items():
             nodes = f"node {first!r}" + (f" and {len(others)} more" if others else "")
-            job.warnings.append(f"attention at {nodes} uses gather, not {method}: {why}")
+            self.warn(f"attention at {nodes} uses gather, not {method}: {why}")
         if not found and method != "gather":
-            job.warnings.append(f"--cp-attention {method} has no effect: no attention was found")
+            self.warn(f"--cp-attention {method} has no effect: no attention was found")
+        routed = (self._replaced.get(sharding, sharding) for sharding in self.bound.op_shardings)
+        return BoundRules(list(filter(None, routed)), self.bound.dimensions)
 
     def _constrained(self, sharding: OpSharding, ports: Iterable[Port]) -> Iterator[Split]:
         for port in ports:
-            yield from sharding.project(port, self.job.constraints.of(port.value))
+            yield from sharding.project(port, self.constraints.of(port.value))
 
     def _crosses(self, attention: FoundAttention) -> bool:
         """Whether the axis splits both its queries and its keys."""
@@ -78,7 +83,7 @@ class RouteAttention(Pass):
         return split_keys and not attention.queries.isdisjoint(on_queries)
 
     def _gather(self, attention: FoundAttention) -> None:
-        sharding, constraints = attention.sharding, self.job.constraints
+        sharding, constraints = attention.sharding, self.constraints
         splits = [
             s
             for s in self._constrained(sharding, sharding.operands[:1])
@@ -97,7 +102,7 @@ class RouteAttention(Pass):
 
     def _gather_before_repeats(self, value: ir.Value) -> None:
         """Keys and values that are repeated for each head of a group travel only once."""
-        constraints, copies = self.job.constraints, []
+        constraints, copies = self.constraints, []
         while (maker := self._makers.get(value)) and not maker.rule.flops:
             sources = [p.value for p in maker.operands if AXIS in constraints.of(p.value).axes]
             if len(sources) != 1 or value in copies:
@@ -111,14 +116,14 @@ class RouteAttention(Pass):
                 return
 
     def _make_whole(self, value: ir.Value, *, pin: bool = False) -> None:
-        constraints = self.job.constraints
+        constraints = self.constraints
         if value in constraints.specs and value not in constraints.pinned:
             constraints.specs[value] = constraints.specs[value].without([AXIS])
             if pin:
                 constraints.pinned.add(value)
 
     def _by_heads(self, attention: FoundAttention) -> None:
-        sharding, constraints = attention.sharding, self.job.constraints
+        sharding, constraints = attention.sharding, self.constraints
         layout = constraints.layout(sharding).without([AXIS])
         layout = layout.merging(
             split
@@ -141,7 +146,7 @@ class RouteAttention(Pass):
 
     def _follow_scores(self, first: OpSharding) -> None:
         """Split by heads all that touches a tensor like the scores, their gradients included."""
-        constraints, dimensions = self.job.constraints, self.job.dimensions
+        constraints, dimensions = self.constraints, self.bound.dimensions
         factors = factors_of(dimensions, first.results[0].value)
         waiting, seen = [first], set()
         while waiting:
@@ -163,7 +168,7 @@ class RouteAttention(Pass):
 
     def _ring(self, attention: FoundAttention) -> None:
         *gone, last = attention.op_shardings
-        node, constraints = last.node, self.job.constraints
+        node, constraints = last.node, self.constraints
         if attention.scores:
             if not constraints.pinned.isdisjoint(attention.scores):
                 raise NoRule("the plan says how to split its scores")
@@ -187,9 +192,9 @@ class RouteAttention(Pass):
 
     def _make_masks_locally(self, masks: Iterable[ir.Value]) -> None:
         """What takes no product to make from the inputs is cheaper made whole than gathered."""
-        constraints = self.job.constraints
+        constraints = self.constraints
         dear: set[ir.Value] = set()
-        for sharding in self.job.op_shardings:
+        for sharding in self.bound.op_shardings:
             if sharding.rule.flops or any(port.value in dear for port in sharding.operands):
                 dear.update(port.value for port in sharding.results)
         waiting, seen = [mask for mask in masks if mask not in dear], set(constraints.pinned)

@@ -19,8 +19,9 @@ from graphshard.format.causes import KEY, Cause, Causes, Move, Tensor, Why
 from graphshard.graph.packed import PART_OF
 from graphshard.graph.publish import is_large
 from graphshard.graph.torch_names import TorchNames, owner
-from graphshard.passes.context import Pass
-from graphshard.plan.constraints import caused
+from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.results import BoundRules, Layouts, Original
+from graphshard.plan.constraints import Constraints, caused
 from graphshard.rules.op_sharding import OpSharding, Port, shardable_shape
 from graphshard.sharding import ShardingSpec
 from graphshard.strategies.context_parallel import AXIS as CP
@@ -28,28 +29,35 @@ from graphshard.strategies.context_parallel import AXIS as CP
 
 class TraceCauses(Pass):
     name = "trace_causes"
+    requires = GraphState.LAID_OUT
+
+    original: Original
+    bound: BoundRules
+    constraints: Constraints
+    layouts: Layouts
 
     def run(self) -> None:
-        job = self.job
-        self._fallbacks = {fallback.node: fallback.reason for fallback in job.fallbacks}
+        self._fallbacks = {fallback.node: fallback.reason for fallback in self.layouts.fallbacks}
         self._makers = {
-            port.value: sharding for sharding in job.op_shardings for port in sharding.results
+            port.value: sharding
+            for sharding in self.bound.op_shardings
+            for port in sharding.results
         }
         self._uses: defaultdict[ir.Value, list[tuple[OpSharding, ShardingSpec]]] = defaultdict(list)
-        for sharding in job.op_shardings:
+        for sharding in self.bound.op_shardings:
             for port, need in self._needs(sharding):
                 self._uses[port.value].append((sharding, need))
-        self._inputs = dict.fromkeys(v for v in self.graph.inputs if v.name in job.original_names)
+        self._inputs = dict.fromkeys(v for v in self.graph.inputs if v.name in self.original.names)
         met = (
             port.value
-            for sharding in job.op_shardings
+            for sharding in self.bound.op_shardings
             for port in (*sharding.operands, *sharding.results)
         )
         tensors = filter(self._is_tensor, dict.fromkeys([*self._inputs, *met]))
         self._specs = {value: self._arrives(value) for value in tensors}
         self._causes: dict[ir.Value, dict[str, Cause]] = {value: {} for value in self._specs}
-        self._axes = [axis for axis, size in job.mesh.items() if size > 1 and axis != stages.AXIS]
-        self._constrained = {(value, split.axis) for value, split in job.constraints.causes}
+        self._axes = [axis for axis, size in self.mesh.items() if size > 1 and axis != stages.AXIS]
+        self._constrained = {(value, split.axis) for value, split in self.constraints.causes}
         self._follow_constraints()
         for axis in self._axes:
             for value in self._specs:
@@ -61,7 +69,7 @@ class TraceCauses(Pass):
     def _store(self) -> None:
         tensors = list(self._tensors())
         known = {name for tensor in tensors for name in (tensor.name, *tensor.aliases)}
-        folded = [name for name in self.job.original_names if name and name not in known]
+        folded = [name for name in self.original.names if name and name not in known]
         self.program.model.metadata_props[KEY] = Causes(tensors, folded).to_json()
 
     def _is_tensor(self, value: ir.Value) -> bool:
@@ -69,11 +77,11 @@ class TraceCauses(Pass):
         return value in self._makers or value in self._inputs or value.is_initializer()
 
     def _needs(self, sharding: OpSharding) -> Iterator[tuple[Port, ShardingSpec]]:
-        needs = self.job.needs
+        needs = self.layouts.needs
         return ((port, needs[port.slot]) for port in sharding.operands if port.slot in needs)
 
     def _arrives(self, value: ir.Value) -> ShardingSpec:
-        constraints, spec = self.job.constraints, self.job.spec(value)
+        constraints, spec = self.constraints, self.layouts.spec(value)
         if value in constraints.pinned and value not in constraints.at_rest:
             return constraints.of(value)
         if value in self._inputs and (uses := self._uses[value]):
@@ -85,7 +93,7 @@ class TraceCauses(Pass):
             self._causes[value].setdefault(axis, cause)
 
     def _follow_constraints(self) -> None:
-        constraints = self.job.constraints
+        constraints = self.constraints
         for value, spec in self._specs.items():
             for split in spec.ordered_splits:
                 self._settle(value, split.axis, constraints.causes.get((value, split)))
@@ -124,7 +132,7 @@ class TraceCauses(Pass):
 
     def _from_layout(self, value: ir.Value, sharding: OpSharding, axis: str) -> Cause | None:
         """Why a node's work is split over an axis, if the plan or a port's constraint says so."""
-        constraints = self.job.constraints
+        constraints = self.constraints
         if sharding in constraints.layouts and axis in constraints.layouts[sharding].axes:
             return constraints.layout_cause(value, sharding)
         for port in sharding.ports:
@@ -208,7 +216,7 @@ class TraceCauses(Pass):
         return "output" if value.graph is self.graph and value.is_graph_output() else "value"
 
     def _moves(self, value: ir.Value, spec: ShardingSpec) -> Iterator[Move]:
-        made, maker = self.job.spec(value), self._makers.get(value)
+        made, maker = self.layouts.spec(value), self._makers.get(value)
         if maker and _communicates(made, spec):
             reason = f"it is made as {made}, and the plan wants it otherwise"
             yield Move(maker.node.name or "", maker.node.op_type, str(spec), reason)
@@ -224,14 +232,14 @@ class TraceCauses(Pass):
 
     def _why_moved(self, value: ir.Value, sharding: OpSharding, need: ShardingSpec) -> str:
         spec = self._specs[value]
-        if value in self.job.constraints.at_rest:
+        if value in self.constraints.at_rest:
             return "it rests in finer shards than it is used in"
         if spec.splits <= need.splits:
             return f"the node needs the finished {spec.reduction}"
         if fallback := self._fallbacks.get(sharding.node.name or ""):
             return fallback
         lost = {split.axis for split in spec.splits - need.splits}
-        if busy := sorted(lost & self.job.layouts[sharding].axes):
+        if busy := sorted(lost & self.layouts.ops[sharding].axes):
             return f"{'+'.join(busy)} splits the node's work along another dimension"
         return "its split does not suit the node's other operands or its result"
 

@@ -11,18 +11,23 @@ import onnx_ir as ir
 
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import known_shape, set_shape
-from graphshard.passes.training.context import TrainingPass, mark_added
+from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.training.added import add_input, mark_added
+from graphshard.passes.training.results import LossSums, TrainingSetup
 from graphshard.sharding.size import Shape, product
 
 IGNORED_LABEL = -100
 
 
-class AddLoss(TrainingPass):
+class AddLoss(Pass):
     name = "add_loss"
+    requires = GraphState.SIZED
 
-    def run(self) -> None:
+    setup: TrainingSetup
+
+    def run(self) -> LossSums:
         (output,) = self.graph.outputs
-        shape, kind = known_shape(output), self.job.loss
+        shape, kind = known_shape(output), self.setup.loss
         b = Builder(self.program, self.graph, "loss")
         y = b.widen(output)
         if kind.startswith("output:"):  # it holds the sums already
@@ -40,10 +45,11 @@ class AddLoss(TrainingPass):
             loss = self._cross_entropy(b, y, "sum")
         mark_added(b.nodes)
         self.graph.outputs.append(loss)
+        return LossSums(loss)
 
     def _cross_entropy(self, b: Builder, y: ir.Value, reduction: str) -> ir.Value:
         *outer, classes = known_shape(y)
-        rows, smoothing = product(outer), self.job.label_smoothing
+        rows, smoothing = product(outer), self.setup.label_smoothing
         labels = b.reshape(self._labels(ir.DataType.INT64, tuple(outer)), [rows])
         loss, *log_chances = b.node(
             "SoftmaxCrossEntropyLoss",
@@ -61,6 +67,8 @@ class AddLoss(TrainingPass):
 
     def _labels(self, dtype: ir.DataType | None, shape: Shape) -> ir.Value:
         assert dtype is not None
-        labels = self.add_input("labels", dtype, [s if isinstance(s, int) else None for s in shape])
+        labels = add_input(
+            self.program, "labels", dtype, [s if isinstance(s, int) else None for s in shape]
+        )
         set_shape(labels, shape)
         return labels

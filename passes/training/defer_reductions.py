@@ -11,19 +11,25 @@ from collections.abc import Container
 import onnx_ir as ir
 
 from graphshard.graph.facts import is_floating
-from graphshard.passes.training.context import TrainingPass
+from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.results import BoundRules, Layouts
+from graphshard.passes.training.results import BackwardPass
 from graphshard.passes.training.scatter_in_place import adds_to_zeros
 from graphshard.rules.op_sharding import OpSharding, Port, Slot
 
 
-class DeferReductions(TrainingPass):
+class DeferReductions(Pass):
     name = "defer_reductions"
+    requires = GraphState.LAID_OUT
+
+    backward: BackwardPass
+    bound: BoundRules
+    layouts: Layouts
 
     def run(self) -> None:
-        job = self.job
-        ends = {job.gradients[weight].producer() for weight in job.trained}
+        ends = {self.backward.gradients[weight].producer() for weight in self.backward.trained}
         tail: dict[ir.Node, OpSharding] = {}
-        for sharding in reversed(job.op_shardings):
+        for sharding in reversed(self.bound.op_shardings):
             users = [user for value in sharding.node.outputs for user in value.consumers()]
             last = sharding.node in ends or (users and all(user in tail for user in users))
             if last and _linear_operands(sharding):
@@ -32,23 +38,24 @@ class DeferReductions(TrainingPass):
             self._defer(sharding, tail)
 
     def _defer(self, sharding: OpSharding, tail: Container[ir.Node]) -> None:
-        job, operands = self.job, _linear_operands(sharding)
-        specs = [job.spec(port.value) for port in operands]
+        operands = _linear_operands(sharding)
+        specs = [self.layouts.spec(port.value) for port in operands]
         if any(spec.reduction != "sum" for spec in specs):
             return
         # What another use has reduced anyway is not reduced a second time.
         others = (Slot(*use) for p in operands for use in p.value.uses() if use.node not in tail)
-        specs += [job.needs[slot] for slot in others if slot in job.needs]
+        specs += [self.layouts.needs[slot] for slot in others if slot in self.layouts.needs]
         axes = (
-            frozenset.intersection(*(spec.partial for spec in specs)) - job.layouts[sharding].axes
+            frozenset.intersection(*(spec.partial for spec in specs))
+            - self.layouts.ops[sharding].axes
         )
         for port in operands:
             assert port.slot is not None
-            need = job.needs[port.slot]
-            job.needs[port.slot] = need.as_partial(need.partial | axes)
+            need = self.layouts.needs[port.slot]
+            self.layouts.needs[port.slot] = need.as_partial(need.partial | axes)
         for port in sharding.results:
-            made = job.specs[port.value]
-            job.specs[port.value] = made.as_partial(made.partial | axes)
+            made = self.layouts.specs[port.value]
+            self.layouts.specs[port.value] = made.as_partial(made.partial | axes)
 
 
 def _linear_operands(sharding: OpSharding) -> list[Port]:

@@ -13,37 +13,49 @@ from graphshard.errors import InputError
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import known_shape, set_shape, shape_of
 from graphshard.graph.op import Op, op_name
-from graphshard.passes.training.context import TrainingPass, mark_added
+from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.training.added import add_input, mark_added
 from graphshard.passes.training.mix_precision import PRODUCTS
+from graphshard.passes.training.results import (
+    BackwardPass,
+    LossSums,
+    RunningStatistics,
+    TrainingSetup,
+)
 from graphshard.sharding.size import static
 
 _REARRANGING = {"Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
-class Differentiate(TrainingPass):
+class Differentiate(Pass):
     name = "differentiate"
+    requires = GraphState.SIZED
 
-    def run(self) -> None:
-        job, loss = self.job, self.graph.outputs[-1]
-        if job.evaluates:
-            job.trained = []
-            return
-        if lost := [weight.name for weight in job.trained if not weight.uses()]:
+    setup: TrainingSetup
+    statistics: RunningStatistics
+    loss: LossSums
+
+    def run(self) -> BackwardPass:
+        loss, trained = self.loss.value, self.setup.trained
+        if self.setup.evaluates:
+            return BackwardPass([], {})
+        if lost := [weight.name for weight in trained if not weight.uses()]:
             raise InputError(f"cannot train {lost[0]!r}, which was folded away: --freeze it")
         assert loss.dtype is not None
-        scale = self.add_input("scale", loss.dtype, static(known_shape(loss)))
+        scale = add_input(self.program, "scale", loss.dtype, static(known_shape(loss)))
         set_shape(scale, known_shape(loss))
-        job.gradients = dict(differentiate(self.program, {loss: scale}, job.trained).of)
-        job.trained = [weight for weight in job.trained if weight in job.gradients]
-        for weight in job.trained:
-            self._finish_early(job.gradients[weight])
-        self.graph.outputs.extend(job.gradients[weight] for weight in job.trained)
-        self.graph.outputs.extend(job.statistics.values())
+        gradients = dict(differentiate(self.program, {loss: scale}, trained).of)
+        trained = [weight for weight in trained if weight in gradients]
+        for weight in trained:
+            self._finish_early(gradients[weight])
+        self.graph.outputs.extend(gradients[weight] for weight in trained)
+        self.graph.outputs.extend(self.statistics.updated.values())
         for node in filter(is_backward, list(self.graph)):
             self._add_products_first(node)
             for position, value in enumerate(node.inputs):
                 if value and _is_rearranged_weight(value):
                     node.replace_input_with(position, self._again(value, node))
+        return BackwardPass(trained, gradients)
 
     def _finish_early(self, gradient: ir.Value) -> None:
         """Put the Identity that gives a gradient right after its source, to free that soon."""

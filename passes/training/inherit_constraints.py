@@ -2,40 +2,35 @@
 
     h: [batch:dp, 16:tp]                 →     h/grad: [batch:dp, 16:tp]
 
-`FindModelDimensions` hides the loss, the dropout masks and the backward pass from strategies.
-`InheritConstraints` brings them back.
+From here on, passes see the ops that `find_model_dimensions` hid.
 """
 
-from graphshard.analysis.dimensions import Dimensions
+from graphshard.passes.context import GraphState, Pass
 from graphshard.passes.propagate.propagate import Propagate
-from graphshard.passes.training.context import TrainingPass, is_of_model
-from graphshard.rules.binding import bind_rules
+from graphshard.passes.results import BoundRules
+from graphshard.passes.training.added import is_of_model
+from graphshard.passes.training.results import AllOps, BackwardPass
+from graphshard.plan.constraints import Constraints
 
 
-class FindModelDimensions(TrainingPass):
-    name = "find_dimensions"
-
-    def run(self) -> None:
-        job = self.job
-        job.all_op_shardings = bind_rules(self.program)
-        job.op_shardings = [
-            sharding for sharding in job.all_op_shardings if is_of_model(sharding.node)
-        ]
-        job.dimensions = Dimensions(job.op_shardings)
-
-
-class InheritConstraints(TrainingPass):
+class InheritConstraints(Pass):
     name = "inherit_constraints"
+    requires = GraphState.PROPAGATED
 
-    def run(self) -> None:
-        job, constraints = self.job, self.job.constraints
+    backward: BackwardPass
+    bound: BoundRules
+    all_ops: AllOps
+    constraints: Constraints
+
+    def run(self) -> BoundRules:
+        constraints = self.constraints
         del self.graph.outputs[0]
         planned = {
             port.value: constraints.of(port.value)
-            for sharding in job.op_shardings
+            for sharding in self.bound.op_shardings
             for port in sharding.ports
         }
-        for value, gradient in job.gradients.items():
+        for value, gradient in self.backward.gradients.items():
             if value in constraints.specs:
                 inherited = constraints.of(value).ordered_splits
                 constraints.specs[gradient] = constraints.of(gradient).merging(inherited)
@@ -43,11 +38,14 @@ class InheritConstraints(TrainingPass):
         for sharding, layout in constraints.layouts.items():
             for port in sharding.operands:
                 moves = port.shape and sharding.lift(port, layout) != constraints.of(port.value)
-                if moves and port.value in job.gradients and not port.value.is_initializer():
-                    constraints.pinned.add(job.gradients[port.value])
-        job.op_shardings = [
-            sharding for sharding in job.all_op_shardings if not is_of_model(sharding.node)
-        ]
-        Propagate(job).run()
+                if (
+                    moves
+                    and port.value in self.backward.gradients
+                    and not port.value.is_initializer()
+                ):
+                    constraints.pinned.add(self.backward.gradients[port.value])
+        everything, dimensions = self.all_ops.op_shardings, self.bound.dimensions
+        added = [sharding for sharding in everything if not is_of_model(sharding.node)]
+        Propagate(self.context, BoundRules(added, dimensions), constraints).run()
         constraints.specs |= planned
-        job.op_shardings = job.all_op_shardings
+        return BoundRules(everything, dimensions)

@@ -11,25 +11,28 @@ from graphshard.graph.builder import Builder
 from graphshard.graph.facts import reads
 from graphshard.graph.op import op_name
 from graphshard.graph.program import remove_node, replace_value
-from graphshard.passes.training.context import TrainingPass
+from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.training.results import NarrowWeights, TrainingSetup
 
 PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 _FULL, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 
-class MixPrecision(TrainingPass):
+class MixPrecision(Pass):
     name = "mix_precision"
+    requires = GraphState.SIZED
 
-    def run(self) -> None:
+    setup: TrainingSetup
+
+    def run(self) -> NarrowWeights:
         self.graph.sort()
-        varying = set(self.job.trained)
-        for node in list(self.graph) if self.job.amp else ():
+        varying = set(self.setup.trained)
+        for node in list(self.graph) if self.setup.amp else ():
             if not varying.isdisjoint(reads(node)):
                 halves = op_name(node) in PRODUCTS and node.outputs[0].dtype == _FULL
                 varying.update([self._halve(node)] if halves else node.outputs)
-        for weight in self.job.trained:
-            if weight.dtype in (_HALF, ir.DataType.BFLOAT16):
-                self._keep_master(weight)
+        narrow = (w for w in self.setup.trained if w.dtype in (_HALF, ir.DataType.BFLOAT16))
+        return NarrowWeights({weight: self._keep_master(weight) for weight in narrow})
 
     def _halve(self, node: ir.Node) -> ir.Value:
         b = Builder(self.program, node)
@@ -41,10 +44,11 @@ class MixPrecision(TrainingPass):
         remove_node(node)
         return result
 
-    def _keep_master(self, weight: ir.Value) -> None:
+    def _keep_master(self, weight: ir.Value) -> ir.TensorProtocol:
+        """Returns the tensor that the weight had."""
         tensor, narrow = weight.const_value, weight.dtype
         assert tensor is not None
-        weight.dtype, self.job.narrow[weight] = _FULL, tensor
+        weight.dtype = _FULL
         weight.const_value = ir.LazyTensor(
             lambda: ir.tensor(tensor.numpy().astype("float32")),
             _FULL,
@@ -52,6 +56,7 @@ class MixPrecision(TrainingPass):
         )
         for user, position in list(weight.uses()):
             user.replace_input_with(position, Builder(self.program, user).cast(weight, narrow))
+        return tensor
 
 
 def _hold(b: Builder, half: ir.Value) -> ir.Value:

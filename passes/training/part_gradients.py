@@ -16,30 +16,35 @@ from graphshard.graph.facts import is_floating, shape_of
 from graphshard.graph.op import Op
 from graphshard.graph.phases import backward_phase, set_phases, stage_in
 from graphshard.graph.program import remove_node
-from graphshard.passes.training.context import TrainingPass
+from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.training.results import BackwardPass, GradientParts
 
 _Parts = dict[int, ir.Value]  # by stage
 
 
-class PartGradients(TrainingPass):
+class PartGradients(Pass):
     name = "part_gradients"
+    requires = GraphState.SCHEDULED
 
-    def run(self) -> None:
-        job, self._count = self.job, stage_count(self.job.mesh)
+    backward: BackwardPass
+
+    def run(self) -> GradientParts:
+        self._count, found = stage_count(self.mesh), GradientParts({})
         if self._count == 1:
-            return
+            return found
         self.graph.sort()
         self._phases = Phasing(self.graph, self._count).phases
-        for weight in job.trained:
-            whole, self._replaced = job.gradients[weight], list[ir.Node]()
+        for weight in self.backward.trained:
+            whole, self._replaced = self.backward.gradients[weight], list[ir.Node]()
             self._holders = {stage for user in weight.consumers() for stage in self._stages(user)}
             assert self._stages(whole.producer()) <= self._holders, f"{whole.name} is astray"
-            parts = job.gradient_parts[weight] = self._parts(whole, min(self._holders))
+            parts = found.by_stage[weight] = self._parts(whole, min(self._holders))
             first, *others = parts.values()
             self.graph.outputs[self.graph.outputs.index(whole)] = first
             self.graph.outputs.extend(others)
             for node in reversed(self._replaced):
                 remove_node(node)
+        return found
 
     def _stages(self, node: ir.Node | None) -> set[int]:
         phases = self._phases.get(node, ()) if node else ()

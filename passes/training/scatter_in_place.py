@@ -15,13 +15,14 @@ from graphshard.graph.facts import constant_of, shape_of
 from graphshard.graph.op import Op, op_name
 from graphshard.graph.phases import given_phases
 from graphshard.graph.program import remove_node, replace_value
-from graphshard.passes.training.context import TrainingPass
+from graphshard.passes.context import GraphState, Pass
 from graphshard.sharding.size import substitute
 from graphshard.sharding.spec import COORDINATE_PREFIX
 
 
-class ScatterInPlace(TrainingPass):
+class ScatterInPlace(Pass):
     name = "scatter_in_place"
+    requires = GraphState.SCHEDULED
 
     def run(self) -> None:
         for node in filter(adds_to_zeros, list(self.graph.all_nodes())):
@@ -55,7 +56,7 @@ class ScatterInPlace(TrainingPass):
         wide = zeros.dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE)
         if scatter.op_type != "ScatterElements" or not wide or (shape := shape_of(zeros)) is None:
             return False
-        first = {COORDINATE_PREFIX + axis: 0 for axis in self.job.mesh}
+        first = {COORDINATE_PREFIX + axis: 0 for axis in self.mesh}
         return all(isinstance(substitute(size, first), int) for size in shape)
 
     def _fill_late(self, scatter: ir.Node) -> None:

@@ -21,7 +21,9 @@ from graphshard.graph.marks import updates
 from graphshard.graph.modes import stop_training, trains
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import remove_node, replace_value
-from graphshard.passes.training.context import TrainingPass, mark_added
+from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.training.added import add_input, mark_added
+from graphshard.passes.training.results import RunningStatistics, TrainingSetup
 from graphshard.sharding.size import Shape, Size, maximum, product
 
 _WORD = ir.DataType.UINT32
@@ -29,18 +31,20 @@ _MULTIPLIERS = 0x85EBCA6B, 0xC2B2AE35  # of MurmurHash3's finalizer
 _DRAWS = {"Bernoulli", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 
-class SetMode(TrainingPass):
+class SetMode(Pass):
     name = "set_mode"
+    requires = GraphState.SIZED
 
-    def run(self) -> None:
+    setup: TrainingSetup
+
+    def run(self) -> RunningStatistics:
         self._random: ir.Value | None = None
-        for buffer, update in updates(self.graph).items():
-            self.job.statistics[buffer] = update.outputs[0]
-        if not self.job.evaluates:
+        self._updated = {buffer: node.outputs[0] for buffer, node in updates(self.graph).items()}
+        if not self.setup.evaluates:
             self.replace_draws()
         for node in filter(trains, list(self.graph.all_nodes())):
             try:
-                if self.job.evaluates:
+                if self.setup.evaluates:
                     stop_training(node)
                 elif node.graph is not self.graph:
                     raise NoRule("it stands inside an If or a Loop")
@@ -55,6 +59,7 @@ class SetMode(TrainingPass):
         for node in self.graph.all_nodes():
             if op_name(node) == "Dropout" and not any(mask.uses() for mask in node.outputs[1:]):
                 _make_identity(node)
+        return RunningStatistics(self._updated)
 
     def replace_draws(self) -> None:
         for node in [node for node in self.graph if op_name(node) in _DRAWS]:
@@ -64,7 +69,7 @@ class SetMode(TrainingPass):
     def words(self, b: Builder, salt: str, shape: Shape) -> ir.Value:
         """A uniform 32-bit word for each element of `shape`."""
         if self._random is None:
-            self._random = self.add_input("random", _WORD, [2])
+            self._random = add_input(self.program, "random", _WORD, [2])
             set_shape(self._random, (2,))
         return _random_words(b, self._random, salt, shape)
 
@@ -131,14 +136,14 @@ class SetMode(TrainingPass):
         remove_node(op.node)
 
     def _track(self, b: Builder, statistic: ir.Value, seen: ir.Value, momentum: float) -> None:
-        if not statistic.is_initializer() or statistic in self.job.trained:
+        if not statistic.is_initializer() or statistic in self.setup.trained:
             raise NoRule(
                 f"its running statistic {statistic.name!r} is no weight of its own; export the "
                 "model with `graphshard export`"
             )
-        old = b.cast(self.job.statistics.get(statistic, statistic), seen.dtype)
+        old = b.cast(self._updated.get(statistic, statistic), seen.dtype)
         new = b.Add(b.Mul(old, b.number(momentum, old)), b.Mul(seen, b.number(1 - momentum, old)))
-        self.job.statistics[statistic] = b.Identity(b.cast(new, statistic.dtype))
+        self._updated[statistic] = b.Identity(b.cast(new, statistic.dtype))
 
 
 def _make_identity(node: ir.Node) -> None:

@@ -10,22 +10,24 @@ from graphshard.graph.builder import Builder
 from graphshard.graph.facts import is_floating, shape_of
 from graphshard.graph.program import Program
 from graphshard.graph.publish import publish
-from graphshard.passes.context import Job
+from graphshard.passes.context import Context
+from graphshard.passes.manager import PassManager
 from graphshard.passes.partition.widen_vectors import WidenVectors
 from graphshard.passes.prepare.canonicalize import Canonicalize
 from graphshard.passes.prepare.fold_sizes import FoldSizes
 from graphshard.passes.prepare.infer_sizes import InferSizes
 from graphshard.passes.prepare.simplify import Simplify
+from graphshard.passes.results import Layouts
 from graphshard.plan.syntax import read_plan
 from tests.harness import assert_same, make_model, run_stock
 
 
 def prepare(model, mesh="tp=2"):
-    """The job of a model, at the point where it is differentiated."""
-    job = Job(Program(ir.from_proto(model)), read_plan(mesh, None, None))
-    for make in Canonicalize, InferSizes, Simplify:
-        make(job).run()
-    return job
+    """The passes of a model, stopped at the point where it is differentiated."""
+    context = Context(Program(ir.from_proto(model)), read_plan(mesh, None, None))
+    manager = PassManager([Canonicalize, InferSizes, Simplify, FoldSizes], context)
+    manager.run(until=FoldSizes)
+    return manager
 
 
 def with_gradients(model, wrt, mesh="tp=2"):
@@ -33,8 +35,8 @@ def with_gradients(model, wrt, mesh="tp=2"):
 
     Each floating output y is seeded with cos(y) + 2, so that no two seeds are alike.
     """
-    job = prepare(model, mesh)
-    program, graph = job.program, job.program.graph
+    manager = prepare(model, mesh)
+    program, graph = manager.context.program, manager.graph
     b = Builder(program, graph)
     seeds = {y: b.Add(b.Cos(y), b.number(2, y)) for y in graph.outputs if is_floating(y)}
     named = {value.name: value for value in graph.inputs} | dict(graph.initializers)
@@ -45,8 +47,8 @@ def with_gradients(model, wrt, mesh="tp=2"):
         if gradient := gradients.of.get(named[name]):
             gradient.name, gradient.shape = f"d_{name}", named[name].shape
             graph.outputs.append(gradient)
-    FoldSizes(job).run()
-    WidenVectors(job).run()
+    manager.run()
+    WidenVectors(manager.context, Layouts(manager.context.plan.mesh)).run()
     del program.model.opset_imports["ai.graphshard"]
     return publish(program, [])
 

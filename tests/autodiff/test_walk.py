@@ -15,7 +15,7 @@ from tests.harness import assert_same, make_model, run_stock  # noqa: E402
 
 def differentiated(text, wrt):
     """The forward nodes, the graph afterwards, and the gradients by name. y is its own seed."""
-    program = prepare(make_model(text, sizes={"n": 2})[0]).program
+    program = prepare(make_model(text, sizes={"n": 2})[0]).context.program
     graph, forward = program.graph, list(program.graph)
     chosen = [value for value in graph.inputs if value.name in wrt.split()]
     found = differentiate(program, {graph.outputs[0]: graph.outputs[0]}, chosen).of

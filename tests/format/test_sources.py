@@ -53,7 +53,7 @@ def test_rewrite_refuses_data_that_changes_meanwhile(source, tmp_path, change, p
 
 
 def test_annotate_refuses_data_that_changes_meanwhile(source, tmp_path, monkeypatch):
-    job = Request.job
-    monkeypatch.setattr(Request, "job", lambda request: replace(tmp_path / "data") or job(request))
+    real = Request.context
+    monkeypatch.setattr(Request, "context", lambda self: replace(tmp_path / "data") or real(self))
     with pytest.raises(InputError, match="data was changed"):
         graphshard.annotate(source, tmp_path / "out.onnx", mesh="dp=2")

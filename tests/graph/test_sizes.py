@@ -9,7 +9,8 @@ import pytest
 import graphshard
 from graphshard.graph.facts import shape_of
 from graphshard.graph.program import Program
-from graphshard.passes.context import Job
+from graphshard.passes.context import Context
+from graphshard.passes.manager import PassManager
 from graphshard.passes.prepare.canonicalize import Canonicalize
 from graphshard.passes.prepare.infer_sizes import InferSizes
 from graphshard.plan.syntax import read_plan
@@ -19,9 +20,7 @@ from tests.harness import check, make_model, run_stock
 
 def inferred(model, mesh="x=2"):
     program = Program(ir.serde.deserialize_model(model))
-    job = Job(program, read_plan(mesh, None, None))
-    for step in Canonicalize, InferSizes:
-        step(job)(program.model)
+    PassManager([Canonicalize, InferSizes], Context(program, read_plan(mesh, None, None))).run()
     return [shape_of(value) for value in program.graph.outputs]
 
 

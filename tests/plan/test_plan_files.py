@@ -2,9 +2,12 @@ import numpy as np
 import pytest
 
 from graphshard import InputError
-from graphshard.api.rewrite import load_job, run_passes_before
+from graphshard.api.choose_plan import Request
 from graphshard.format.toml import MAX_TOML_BYTES
+from graphshard.passes.manager import PassManager
+from graphshard.passes.pipeline import PASSES
 from graphshard.passes.propagate.choose_layouts import ChooseLayouts
+from graphshard.passes.results import TypicalSizes
 from graphshard.plan.syntax import read_plan
 from tests.harness import make_model
 from tests.plan.exports import planned
@@ -62,8 +65,9 @@ def test_typical_sizes_go_by_the_models_own_names(tmp_path):
     model, _ = make_model(text, feed={"x": [[0]]})
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch size"
     (source := tmp_path / "in.onnx").write_bytes(model.SerializeToString())
-    job, _ = load_job(source, dims={"batch size": 5}, inputs={"x": np.zeros((2, 7))})
-    run_passes_before(job, ChooseLayouts)
-    assert job.typical_bytes(job.program.graph.outputs[0]) == 5 * 7 * 4
+    request = Request(source, dims={"batch size": 5}, inputs={"x": np.zeros((2, 7))})
+    manager = PassManager(PASSES, request.context())
+    manager.run(until=ChooseLayouts)
+    assert manager[TypicalSizes].bytes(manager.graph.outputs[0]) == 5 * 7 * 4
     with pytest.raises(InputError, match="no dynamic dimension 'batch': choose from batch size"):
-        load_job(source, dims={"batch": 5})
+        Request(source, dims={"batch": 5})

@@ -93,7 +93,7 @@ def test_buckets_are_bounded(decoder, monkeypatch):
 
 def test_tp_gathers_nothing_and_reduces_no_gradient(decoder):
     engine = compiled(decoder, "tp=3")
-    assert not engine._task.job.fallbacks
+    assert not engine._task.fallbacks
     assert set(kinds(engine.compiled.shipped)) == {"AllReduce"}
     # Forward and backward: the table, the attention and the feed-forward layer. The loss takes 3.
     assert kinds(engine.compiled.shipped)["AllReduce"] == 2 * 3 + 3

@@ -6,7 +6,7 @@ from graphshard.errors import InputError
 from graphshard.graph import recorded_task
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import is_floating, known_shape, shape_of
-from graphshard.passes.training.context import TrainingJob
+from graphshard.passes.context import Context
 from graphshard.training.compile.loss_terms import LossTerms
 from graphshard.training.settings import LOSSES, OUTPUT_LOSS, Settings
 
@@ -44,31 +44,31 @@ def loss_outputs(graph: ir.Graph, loss: str) -> list[ir.Value]:
     return [outputs[name]]
 
 
-def check_outputs(job: TrainingJob) -> None:
-    least = _OVER_CLASSES.get(job.loss, 0)
-    for output in job.program.graph.outputs:
+def check_outputs(graph: ir.Graph, loss: str) -> None:
+    least = _OVER_CLASSES.get(loss, 0)
+    for output in graph.outputs:
         shape = shape_of(output)
         if shape is None or not is_floating(output):
             raise InputError(
                 f"the loss reads {output.name!r}, which is no floating-point tensor of known rank"
             )
-        if len(shape) < least or (job.loss == "span" and len(shape) > least):
+        if len(shape) < least or (loss == "span" and len(shape) > least):
             raise InputError(
-                f"--loss {job.loss} needs an output of {'at least ' * (job.loss != 'span')}{least} "
+                f"--loss {loss} needs an output of {'at least ' * (loss != 'span')}{least} "
                 f"dimensions with the classes last, but {output.name!r} has shape {list(shape)}"
             )
 
 
-def join_outputs(job: TrainingJob) -> None:
+def join_outputs(context: Context, loss: str) -> None:
     """Leave the one output that `add_loss` reads."""
-    graph = job.program.graph
-    if job.loss == "span":
-        b = Builder(job.program, graph, "span")
+    graph = context.program.graph
+    if loss == "span":
+        b = Builder(context.program, graph, "span")
         joined = b.Concat(*(b.Unsqueeze(each, [1]) for each in graph.outputs), axis=1)
-    elif job.loss.startswith(OUTPUT_LOSS):
-        joined = LossTerms(job.program, job.resident).sums
+    elif loss.startswith(OUTPUT_LOSS):
+        joined = LossTerms(context.program, context.resident).sums
     else:
         return
     joined.shape = ir.Shape([n if isinstance(n, int) else None for n in known_shape(joined)])
     graph.outputs[:] = [joined]
-    job.program.sort()
+    context.program.sort()

@@ -1,5 +1,6 @@
-"""The passes that make the gradient program and the evaluation program."""
+"""The gradient program and the evaluation program, as the ranks get them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,49 +8,21 @@ import onnx_ir as ir
 
 from graphshard.api.rewrite import Progress
 from graphshard.format.stages import Stages
-from graphshard.passes.context import Pass
-from graphshard.passes.partition.place import Place
-from graphshard.passes.pipeline import PASSES, snapshot, stored_weights
-from graphshard.passes.prepare.find_dimensions import FindDimensions
-from graphshard.passes.prepare.fold_sizes import FoldSizes
-from graphshard.passes.prepare.infer_sizes import InferSizes
-from graphshard.passes.prepare.simplify import Simplify
-from graphshard.passes.prepare.unpack import Unpack
-from graphshard.passes.propagate.assign_stages import AssignStages
-from graphshard.passes.propagate.choose_layouts import ChooseLayouts
-from graphshard.passes.propagate.shard_at_rest import ShardAtRest
-from graphshard.passes.propagate.trace_causes import TraceCauses
-from graphshard.passes.training.add_loss import AddLoss
-from graphshard.passes.training.assign_backward_stages import AssignBackwardStages
-from graphshard.passes.training.context import TrainingJob
-from graphshard.passes.training.defer_reductions import DeferReductions
-from graphshard.passes.training.differentiate import Differentiate
-from graphshard.passes.training.inherit_constraints import FindModelDimensions, InheritConstraints
-from graphshard.passes.training.keep_on_ranks import KeepOnRanks
-from graphshard.passes.training.mix_precision import MixPrecision
-from graphshard.passes.training.part_gradients import PartGradients
-from graphshard.passes.training.scatter_in_place import ScatterInPlace
-from graphshard.passes.training.set_mode import SetMode
-from graphshard.sharding import ShardingSpec
-from graphshard.training.worker.shipped import Shipped
-
-# What stands in the place of a pass of `rewrite`.
-_INSTEAD: dict[type[Pass], tuple[type[Pass], ...]] = {
-    Simplify: (SetMode, Simplify),
-    FoldSizes: (MixPrecision, AddLoss, Differentiate, FoldSizes),
-    Unpack: (),  # a trained weight must stay one tensor
-    FindDimensions: (FindModelDimensions,),
-    AssignStages: (AssignStages, AssignBackwardStages),
-    ChooseLayouts: (InheritConstraints, ChooseLayouts, DeferReductions),
-    ShardAtRest: (KeepOnRanks,),
-    TraceCauses: (),
-    Place: (PartGradients, ScatterInPlace, Place),
-}
-TRAINING_PASSES = tuple(
-    each
-    for usual in PASSES[PASSES.index(InferSizes) + 1 :]
-    for each in _INSTEAD.get(usual, [usual])
+from graphshard.passes.finish import snapshot, stored_weights
+from graphshard.passes.manager import PassManager
+from graphshard.passes.results import Boundaries, Layouts, Staging
+from graphshard.passes.training.added import added_inputs
+from graphshard.passes.training.results import (
+    BackwardPass,
+    GradientParts,
+    NarrowWeights,
+    RunningStatistics,
+    TrainingSetup,
+    UpdateSpecs,
 )
+from graphshard.sharding import ShardingSpec
+from graphshard.training.compile.transfers import Forms
+from graphshard.training.worker.shipped import Shipped
 
 
 class Held(NamedTuple):
@@ -69,30 +42,38 @@ class Compiled:
     holders: dict[str, Stages]
 
 
-def compile_job(job: TrainingJob, progress: Progress, prefix: str = "") -> Compiled:
-    """Weights in `job.stored_specs` are on the ranks already. Others get keys with `prefix`."""
-    for number, make in enumerate(TRAINING_PASSES):
-        progress(make.name, number, len(TRAINING_PASSES))
-        make(job).run()
+def compile_program(
+    manager: PassManager, progress: Progress | None = None, prefix: str = ""
+) -> Compiled:
+    """The setup's `stored_specs` are on the ranks already. Other weights get keys with `prefix`."""
+    manager.run(progress=progress)
     held, weights, holders = {}, {}, {}
-    for weight in stored_weights(job):
+    for weight in stored_weights(manager):
         name = held[weight.name or ""] = weight.name or ""
-        if name not in job.stored_specs:
+        if name not in manager[TrainingSetup].stored_specs:
             tensor = weight.const_value
             assert tensor is not None
             held[name] = prefix + name
-            weights[prefix + name] = Held(
-                job.spec(weight), tensor.dtype, job.narrow.get(weight, tensor)
-            )
-        holders[held[name]] = job.stages(weight)
-    return Compiled(
-        Shipped.of(snapshot(job), held, job.extra_inputs, _gives(job)), weights, holders
-    )
+            start = manager[NarrowWeights].tensors.get(weight, tensor)
+            weights[prefix + name] = Held(manager[Layouts].spec(weight), tensor.dtype, start)
+        holders[held[name]] = manager[Staging].holders(weight)
+    shipped = Shipped.of(snapshot(manager), held, added_inputs(manager.graph), _gives(manager))
+    return Compiled(shipped, weights, holders)
 
 
-def _gives(job: TrainingJob) -> dict[str, str]:
-    gives = {new.name or "": statistic.name or "" for statistic, new in job.statistics.items()}
-    for weight in job.trained:
-        parts = job.gradient_parts.get(weight) or {0: job.gradients[weight]}
+def trained_forms(manager: PassManager) -> Iterator[Forms]:
+    parts = manager.get(GradientParts)  # the planner's sketch stops before that pass
+    gradients = (end.spec for end in manager[Boundaries].outputs[1:] if end.spec)
+    for weight, gradient in zip(manager[BackwardPass].trained, gradients, strict=False):
+        specs = manager[Layouts].spec(weight), gradient, manager[UpdateSpecs].specs[weight]
+        makers = tuple(parts.by_stage.get(weight, ())) if parts else ()
+        yield Forms(weight, *specs, manager[Staging].holders(weight), makers)
+
+
+def _gives(manager: PassManager) -> dict[str, str]:
+    statistics, backward = manager[RunningStatistics].updated, manager[BackwardPass]
+    gives = {new.name or "": statistic.name or "" for statistic, new in statistics.items()}
+    for weight in backward.trained:
+        parts = manager[GradientParts].by_stage.get(weight) or {0: backward.gradients[weight]}
         gives |= {part.name or "": weight.name or "" for part in parts.values()}
     return gives

@@ -1,7 +1,7 @@
 """A model with the choice of what to train, and the start of each program that is made from it."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -9,17 +9,23 @@ from pathlib import Path
 import onnx_ir as ir
 
 from graphshard.format.files import PathLike
+from graphshard.format.manifest import Fallback
 from graphshard.graph.facts import set_contents
 from graphshard.graph.load import load_model
 from graphshard.graph.program import Program
 from graphshard.graph.training_form import take_form
-from graphshard.passes.prepare.canonicalize import Canonicalize
+from graphshard.passes.context import Context
+from graphshard.passes.dump import Dump
+from graphshard.passes.manager import PassManager
 from graphshard.passes.prepare.infer_sizes import InferSizes
-from graphshard.passes.training.context import TrainingJob
+from graphshard.passes.results import Layouts, Original
+from graphshard.passes.training.pipeline import TRAINING_PASSES
+from graphshard.passes.training.results import ForwardStages, TrainingSetup
+from graphshard.passes.training.set_mode import SetMode
 from graphshard.plan.annotations import annotated_plan
-from graphshard.plan.syntax import Plan, read_cp_attention
+from graphshard.plan.syntax import Plan, StageEntry, read_cp_attention
 from graphshard.runtime.launch.launcher import find_launcher
-from graphshard.sharding import Mesh
+from graphshard.sharding import Mesh, ShardingSpec
 from graphshard.training.compile.loss import check_outputs, choose_loss, join_outputs, loss_outputs
 from graphshard.training.compile.parameters import STATISTIC, choose_weights
 from graphshard.training.compile.stored import checksum
@@ -39,6 +45,7 @@ class Task:
         freeze: Sequence[str],
         unfreeze: Sequence[str],
         resumes: str | None = None,
+        dump: Dump | None = None,
     ) -> None:
         """`resumes` is the `identity` in the checkpoint that the run goes on from."""
         self.path, self.settings = Path(source), settings
@@ -49,23 +56,32 @@ class Task:
         as_stored = resumes is not None and resumes == _digest(self.model.graph)
         self._repair = Repair(self.model.graph) if as_stored else repair_parameters(self.model)
         self.loss = choose_loss(self.model, settings)
-        #: The start of the training program, with sizes inferred.
-        self.job = job = self._canonical_job()
-        self.plan = job.plan
+        #: The training program, with sizes inferred. An engine takes it further.
+        self.manager = manager = self._canonical(watch=dump)
+        self.plan, self.warnings = manager.context.plan, manager.context.warnings
         names = {name for part in self.model.graphs() for name in part.initializers}
-        self.weights = choose_weights(job, names, freeze, unfreeze)
+        self.weights = choose_weights(manager.graph, manager[Original], names, freeze, unfreeze)
         self._repair.check({weight.name for weight in self.weights if not weight.frozen})
-        self._prepare(job)
-        join_outputs(job)
+        self._infer_sizes(manager)
+        join_outputs(manager.context, self.loss)
         self.weighing = self._weighing(evaluates=False)
         if settings.accumulate > 1:
             self.weighing.require_parts("--accumulate", "Train with --accumulate 1")
 
-    def evaluation_job(self) -> TrainingJob:
-        job = self._canonical_job(evaluates=True)
-        self._prepare(job)
-        join_outputs(job)
-        return job
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        layouts = self.manager.get(Layouts)
+        return layouts.fallbacks if layouts else []
+
+    def evaluation(self, stored_specs: Mapping[str, ShardingSpec]) -> PassManager:
+        """As `manager`, for the loss alone. It keeps the stages and the weights of training."""
+        named = self.manager[ForwardStages].by_name.items()
+        stages = tuple(StageEntry(*each, from_model=True) for each in named)
+        manager = self._canonical(evaluates=True, plan=replace(self.plan, stages=stages))
+        self._infer_sizes(manager, evaluates=True)
+        join_outputs(manager.context, self.loss)
+        manager.give(replace(manager[TrainingSetup], stored_specs=stored_specs))
+        return manager
 
     @cached_property
     def evaluation_weighing(self) -> Weighing:
@@ -75,44 +91,44 @@ class Task:
     def _weighing(self, evaluates: bool) -> Weighing:
         if not self.loss.startswith(OUTPUT_LOSS):
             return Weighing.of_means(2 if self.loss == "span" else 1)
-        self._prepare(job := self._canonical_job(evaluates))
-        return Weighing.of_own_loss(job)
+        self._infer_sizes(manager := self._canonical(evaluates), evaluates)
+        return Weighing.of_own_loss(manager.context, manager[Original], self.loss)
 
-    def _prepare(self, job: TrainingJob) -> None:
-        initializers = job.program.graph.initializers
+    def _infer_sizes(self, manager: PassManager, evaluates: bool = False) -> None:
+        initializers, settings = manager.graph.initializers, self.settings
         weights = [weight for weight in self.weights if weight.name in initializers]
-        job.trained = [initializers[weight.name] for weight in weights if not weight.frozen]
+        setup = TrainingSetup(
+            [initializers[weight.name] for weight in weights if not weight.frozen],
+            evaluates,
+            self.loss,
+            settings.label_smoothing,
+            settings.amp,
+            settings.zero,
+        )
+        manager.give(setup)
         # However small, a weight that changes must not be taken for a constant.
         for weight in weights:
             if weight.frozen in (None, STATISTIC):
                 set_contents(initializers[weight.name], None)
-                job.resident.add(weight.name)
-        InferSizes(job).run()
-        check_outputs(job)
+                manager.context.resident.add(weight.name)
+        manager.run(until=SetMode)
+        check_outputs(manager.graph, self.loss)
 
     @cached_property
     def identity(self) -> str:
         """Tells models apart by their ops and by their weights before training."""
         return _digest(self.model.graph) + "-repaired" * self._repair.changed
 
-    def _canonical_job(self, evaluates: bool = False) -> TrainingJob:
-        settings, model = self.settings, self.model.clone()
-        warnings: list[str] = []
-        plan = self._choose_plan(model, warnings)
+    def _canonical(
+        self, evaluates: bool = False, plan: Plan | None = None, watch: Dump | None = None
+    ) -> PassManager:
+        model, warnings = self.model.clone(), list[str]()
+        plan = plan or self._choose_plan(model, warnings)
         take_form(model, training=not evaluates)
         model.graph.outputs[:] = loss_outputs(model.graph, self.loss)
-        job = TrainingJob(
-            Program(model),
-            plan,
-            warnings=warnings,
-            evaluates=evaluates,
-            loss=self.loss,
-            label_smoothing=settings.label_smoothing,
-            amp=settings.amp,
-            zero=settings.zero,
-        )
-        Canonicalize(job).run()
-        return job
+        manager = PassManager(TRAINING_PASSES, Context(Program(model), plan, warnings), watch)
+        manager.run(until=InferSizes)
+        return manager
 
     def _choose_plan(self, model: ir.Model, warnings: list[str]) -> Plan:
         plan = self._plan or annotated_plan(model, warnings.append)

@@ -14,7 +14,7 @@ from graphshard.graph.builder import Builder
 from graphshard.graph.facts import element_bytes, set_shape, shape_of
 from graphshard.graph.program import Program
 from graphshard.graph.publish import IR_VERSION, publish
-from graphshard.passes.context import Job
+from graphshard.passes.context import Context
 from graphshard.passes.partition.place import Place
 from graphshard.plan.syntax import Plan
 from graphshard.rules.forms.steps import localize_step
@@ -92,7 +92,7 @@ def _transfer(moves: Sequence[tuple[ir.Value, ShardingSpec, ShardingSpec]]) -> S
         for (axes, _), keys in together.items():
             values.update(zip(keys, _all_reduce(b, [values[k] for k in keys], axes), strict=True))
     graph.outputs.extend(values.values())
-    Place(Job(program, Plan(mesh))).run()
+    Place(Context(program, Plan(mesh))).run()
     return Shipped.of(publish(program, []), held)
 
 

@@ -11,8 +11,9 @@ from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.graph.program import KEPT
 from graphshard.graph.publish import publish
+from graphshard.passes.context import Context
 from graphshard.passes.prepare.fold_sizes import FoldSizes
-from graphshard.passes.training.context import TrainingJob
+from graphshard.passes.results import Original
 from graphshard.runtime.values import Array
 from graphshard.training.compile.loss_terms import Formula, LossTerms
 
@@ -39,20 +40,20 @@ class Weighing:
         return cls([weight(at) for at in range(number)])
 
     @classmethod
-    def of_own_loss(cls, job: TrainingJob) -> "Weighing":
-        """Uses up `job`, of whose graph only the counts remain."""
-        terms, program = LossTerms(job.program, job.resident), job.program
+    def of_own_loss(cls, context: Context, original: Original, loss: str) -> "Weighing":
+        """Uses up `context`, of whose graph only the counts remain."""
+        terms, program = LossTerms(context.program, context.resident), context.program
         one = program.constant(np.ones((), terms.sums.dtype.numpy() if terms.sums.dtype else None))
         program.graph.outputs[:] = [counts := terms.stack([*terms.counts, one])]
         counts.shape = ir.Shape([len(terms.counts) + 1])
-        FoldSizes(job).run()
+        FoldSizes(context, original).run()
         for node in program.graph:
             node.metadata_props.pop(ops.REQUIRES, None)  # the ranks check these
             node.meta.pop(KEPT, None)
         program.remove_unused()
-        if read := job.resident.intersection(program.graph.initializers):
+        if read := context.resident.intersection(program.graph.initializers):
             raise InputError(
-                f"the size of {job.loss} depends on the trained weight {min(read)!r}: "
+                f"the size of {loss} depends on the trained weight {min(read)!r}: "
                 "take the mean over a mask instead"
             )
         for value in [value for value in program.graph.inputs if not value.uses()]:

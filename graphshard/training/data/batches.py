@@ -35,7 +35,7 @@ class _Expected(NamedTuple):
 
 class Batches:
     def __init__(self, task: Task) -> None:
-        program, self._loss = task.job.program, task.loss
+        program, self._loss = task.manager.context.program, task.loss
         self._task = task
         graph, self._accumulate = program.graph, task.settings.accumulate
         self._origins = {

@@ -23,10 +23,14 @@ from graphshard.graph.facts import known_shape
 from graphshard.graph.marks import BY_FREQUENCY, PADDING, role_of
 from graphshard.graph.modes import stop_training, trains
 from graphshard.graph.op import NoRule, Op, op_name
-from graphshard.graph.program import replace_value
+from graphshard.graph.program import Program, replace_value
 from graphshard.graph.publish import publish
+from graphshard.passes.context import Context
+from graphshard.passes.manager import PassManager
+from graphshard.passes.results import Original
 from graphshard.passes.training.add_loss import AddLoss
-from graphshard.passes.training.context import TrainingJob
+from graphshard.passes.training.added import add_input, added_inputs
+from graphshard.passes.training.results import TrainingSetup
 from graphshard.runtime.values import Array
 from graphshard.sharding.size import static
 from graphshard.training.settings import Settings
@@ -58,14 +62,15 @@ def require_package() -> None:
         ) from None
 
 
-def make_artifacts(job: TrainingJob, settings: Settings) -> Artifacts:
-    program, graph = job.program, job.program.graph
+def make_artifacts(manager: PassManager, settings: Settings) -> Artifacts:
+    program, graph, setup = manager.context.program, manager.graph, manager[TrainingSetup]
     if (opset := program.model.opset_imports[""]) > LAST_OPSET:
         raise InputError(
             f"--engine ort-training reads opsets up to {LAST_OPSET}, and the model has {opset}: "
             "export it again, or use --engine graphshard"
         )
-    if job.weight_bytes > MAX_MODEL_BYTES or any(w.dtype != ir.DataType.FLOAT for w in job.trained):
+    too_large = manager[Original].weight_bytes > MAX_MODEL_BYTES
+    if too_large or any(w.dtype != ir.DataType.FLOAT for w in setup.trained):
         raise InputError(
             "--engine ort-training trains up to 2 GB of float32 weights: use --engine graphshard"
         )
@@ -75,25 +80,25 @@ def make_artifacts(job: TrainingJob, settings: Settings) -> Artifacts:
                 f"--engine ort-training would not train node {node.name!r} as torch does "
                 f"({lost}): use --engine graphshard"
             )
-    statistics = _set_modes(job)
-    _add_scaled_loss(job)
+    statistics = _set_modes(program)
+    _add_scaled_loss(manager.context, setup)
     program.remove_unused()
     for value in [value for value in graph.inputs if not value.uses()]:
         graph.inputs.remove(value)
     for node in graph:
-        _spell_out(job, node)
-    inputs = [v.name or "" for v in graph.inputs if v.name not in job.extra_inputs.values()]
-    trained = [weight.name or "" for weight in job.trained if weight.uses()]
+        _spell_out(program, node)
+    inputs = [v.name or "" for v in graph.inputs if v.name not in added_inputs(graph).values()]
+    trained = [weight.name or "" for weight in setup.trained if weight.uses()]
     del program.model.opset_imports[ops.DOMAIN]
     files = _generate(publish(program, []), trained, statistics, settings)
     return Artifacts(files, inputs, trained, statistics)
 
 
-def _set_modes(job: TrainingJob) -> list[str]:
+def _set_modes(program: Program) -> list[str]:
     """Returns the running statistics. The package makes every BatchNormalization train."""
     statistics = []
-    for node in list(job.program.graph):
-        name, b, op = op_name(node), Builder(job.program, node), Op(node)
+    for node in list(program.graph):
+        name, b, op = op_name(node), Builder(program, node), Op(node)
         if name == "Dropout":
             # The package scales the gradient by the ratio, also where the switch is off.
             on, switch = trains(node), b.value(np.array(True))
@@ -136,24 +141,23 @@ def _tanh_gelu(b: Builder, x: ir.Value) -> ir.Value:
     return b.Mul(x, b.Sigmoid(b.Mul(b.Add(x, cubic), b.number(2 * math.sqrt(2 / math.pi), x))))
 
 
-def _add_scaled_loss(job: TrainingJob) -> None:
-    graph, adding = job.program.graph, AddLoss(job)
-    adding.run()
-    b, sums = Builder(job.program, graph, "loss"), graph.outputs[-1]
-    scale = adding.add_input("scale", ir.DataType.FLOAT, static(known_shape(sums)) or [1])
+def _add_scaled_loss(context: Context, setup: TrainingSetup) -> None:
+    program, sums = context.program, AddLoss(context, setup).run().value
+    b = Builder(program, program.graph, "loss")
+    scale = add_input(program, "scale", ir.DataType.FLOAT, static(known_shape(sums)) or [1])
     loss = b.ReduceSum(b.Mul(sums, scale), keepdims=0)
     loss.shape = ir.Shape([])
-    graph.outputs[:] = [loss]
+    program.graph.outputs[:] = [loss]
 
 
-def _spell_out(job: TrainingJob, node: ir.Node) -> None:
+def _spell_out(program: Program, node: ir.Node) -> None:
     """The package fails on a node that leaves these to their defaults."""
     if op_name(node) == "Transpose" and "perm" not in node.attributes:
         node.attributes.add(ir.AttrInt64s("perm", range(Op(node).rank())[::-1]))
     if count := _RESULTS.get(op_name(node)):
         node.resize_outputs(count)
         for result in node.outputs:
-            result.name = result.name or job.program.name(f"{node.name}/saved")
+            result.name = result.name or program.name(f"{node.name}/saved")
 
 
 def _generate(

@@ -26,9 +26,9 @@ class OrtEngine:
         require_package()
         progress("generate artifacts", 0, 0)
         self._task, self._options = task, options
-        self._artifacts = artifacts = make_artifacts(task.job, task.settings)
+        self._artifacts = artifacts = make_artifacts(task.manager, task.settings)
         self.changing = [*artifacts.trained, *artifacts.statistics]
-        self.warnings = warnings = task.job.warnings
+        self.warnings = warnings = task.warnings
         if task.plan.mesh.size > 1 and artifacts.statistics:
             warnings.append("ort-training normalizes each rank's rows by their own statistics")
 
