@@ -12,7 +12,6 @@ from graphshard.errors import InputError
 from graphshard.format.files import PathLike
 from graphshard.runtime.arrays import read_arrays
 
-DEFAULT_SIZE = 16  # of a dynamic dimension that nobody gave
 Arrays = dict[str, NDArray[Any]]
 Inputs = PathLike | Mapping[str, NDArray[Any]]
 Place = tuple[str, int]  # an input, and one of its dimensions

@@ -13,9 +13,7 @@ from graphshard.graph.facts import element_bytes
 from graphshard.graph.program import replace_value
 from graphshard.rules.op_sharding import OpSharding, Slot, shardable_shape
 from graphshard.sharding import Mesh, ShardingSpec
-from graphshard.sharding.size import Size, evaluate, product
-
-TYPICAL_SIZE = 32  # what a dynamic size counts as when costs are compared, unless it is given
+from graphshard.sharding.size import DEFAULT_SIZE, Size, evaluate, product
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class TypicalSizes:
     given: Mapping[str, int]  # by symbol
 
     def of(self, size: Size) -> int:
-        return evaluate(size, self.given, TYPICAL_SIZE)
+        return evaluate(size, self.given, DEFAULT_SIZE)
 
     def bytes(self, value: ir.Value) -> float:
         return self.of(product(shardable_shape(value) or ())) * element_bytes(value)

@@ -1,11 +1,20 @@
-"""Dropout and BatchNormalization, which do one thing in training and another in inference."""
+"""Nodes that draw random numbers, or that do one thing in training and another in inference."""
 
 import onnx_ir as ir
 
+from graphshard.graph.facts import constant_of
 from graphshard.graph.op import Op, op_name
 
 # Metadata of a node that is stored in inference mode, but trains.
 TRAINS = "graphshard.training"
+_RANDOM = {
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
 
 
 def trains(node: ir.Node) -> bool:
@@ -31,3 +40,13 @@ def stop_training(node: ir.Node) -> None:
         node.attributes.pop("training_mode", None)
         node.resize_outputs(1)
     node.metadata_props[TRAINS] = "1"
+
+
+def draws(node: ir.Node) -> bool:
+    """In any version of the op, since replicas that drew apart would be wrong."""
+    if node.domain:
+        return False
+    if node.op_type == "Dropout" and (op := Op(node)).has(2):
+        training = constant_of(op.input(2))
+        return training is None or bool(training.any())
+    return node.op_type in _RANDOM

@@ -9,11 +9,9 @@ import onnx_ir as ir
 
 from graphshard.analysis.structure import Structure, weight_bytes
 from graphshard.analysis.trunk import Trunk
-from graphshard.input_sizes import DEFAULT_SIZE
 from graphshard.passes.propagate.assign_stages import MAX_STAGES
 from graphshard.passes.results import Original, TypicalSizes
 from graphshard.sharding import Mesh, ShardingSpec
-from graphshard.sharding.size import evaluate
 
 
 class Balance:
@@ -30,7 +28,7 @@ class Balance:
             op_shardings = trunk.op_shardings.get(node, [])
             products = (sharding for sharding in op_shardings if sharding.rule.flops)
             flops = sum(s.flops(ShardingSpec(mesh, tuple(s.sizes)), first) for s in products)
-            work.append(1 + evaluate(flops, sizes.given, DEFAULT_SIZE))
+            work.append(1 + sizes.of(flops))
             operands = (port.value for sharding in op_shardings for port in sharding.operands)
             self._reads.append({behind[value] for value in operands if value in behind})
         uses = Counter(weight for read in self._reads for weight in read)

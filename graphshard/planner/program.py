@@ -9,7 +9,6 @@ import onnx
 from graphshard.analysis.structure import Structure
 from graphshard.format.manifest import Manifest
 from graphshard.format.stages import includes
-from graphshard.input_sizes import DEFAULT_SIZE
 from graphshard.passes.finish import finish
 from graphshard.passes.manager import PassManager
 from graphshard.planner.costs import Costs
@@ -18,7 +17,7 @@ from graphshard.planner.subject import Step, Update
 from graphshard.planner.work import Work
 from graphshard.runtime.execute.streaming import Stream
 from graphshard.sharding import Mesh, ShardingSpec, reshard_steps
-from graphshard.sharding.size import product, symbols
+from graphshard.sharding.size import DEFAULT_SIZE, product, symbols
 from graphshard.strategies.data_parallel import find_batch
 
 _FIRST_RANK = Mesh("x=1")  # under it every coordinate counts as 0

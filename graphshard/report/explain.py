@@ -15,7 +15,7 @@ from graphshard.format.manifest import Manifest
 from graphshard.format.sharded import ShardedModel
 from graphshard.format.stages import stages_of
 from graphshard.format.weights import weight_files
-from graphshard.input_sizes import DEFAULT_SIZE, Inputs
+from graphshard.input_sizes import Inputs
 from graphshard.lowering.program import lower
 from graphshard.planner.cluster import Cluster, read_cluster
 from graphshard.planner.costs import Costs, rank_loads
@@ -25,6 +25,7 @@ from graphshard.report.inputs import given_sizes
 from graphshard.report.page import write_page
 from graphshard.report.why import Teller
 from graphshard.sharding import Mesh
+from graphshard.sharding.size import DEFAULT_SIZE
 
 
 def explain(

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.format.sharded import ShardedModel
-from graphshard.input_sizes import DEFAULT_SIZE, Arrays, Inputs, input_lengths
-from graphshard.sharding.size import Shape, Size, evaluate, parse, symbol, symbols
+from graphshard.input_sizes import Arrays, Inputs, input_lengths
+from graphshard.sharding.size import DEFAULT_SIZE, Shape, Size, evaluate, parse, symbol, symbols
 from graphshard.sharding.spec import COORDINATE_PREFIX
 
 MAX_MADE_ELEMENTS = 1 << 31

@@ -24,6 +24,8 @@ from graphshard.sharding.sharing import memoized
 
 Shape: TypeAlias = tuple[Size, ...]
 
+DEFAULT_SIZE = 16  # what a dynamic dimension counts as, when nobody gives its size
+
 
 def symbol(name: str) -> Expr:
     """The size called `name`, a Python identifier."""

@@ -7,7 +7,7 @@ Sizes that an op needs equal become one. Whatever is assumed on the way is recor
 `fold_sizes` has it checked at run time.
 """
 
-from graphshard.graph.shapes.control import GraphInference
+from graphshard.graph.inference import GraphInference
 from graphshard.graph.shapes.schemas import is_known
 from graphshard.graph.shapes.symbols import Origin
 from graphshard.passes.context import GraphState, Pass

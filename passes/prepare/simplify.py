@@ -13,11 +13,11 @@ import onnx_ir as ir
 
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import all_nodes, shape_of
+from graphshard.graph.modes import draws
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import replace_value
 from graphshard.graph.upgrade import SPANS_TRAILING_DIMS
 from graphshard.passes.context import GraphState, Pass
-from graphshard.passes.partition.seed_random import keep_dropout
 from graphshard.rules.ops.normalization import spell_out_batch_statistics
 from graphshard.sharding.size import product
 
@@ -41,6 +41,15 @@ class Simplify(Pass):
                 if (new := rewrite(b, Op(node))) is not None:
                     new = new if new.producer() in b.nodes else b.Identity(new)
                     replace_value(old, new)
+
+
+def _keep_dropout(b: Builder, op: Op) -> ir.Value | None:
+    """onnxruntime removes an inner Dropout whose mask nothing reads, even in training mode."""
+    read = any(mask.uses() or mask.is_graph_output() for mask in op.outputs[1:])
+    if read or not draws(op.node):
+        return None
+    dropped, mask = b.node("Dropout", op.inputs, op.node.attributes, results=2)
+    return b.where(mask, dropped, 0)
 
 
 def _flatten_old_softmax(b: Builder, node: ir.Node) -> None:
@@ -171,7 +180,7 @@ def _producer(value: ir.Value, op_type: str) -> Op | None:
 
 REWRITES: dict[str, Callable[[Builder, Op], ir.Value | None]] = {
     "BatchNormalization": spell_out_batch_statistics,
-    "Dropout": keep_dropout,
+    "Dropout": _keep_dropout,
     "Gather": _tied_lookup,
     "GatherND": _gather_at_ranges,
     "MatMul": _tied_projection,

@@ -13,9 +13,9 @@ from graphshard.analysis.trunk import Trunk
 from graphshard.errors import InputError
 from graphshard.format.stages import AXIS, stage_count
 from graphshard.graph.facts import all_nodes
+from graphshard.graph.modes import draws
 from graphshard.graph.phases import given_phases, set_phases
 from graphshard.passes.context import GraphState, Pass
-from graphshard.passes.partition.seed_random import draws
 from graphshard.passes.results import BoundRules, Original, Staging, TypicalSizes
 from graphshard.plan.constraints import Constraints
 from graphshard.plan.names import Names

@@ -62,7 +62,9 @@ def test_memory_rules_out_the_fastest(mlp, tmp_path):
     best, faster = result.candidates[:2]
     assert (faster.mesh, faster.verdict) == (Mesh("dp=2"), "does not fit")
     assert faster.seconds < best.seconds
-    assert best.memory == fullest(result.path, batch=128) <= 1.9e6
+    # Half of each weight, and the input beside two halves of the hidden layer.
+    assert (best.weight_bytes, best.activation_bytes) == (4 * 2 * 256 * 512, 4 * 128 * (256 + 1024))
+    assert fullest(result.path, batch=128) == best.memory <= 1.9e6
 
 
 @pytest.mark.parametrize(("head", "again"), [("table", 1), ("other", 0)])

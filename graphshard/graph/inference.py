@@ -6,10 +6,10 @@ import onnx_ir as ir
 
 from graphshard.errors import InputError
 from graphshard.graph.facts import all_nodes, constant_of, contents_of, shape_of, subgraphs, values
+from graphshard.graph.leniency import conform, hide_shapes
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import Program, remove_node, replace_value
 from graphshard.graph.scan import arrange_scan_outputs, scan_to_loop
-from graphshard.graph.shapes.leniency import conform, hide_shapes
 from graphshard.graph.shapes.schemas import is_known
 from graphshard.graph.shapes.size_rules import Dims
 from graphshard.graph.validity import require_valid
