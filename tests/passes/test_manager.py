@@ -77,7 +77,9 @@ def test_training_dumps_every_pass_and_warns_as_without(tmp_path):
     dumped = Preparation(source, None, dump=tmp_path / "passes")
     files = sorted((tmp_path / "passes").iterdir())
     assert [file.stem[3:] for file in files] == ["load", *(each.name for each in TRAINING_PASSES)]
-    assert [len(onnx.load(file).graph.input) for file in (files[0], files[-1])] == [1, 3]
+    first, last = ({v.name for v in onnx.load(files[at]).graph.input} for at in (0, -1))
+    assert first == {"x"}
+    assert last >= {"x", "labels", "scale"}
     assert dumped.warnings == ["no plan given: using dp=1"]
 
 

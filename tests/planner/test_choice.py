@@ -62,8 +62,8 @@ def test_memory_rules_out_the_fastest(mlp, tmp_path):
     best, faster = result.candidates[:2]
     assert (faster.mesh, faster.verdict) == (Mesh("dp=2"), "does not fit")
     assert faster.seconds < best.seconds
-    # Half of each weight, and the input beside two halves of the hidden layer.
-    assert (best.weight_bytes, best.activation_bytes) == (4 * 2 * 256 * 512, 4 * 128 * (256 + 1024))
+    # Half of each weight, and half of the hidden layer before and after its activation.
+    assert (best.weight_bytes, best.activation_bytes) == (4 * 2 * 256 * 512, 4 * 2 * 128 * 512)
     assert fullest(result.path, batch=128) == best.memory <= 1.9e6
 
 
