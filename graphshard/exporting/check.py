@@ -26,11 +26,13 @@ from graphshard.graph.modes import trains
 from graphshard.graph.program import Program
 from graphshard.graph.publish import is_large, publish
 from graphshard.graph.training_form import take_form
+from graphshard.passes.context import Context
+from graphshard.passes.manager import PassManager
 from graphshard.passes.prepare.canonicalize import Canonicalize
 from graphshard.passes.prepare.fold_sizes import FoldSizes
 from graphshard.passes.prepare.infer_sizes import InferSizes
 from graphshard.passes.prepare.simplify import Simplify
-from graphshard.passes.training.context import TrainingJob
+from graphshard.passes.training.results import RunningStatistics, TrainingSetup
 from graphshard.passes.training.set_mode import SetMode
 from graphshard.plan.syntax import Plan
 from graphshard.sharding import Mesh
@@ -94,6 +96,10 @@ def _differences(graph: "_Graph", call: Call) -> Iterator[str]:
 
 
 class _FixedWords(SetMode):
+    def run(self) -> RunningStatistics:
+        self.replace_draws()  # in eval mode too
+        return super().run()
+
     def words(self, b: Builder, salt: str, shape: Shape) -> ir.Value:
         places = b.Mod(b.Range(0, product(shape), 1), len(WORDS))
         return b.reshape(b.Gather(WORDS, places), shape)
@@ -106,9 +112,11 @@ class _Graph:
         self.training = training
         self.blocked: list[str] = []
         take_form(model := model.clone(), training)
-        job = TrainingJob(Program(model), Plan(Mesh({"dp": 1})), evaluates=not training)
-        self._program, graph = job.program, job.program.graph
-        Canonicalize(job).run()
+        context = Context(Program(model), Plan(Mesh({"dp": 1})))
+        manager = PassManager([Canonicalize, InferSizes, _FixedWords, Simplify, FoldSizes], context)
+        self._program, graph = context.program, model.graph
+        manager.give(TrainingSetup([], evaluates=not training))
+        manager.run(until=InferSizes)
         weights = [graph.initializers[n] for n in named_state(module) if n in graph.initializers]
         self.trained = [
             name for name, p in module.named_parameters() if training and p.requires_grad
@@ -119,18 +127,16 @@ class _Graph:
         for weight in weights:
             if weight in changing or is_floating(weight):
                 set_contents(weight, None)
-        InferSizes(job).run()
-        _FixedWords(job).replace_draws()
-        _FixedWords(job).run()
-        Simplify(job).run()
+        manager.run(until=FoldSizes)
+        statistics = manager[RunningStatistics].updated
         ends = {_OUTPUT.format(y.name): y for y in graph.outputs}
-        ends |= {_UPDATE.format(old.name): new for old, new in job.statistics.items()}
+        ends |= {_UPDATE.format(old.name): new for old, new in statistics.items()}
         ends |= self._gradients()
-        b = Builder(job.program, graph)
+        b = Builder(self._program, graph)
         graph.outputs[:] = [b.Identity(value) for value in ends.values()]
         self._ends = list(ends)
-        FoldSizes(job).run()
-        job.program.remove_unused()
+        manager.run()
+        self._program.remove_unused()
         del model.opset_imports[ops.DOMAIN]
 
     def _gradients(self) -> dict[str, ir.Value]:

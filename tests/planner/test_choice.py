@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 import graphshard
 from graphshard import InputError, Mesh, choose_plan
 from graphshard.cli import app
+from graphshard.strategies.table import STRATEGIES, Strategy
 from tests.harness import assert_same, run_stock
 
 SMALL = 2, 128, 4, 2, 256, 512  # layers, width, heads, key heads, feed-forward, vocabulary
@@ -126,7 +127,7 @@ def test_a_strategy_that_raises_is_left_out(mlp, monkeypatch):
     def refuse(*arguments):
         raise InputError("no tokens")
 
-    monkeypatch.setattr("graphshard.strategies.table.seed_context_parallel", refuse)
+    monkeypatch.setitem(STRATEGIES, "cp", Strategy("tokens", refuse))
     choice = choose_plan(mlp, ranks=2)
     assert {str(each.mesh) for each in choice.candidates} == {"dp=2", "tp=2", "pp=2"}
     assert choice.warnings == ["the planner left out cp: no tokens"]

@@ -13,7 +13,7 @@ from graphshard.errors import InputError
 from graphshard.graph.facts import is_floating, reads
 from graphshard.graph.marks import FROZEN, Role, role_of, updates
 from graphshard.graph.op import Op, op_name
-from graphshard.passes.context import Job
+from graphshard.passes.results import Original
 from graphshard.plan.names import Names
 from graphshard.training.compile.stored import read_pieces
 from graphshard.training.plain_export.repair import KIND, SIGNATURE, numbers, sources_of
@@ -55,14 +55,17 @@ class Weight:
 
 
 def choose_weights(
-    job: Job, stored: Collection[str], freeze: Sequence[str], unfreeze: Sequence[str]
+    graph: ir.Graph,
+    original: Original,
+    stored: Collection[str],
+    freeze: Sequence[str],
+    unfreeze: Sequence[str],
 ) -> list[Weight]:
     """The weights that the loss reads, among the initializers that the file has `stored`."""
-    graph = job.program.graph
     candidates = (value for name, value in graph.initializers.items() if name in stored)
     updated = updates(graph)
     weights = [w for w in candidates if is_floating(w) or _is_quantized(w) or w in updated]
-    names = Names(graph, job.original_names)
+    names = Names(graph, original.names)
     frozen = _matching("--freeze", freeze, names, weights)
     thawed = _matching("--unfreeze", unfreeze, names, weights)
     kinds = _torch_kinds(graph)
