@@ -11,7 +11,7 @@ from graphshard.format.manifest import Manifest, Weight
 from graphshard.graph.facts import values
 from graphshard.graph.publish import is_large, publish
 from graphshard.passes.manager import PassManager
-from graphshard.passes.results import Boundaries, BoundRules, Flops, Layouts, Original, Staging
+from graphshard.passes.results import BoundRules, Flops, Layouts, ModelBoundaries, Original, Staging
 from graphshard.plan.constraints import Constraints
 
 FACTORS = "graphshard.factors"
@@ -20,7 +20,7 @@ NEEDS = "graphshard.needs"
 
 def finish(manager: PassManager) -> tuple[onnx.ModelProto, Manifest]:
     """The SPMD graph and the manifest, after the last pass."""
-    layouts, staging, ends = manager[Layouts], manager[Staging], manager[Boundaries]
+    layouts, staging, ends = manager[Layouts], manager[Staging], manager[ModelBoundaries]
     manifest = Manifest(
         layouts.mesh,
         ends.inputs,
@@ -76,7 +76,7 @@ def _notes(manager: PassManager) -> Iterator[tuple[ir.Value | ir.Node, str, str]
                 for factors in bound.dimensions.of(value)
             )
             yield value, FACTORS, f"[{', '.join(dims)}]"
-    if layouts and not manager.get(Boundaries):
+    if layouts and not manager.get(ModelBoundaries):
         for slot, need in layouts.needs.items():
             if need != layouts.spec(slot.value):
                 yield slot.node, f"{NEEDS}.{slot.position}", str(need)

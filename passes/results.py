@@ -86,7 +86,7 @@ class Layouts:
 
 
 @dataclass(frozen=True)
-class Boundaries:
+class ModelBoundaries:
     inputs: list[Boundary]
     outputs: list[Boundary]
 

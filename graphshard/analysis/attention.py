@@ -13,7 +13,7 @@ from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.shapes.size_rules import BROADCASTING
 from graphshard.rules.op_sharding import OpSharding, PortsByValue, uses_by_value
 from graphshard.rules.ops.elementwise import UNARY
-from graphshard.rules.ops.ring import Recipe, Step
+from graphshard.rules.ops.ring import Recipe, ScoreOp
 
 _ELEMENTWISE = frozenset(f"{UNARY} {BROADCASTING} Clip Identity Neg".split())
 
@@ -108,7 +108,7 @@ def read_recipe(attention: FoundAttention) -> Recipe:
     if not weighs or softmax.input() is not [first, *before][-1].outputs[0]:
         raise NoRule("its scores have other uses")
     steps = [
-        Step(op.type, tuple(op.inputs), dict(op.node.attributes), op.outputs[0]) for op in before
+        ScoreOp(op.type, tuple(op.inputs), dict(op.node.attributes), op.outputs[0]) for op in before
     ]
     read = (value for step in steps for value in step.inputs if value is not None)
     others = dict.fromkeys(value for value in read if value not in attention.scores)

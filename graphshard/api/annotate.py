@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from graphshard.api.choose_plan import Request
+from graphshard.api.choose_plan import PlanRequest
 from graphshard.errors import InputError
 from graphshard.format.external import byte_count, choose_data_file, external_tensors, read_external
 from graphshard.format.files import (
@@ -66,7 +66,7 @@ def annotate(
     output = Path(output)
     check_output(output, source)
     model_file = SourceFile(Path(source))
-    request = Request(
+    request = PlanRequest(
         source,
         output,
         mesh=mesh,

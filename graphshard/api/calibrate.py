@@ -19,7 +19,7 @@ import onnx
 from graphshard.api.rewrite import Progress, rewrite
 from graphshard.errors import InputError
 from graphshard.format.files import PathLike, check_output
-from graphshard.planner.cluster import Cluster, Link, Processor, read_cluster, write_cluster
+from graphshard.planner.cluster import Cluster, Interconnect, Processor, read_cluster, write_cluster
 from graphshard.planner.goal import checked_ranks
 from graphshard.runtime.launch.cores import available_cores
 from graphshard.runtime.launch.launcher import find_launcher
@@ -95,15 +95,15 @@ def _processor(products: Sequence[float], small_nodes: float) -> Processor:
     )
 
 
-def _link(ranks: int, short: float, long: float) -> Link:
+def _link(ranks: int, short: float, long: float) -> Interconnect:
     """The link on which an AllReduce of one number, and of many, takes these times."""
 
-    def seconds(link: Link, size: int) -> float:
+    def seconds(link: Interconnect, size: int) -> float:
         return Cluster(ranks, within_host=link).seconds("AllReduce", {"x": ranks}, "x", size)
 
-    rounds, received = seconds(Link(1, 1), 0), seconds(Link(0, 1), 4 * _SUM_LENGTH)
+    rounds, received = seconds(Interconnect(1, 1), 0), seconds(Interconnect(0, 1), 4 * _SUM_LENGTH)
     latency, flowing = (float(max(each, _RESOLUTION)) for each in (short, long - short))
-    return Link(latency / rounds, received / flowing)
+    return Interconnect(latency / rounds, received / flowing)
 
 
 def _timed(

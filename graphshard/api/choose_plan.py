@@ -44,7 +44,7 @@ def choose_plan(
     """
     if ranks is None and options.get("mesh") is None and options.get("plan") is None:
         raise InputError("the planner needs a number of ranks: give --ranks, as in --ranks 4")
-    request = Request(
+    request = PlanRequest(
         source,
         ranks=ranks,
         memory=memory,
@@ -60,7 +60,7 @@ def choose_plan(
     return request.choice
 
 
-class Request:
+class PlanRequest:
     """A model and its plan as far as it is given. `output` may replace none of their `files`.
 
     Without `weights`, the model's large external tensors need not be there.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphshard.api.choose_plan import Request
+from graphshard.api.choose_plan import PlanRequest
 from graphshard.format.files import PathLike, check_output
 from graphshard.format.manifest import Manifest
 from graphshard.format.save import save_sharded
@@ -66,7 +66,7 @@ def rewrite(
     """
     progress = progress or (lambda label, done, total: None)
     check_output(output, source)
-    request = Request(
+    request = PlanRequest(
         source,
         output,
         mesh=mesh,

@@ -45,7 +45,7 @@ _WHOLE = 1 << 16  # of a gradient with more elements, a weighted sum of each row
 _OUTPUT, _GRADIENT, _UPDATE = "the output {!r}", "the gradient of {!r}", "the new value of {!r}"
 
 
-class Comparison(NamedTuple):
+class TorchComparison(NamedTuple):
     differences: list[str]
     #: The parameters before an op that has no gradient. Training refuses them by itself.
     blocked: list[str]
@@ -68,12 +68,12 @@ def check_training(model: ir.Model, call: Call) -> None:
         )
 
 
-def compare(model: ir.Model, call: Call) -> Comparison:
+def compare(model: ir.Model, call: Call) -> TorchComparison:
     learning = _Graph(model, call.module, training=True)
     found = list(_differences(learning, call))
     inferring = _Graph(model, call.module, training=False)
     found += [f"in eval mode, {line}" for line in _differences(inferring, call)]
-    return Comparison(found, learning.blocked)
+    return TorchComparison(found, learning.blocked)
 
 
 def _differences(graph: "_Graph", call: Call) -> Iterator[str]:

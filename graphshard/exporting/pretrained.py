@@ -17,7 +17,7 @@ from graphshard.errors import InputError
 from graphshard.exporting.call import Call
 from graphshard.exporting.pretrained_call import OWN_EXAMPLE, cached_call, plain_call
 from graphshard.exporting.task_loss import loss_record
-from graphshard.exporting.tasks import TASKS, Task, find_task
+from graphshard.exporting.tasks import TASKS, PretrainedTask, find_task
 from graphshard.graph import recorded_task
 
 MAX_LABELS = 1_000_000
@@ -94,7 +94,7 @@ def _config(source: str) -> Any:
     return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
 
 
-def _classes(config: Any, task: Task) -> tuple[Any, ...]:
+def _classes(config: Any, task: PretrainedTask) -> tuple[Any, ...]:
     auto = getattr(transformers, f"AutoModel{task.head}")
     found = auto._model_mapping.get(type(config), ())
     return tuple(found) if isinstance(found, tuple | list) else (found,)
@@ -104,7 +104,7 @@ def _tasks_of(config: Any) -> str:
     return ", ".join(task.name for task in TASKS if _classes(config, task)) or "none"
 
 
-def _asked_class(config: Any, task: Task) -> tuple[Task, Any]:
+def _asked_class(config: Any, task: PretrainedTask) -> tuple[PretrainedTask, Any]:
     if not _classes(config, task):
         raise InputError(
             f"a {config.model_type} model has no {task.name} head: it has {_tasks_of(config)}"
@@ -112,7 +112,7 @@ def _asked_class(config: Any, task: Task) -> tuple[Task, Any]:
     return task, getattr(transformers, f"AutoModel{task.head}")
 
 
-def _saved_class(config: Any, source: str) -> tuple[Task, Any]:
+def _saved_class(config: Any, source: str) -> tuple[PretrainedTask, Any]:
     """The class that the checkpoint was saved from. One that no task has is a task of its own."""
     if not config.architectures:
         return _asked_class(config, TASKS[-1])
@@ -124,7 +124,7 @@ def _saved_class(config: Any, source: str) -> tuple[Task, Any]:
             f"({_tasks_of(config)}), or {OWN_EXAMPLE}"
         )
     tasks = (task for task in TASKS if found in _classes(config, task))
-    return next(tasks, Task(name, name, "")), found
+    return next(tasks, PretrainedTask(name, name, "")), found
 
 
 def _require_safetensors(source: str, config: Any) -> None:
@@ -179,7 +179,12 @@ def _problem_type(saved: str | None, labels: int) -> str | None:
 
 
 def _new_weights(
-    source: str, model: Any, report: dict[str, Any], task: Task, asked: bool, resized: bool
+    source: str,
+    model: Any,
+    report: dict[str, Any],
+    task: PretrainedTask,
+    asked: bool,
+    resized: bool,
 ) -> list[str]:
     """Only a head that is `asked` for or `resized` may start at random, or replace another."""
     kind = type(model).__name__

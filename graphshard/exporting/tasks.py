@@ -5,7 +5,7 @@ from typing import NamedTuple
 from graphshard.errors import InputError
 
 
-class Task(NamedTuple):
+class PretrainedTask(NamedTuple):
     """`name` is that of the Hugging Face pipeline, and `head` ends the name of its Auto class."""
 
     name: str
@@ -15,24 +15,24 @@ class Task(NamedTuple):
 
 # A class that several tasks have counts as the first's.
 TASKS = (
-    Task("image-text-to-text", "vision-language", "ForImageTextToText"),
-    Task("text-generation", "causal-lm", "ForCausalLM"),
-    Task("text2text-generation", "seq2seq-lm", "ForSeq2SeqLM"),
-    Task("fill-mask", "masked-lm", "ForMaskedLM"),
-    Task("text-classification", "sequence-classification", "ForSequenceClassification"),
-    Task("token-classification", "ner", "ForTokenClassification"),
-    Task("question-answering", "qa", "ForQuestionAnswering"),
-    Task("multiple-choice", "choice", "ForMultipleChoice"),
-    Task("image-classification", "image", "ForImageClassification"),
-    Task("object-detection", "detection", "ForObjectDetection"),
-    Task("audio-classification", "audio", "ForAudioClassification"),
-    Task("speech-ctc", "ctc", "ForCTC"),
-    Task("automatic-speech-recognition", "speech-seq2seq", "ForSpeechSeq2Seq"),
-    Task("feature-extraction", "base", ""),
+    PretrainedTask("image-text-to-text", "vision-language", "ForImageTextToText"),
+    PretrainedTask("text-generation", "causal-lm", "ForCausalLM"),
+    PretrainedTask("text2text-generation", "seq2seq-lm", "ForSeq2SeqLM"),
+    PretrainedTask("fill-mask", "masked-lm", "ForMaskedLM"),
+    PretrainedTask("text-classification", "sequence-classification", "ForSequenceClassification"),
+    PretrainedTask("token-classification", "ner", "ForTokenClassification"),
+    PretrainedTask("question-answering", "qa", "ForQuestionAnswering"),
+    PretrainedTask("multiple-choice", "choice", "ForMultipleChoice"),
+    PretrainedTask("image-classification", "image", "ForImageClassification"),
+    PretrainedTask("object-detection", "detection", "ForObjectDetection"),
+    PretrainedTask("audio-classification", "audio", "ForAudioClassification"),
+    PretrainedTask("speech-ctc", "ctc", "ForCTC"),
+    PretrainedTask("automatic-speech-recognition", "speech-seq2seq", "ForSpeechSeq2Seq"),
+    PretrainedTask("feature-extraction", "base", ""),
 )
 
 
-def find_task(name: str) -> Task:
+def find_task(name: str) -> PretrainedTask:
     """
     >>> find_task("Causal_LM").name
     'text-generation'

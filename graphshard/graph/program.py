@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from graphshard.format import ops
 from graphshard.graph.facts import all_nodes, set_shape, shape_of, subgraphs, values
-from graphshard.graph.shapes.infer import Inference
+from graphshard.graph.shapes.infer import ShapeInference
 
 KEPT = "kept"  # marks a node whose result the runtime reads
 
@@ -18,7 +18,7 @@ class Program:
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self.graph = model.graph
-        self.inference = Inference(model.opset_imports)
+        self.inference = ShapeInference(model.opset_imports)
         self.symbols = self.inference.symbols
         # Values that `Arithmetic` has made, by what they hold.
         self.computed: dict[Hashable, ir.Value] = {}

@@ -29,7 +29,7 @@ class Processor:
 
 
 @dataclass(frozen=True)
-class Link:
+class Interconnect:
     latency: float
     bandwidth: float
 
@@ -40,8 +40,8 @@ class Cluster:
 
     ranks_per_host: int = 8
     rank: Processor = Processor()
-    within_host: Link = Link(latency=6e-5, bandwidth=2e9)
-    between_hosts: Link = Link(latency=1.2e-4, bandwidth=1.25e8)
+    within_host: Interconnect = Interconnect(latency=6e-5, bandwidth=2e9)
+    between_hosts: Interconnect = Interconnect(latency=1.2e-4, bandwidth=1.25e8)
 
     def seconds(
         self, op: str, mesh: Mapping[str, int], axes: Iterable[str], size: float, count: int = 1
@@ -61,7 +61,7 @@ class Cluster:
         link = self.link(mesh, axes)
         return count * rounds * link.latency + size * received / link.bandwidth
 
-    def link(self, mesh: Mapping[str, int], axes: Iterable[str]) -> Link:
+    def link(self, mesh: Mapping[str, int], axes: Iterable[str]) -> Interconnect:
         """The slowest link in any group along `axes`. Ranks fill the hosts in order."""
         outermost = min(map(list(mesh).index, axes))
         sizes = list(mesh.values())
@@ -100,7 +100,7 @@ def _changed(defaults: Any, given: Mapping[str, Any], where: str) -> Any:
     for key, item in given.items():
         if key not in known:
             raise InputError(f"{where} has {key!r}, but takes only {', '.join(known)}")
-        if isinstance(known[key], Link | Processor):
+        if isinstance(known[key], Interconnect | Processor):
             if not isinstance(item, dict):
                 raise InputError(f"{where} has {key} = {item!r}: make it a table, [{key}]")
             item = _changed(known[key], _lowered(item), f"[{key}] of {where}")

@@ -13,7 +13,7 @@ from graphshard.passes.finish import finish
 from graphshard.passes.manager import PassManager
 from graphshard.planner.costs import Costs
 from graphshard.planner.ranks import ByRank, RankSizes, same
-from graphshard.planner.subject import Step, Update
+from graphshard.planner.subject import StepSettings, Update
 from graphshard.planner.work import Work
 from graphshard.runtime.execute.streaming import Stream
 from graphshard.sharding import Mesh, ShardingSpec, reshard_steps
@@ -48,11 +48,11 @@ class Priceable:
     manifest: Manifest
     given: dict[str, int]  # the symbols whose size the user gave
     batch: str | None
-    step: Step | None
+    step: StepSettings | None
     updates: list[Update]
 
     @classmethod
-    def of(cls, manager: PassManager, batch: str | None, step: Step | None) -> "Priceable":
+    def of(cls, manager: PassManager, batch: str | None, step: StepSettings | None) -> "Priceable":
         proto, manifest = finish(manager)
         lengths = manager.context.plan.input_sizes
         given = {name: lengths[at] for name, at in manifest.symbols.items() if at in lengths}

@@ -27,7 +27,7 @@ class Update(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class StepSettings:
     """How a training step goes."""
 
     micro_batches: int
@@ -39,7 +39,7 @@ class Step:
 class Subject:
     model: ir.Model
     start: Callable[[Plan], PassManager]  # on a copy of the model
-    step: Step | None = None
+    step: StepSettings | None = None
 
     @classmethod
     def for_inference(cls, model: ir.Model) -> "Subject":

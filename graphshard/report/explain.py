@@ -20,7 +20,7 @@ from graphshard.lowering.program import lower
 from graphshard.planner.cluster import Cluster, read_cluster
 from graphshard.planner.costs import Costs, rank_loads
 from graphshard.planner.ranks import RankSizes
-from graphshard.report.explanation import Collective, Explanation, RankShare
+from graphshard.report.explanation import CollectiveInfo, Explanation, RankShare
 from graphshard.report.inputs import given_sizes
 from graphshard.report.page import write_page
 from graphshard.report.why import Teller
@@ -103,13 +103,13 @@ def _files(manifest: Manifest) -> list[list[str]]:
 
 def _collective(
     node: onnx.NodeProto, stages: Iterable[int], costs: Costs, mesh: Mesh, links: Cluster
-) -> Collective:
+) -> CollectiveInfo:
     def spec(name: str) -> str:
         return ops.metadata(costs.values.get(name, onnx.ValueInfoProto())).get(ops.SPEC, "whole")
 
     axes = list(ops.axes_of(node))
     size = sum(costs.value_bytes(name)[0] for name in node.input[: len(node.output)])
-    return Collective(
+    return CollectiveInfo(
         op=node.op_type,
         axes=axes,
         value=ops.metadata(node).get(ops.CARRIES, node.input[0]),

@@ -25,7 +25,7 @@ class RankShare:
 
 
 @dataclass(frozen=True)
-class Collective:
+class CollectiveInfo:
     """A communicating node. It takes `value` from the spec `source` to the spec `target`."""
 
     op: str
@@ -49,7 +49,7 @@ class Explanation:
     flops: int
     ranks: list[RankShare]
     weights: dict[str, str]  # each weight's spec
-    collectives: list[Collective]
+    collectives: list[CollectiveInfo]
     fallbacks: list[Fallback]
     locations: dict[str, dict[str, Any]]
     why: Answer | None = None
@@ -57,7 +57,7 @@ class Explanation:
     def alike_ranks(self) -> list[list[RankShare]]:
         return grouped(self.ranks, lambda r: (r.weight_bytes, r.flops, r.activation_bytes))
 
-    def alike_collectives(self) -> list[list[Collective]]:
+    def alike_collectives(self) -> list[list[CollectiveInfo]]:
         """The dearest in all come first. A Recv counts as part of its Send."""
         sent = (each for each in self.collectives if each.op != ops.RECV)
         groups = grouped(sent, lambda c: (c.op, *c.axes, c.bytes, c.source, c.target))

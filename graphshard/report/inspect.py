@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from graphshard.analysis.dimensions import Dimension
 from graphshard.analysis.structure import Structure, weight_bytes
-from graphshard.api.choose_plan import Request
+from graphshard.api.choose_plan import PlanRequest
 from graphshard.format.files import PathLike
 from graphshard.graph.facts import shape_of
 from graphshard.graph.op import op_name
@@ -87,7 +87,7 @@ class Inspection:
 
 def inspect(source: PathLike, *, rules: PathLike | None = None) -> Inspection:
     """The dimensions, the weights and the ops without a rule of the model at `source`."""
-    request = Request(source, mesh=dict.fromkeys(_AXES, 2), rules=rules)
+    request = PlanRequest(source, mesh=dict.fromkeys(_AXES, 2), rules=rules)
     manager = PassManager(PASSES, request.context())
     manager.run(until=InferSizes)
     graph, original = manager.graph, manager[Original]

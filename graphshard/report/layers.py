@@ -18,13 +18,13 @@ Traits = Callable[[Tensor], Hashable]
 
 
 @dataclass(eq=False)
-class Layer:
+class LayerInfo:
     """`repeats` are later layers of the same ops and specs."""
 
     path: str
     name: str
-    members: list[Layer | Tensor] = field(default_factory=list)
-    repeats: list[Layer] = field(default_factory=list)
+    members: list[LayerInfo | Tensor] = field(default_factory=list)
+    repeats: list[LayerInfo] = field(default_factory=list)
 
     def tensors(self) -> Iterator[Tensor]:
         """Its own and its members', but not those of its own repeats."""
@@ -36,32 +36,32 @@ class Layer:
                     yield from layer.tensors()
 
     @property
-    def sample(self) -> Layer | None:
+    def sample(self) -> LayerInfo | None:
         """The first member that repeats, or that has such a layer in it."""
-        layers = (member for member in self.members if isinstance(member, Layer))
+        layers = (member for member in self.members if isinstance(member, LayerInfo))
         return next((layer for layer in layers if layer.repeats or layer.sample), None)
 
 
-def layer_tree(tensors: Sequence[Tensor], traits: Traits) -> list[Layer]:
+def layer_tree(tensors: Sequence[Tensor], traits: Traits) -> list[LayerInfo]:
     """By torch's modules, if most tensors tell theirs, and else by what repeats."""
     inputs = [tensor for tensor in tensors if tensor.role == "input"]
     rest = [tensor for tensor in tensors if tensor.role not in ("input", "constant")]
     named = 2 * sum(bool(tensor.module) for tensor in rest) > len(rest)
-    model = _by_modules(rest) if named else Layer("", "model", list(_by_structure(rest)))
+    model = _by_modules(rest) if named else LayerInfo("", "model", list(_by_structure(rest)))
     _tidy(model, traits)
-    return [layer for layer in (Layer("", "inputs", list(inputs)), model) if layer.members]
+    return [layer for layer in (LayerInfo("", "inputs", list(inputs)), model) if layer.members]
 
 
 def _form(tensor: Tensor) -> Hashable:
     return tensor.op or tensor.role, tensor.spec
 
 
-def _by_modules(tensors: Sequence[Tensor]) -> Layer:
-    layers: dict[tuple[str, ...], Layer] = {(): Layer("", "model")}
+def _by_modules(tensors: Sequence[Tensor]) -> LayerInfo:
+    layers: dict[tuple[str, ...], LayerInfo] = {(): LayerInfo("", "model")}
     for tensor, path in zip(tensors, _paths(tensors), strict=True):
         for depth in range(1, len(path) + 1):
             if (own := path[:depth]) not in layers:
-                layers[own] = Layer(".".join(own), ".".join(own[-1 - own[-1].isdigit() :]))
+                layers[own] = LayerInfo(".".join(own), ".".join(own[-1 - own[-1].isdigit() :]))
                 layers[own[:-1]].members.append(layers[own])
         layers[path].members.append(tensor)
     return layers[()]
@@ -80,7 +80,7 @@ def _filled(paths: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
     return [last := own or last for own in paths]
 
 
-def _by_structure(tensors: Sequence[Tensor]) -> Iterator[Layer | Tensor]:
+def _by_structure(tensors: Sequence[Tensor]) -> Iterator[LayerInfo | Tensor]:
     numbers: dict[Hashable, int] = {}
     forms = tuple(numbers.setdefault(_form(tensor), len(numbers)) for tensor in tensors)
     if not (cuts := _block_starts(forms)):
@@ -92,8 +92,8 @@ def _by_structure(tensors: Sequence[Tensor]) -> Iterator[Layer | Tensor]:
     yield from _part("end", tensors[cuts[-1] :])
 
 
-def _part(name: str, tensors: Sequence[Tensor]) -> list[Layer]:
-    return [Layer("", name, list(tensors))] if tensors else []
+def _part(name: str, tensors: Sequence[Tensor]) -> list[LayerInfo]:
+    return [LayerInfo("", name, list(tensors))] if tensors else []
 
 
 def _block_starts(forms: tuple[int, ...]) -> list[int]:
@@ -124,13 +124,13 @@ def _block_starts(forms: tuple[int, ...]) -> list[int]:
     return best
 
 
-def _tidy(layer: Layer, traits: Traits) -> None:
+def _tidy(layer: LayerInfo, traits: Traits) -> None:
     """Join a layer with its only member, dissolve small ones, and fold those that repeat."""
-    while len(layer.members) == 1 and isinstance(only := layer.members[0], Layer):
+    while len(layer.members) == 1 and isinstance(only := layer.members[0], LayerInfo):
         layer.name = (layer.name if layer.path else "") + only.path.removeprefix(layer.path)
         layer.path, layer.members = only.path, only.members
-    members: list[Layer | Tensor] = []
-    firsts: dict[Hashable, Layer] = {}
+    members: list[LayerInfo | Tensor] = []
+    firsts: dict[Hashable, LayerInfo] = {}
     for member in layer.members:
         if isinstance(member, Tensor):
             members.append(member)

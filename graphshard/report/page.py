@@ -22,7 +22,7 @@ from graphshard.format.weights import bits
 from graphshard.report import words
 from graphshard.report.balance import imbalances
 from graphshard.report.explanation import Explanation
-from graphshard.report.layers import Layer, layer_tree
+from graphshard.report.layers import LayerInfo, layer_tree
 from graphshard.report.why import Teller
 from graphshard.sharding import Mesh
 from graphshard.sharding.size import static
@@ -121,7 +121,7 @@ class _Page:
         if held := {stage for t in tensors for stage in self._stages.get(t.name, ())}:
             yield stages.AXIS, f"stage {words.runs(sorted(held))}"
 
-    def label(self, tensor: Tensor, layer: Layer) -> tuple[str, str]:
+    def label(self, tensor: Tensor, layer: LayerInfo) -> tuple[str, str]:
         """The part of its module's path that `layer` does not show, and its own name."""
         path = f"{layer.path}."
         if tensor.role == "weight":
@@ -133,8 +133,8 @@ class _Page:
         name = tensor.name.rpartition("/")[2] if spelled else ""
         return tensor.module.removeprefix(path) if inner else "", name or tensor.name
 
-    def is_layer(self, member: Layer | Tensor) -> bool:
-        return isinstance(member, Layer)
+    def is_layer(self, member: LayerInfo | Tensor) -> bool:
+        return isinstance(member, LayerInfo)
 
     def answers(self) -> dict[str, Any]:
         """For the script. A step is its value, state, text, and the number of the next step."""

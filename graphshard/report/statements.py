@@ -74,7 +74,7 @@ def read_graph(path: Path) -> onnx.ModelProto:
 
 def read_statements(path: Path) -> list[Statement]:
     model = read_graph(path)
-    reader = _Reader(model.graph, path.parent)
+    reader = _GraphReader(model.graph, path.parent)
     for opset in model.opset_import:
         reader.fact(f"opset {opset.domain or 'ai.onnx'}", str(opset.version))
     for key, text in ops.metadata(model).items():
@@ -88,7 +88,7 @@ def read_statements(path: Path) -> list[Statement]:
     return reader.statements
 
 
-class _Reader:
+class _GraphReader:
     def __init__(self, graph: GraphProto, folder: Path) -> None:
         self.statements: list[Statement] = []
         self.folder = folder

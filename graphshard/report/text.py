@@ -7,7 +7,7 @@ from rich.filesize import decimal
 
 from graphshard.report.balance import imbalances
 from graphshard.report.explanation import Explanation, RankShare
-from graphshard.report.why import Account, Answer, Step
+from graphshard.report.why import Account, Answer, WhyStep
 from graphshard.report.words import (
     as_table,
     count,
@@ -66,7 +66,7 @@ def _account(account: Account) -> str:
     return "\n\n".join(sections)
 
 
-def _steps(steps: Sequence[Step]) -> str:
+def _steps(steps: Sequence[WhyStep]) -> str:
     rows = [[step.value, step.state, step.text] for step in steps]
     if (extra := len(rows) - MAX_STEPS) > 1:
         rows[MAX_STEPS // 2 : -MAX_STEPS // 2] = [["...", "", f"{extra} more steps: see --json"]]

@@ -28,7 +28,7 @@ _SENTENCES = {
 
 
 @dataclass(frozen=True)
-class Step:
+class WhyStep:
     """Why `value` is in `state` along an axis. It is "wished" if a split only passed through."""
 
     value: str
@@ -46,7 +46,7 @@ class Account:
     value: str
     spec: str
     about: str
-    steps: dict[str, list[Step]]
+    steps: dict[str, list[WhyStep]]
     moves: list[str]
 
 
@@ -98,12 +98,12 @@ class Teller:
         steps = {axis: self._steps(tensor, axis) for axis in self.axes}
         return Account(tensor.name, tensor.spec, self.about(tensor), steps, self.moves(tensor))
 
-    def _steps(self, tensor: Tensor, axis: str) -> list[Step]:
+    def _steps(self, tensor: Tensor, axis: str) -> list[WhyStep]:
         if (last := tensor.causes.get(axis)) is None:
             return [self.without_cause(tensor, axis)]
         return [self.step(cause, axis) for cause in last.chain()]
 
-    def step(self, cause: Cause, axis: str) -> Step:
+    def step(self, cause: Cause, axis: str) -> WhyStep:
         text = _SENTENCES[cause.why].format(
             axis=axis,
             node=_node(cause),
@@ -114,18 +114,18 @@ class Teller:
             text += f": {cause.detail}"
         tensor = self.tensors.get(cause.value)
         state = _state(tensor, axis) if tensor and tensor.causes.get(axis) is cause else "wished"
-        return Step(
+        return WhyStep(
             cause.value, tensor.spec if tensor else "", state, str(cause.why), cause.node, text
         )
 
-    def without_cause(self, tensor: Tensor, axis: str) -> Step:
+    def without_cause(self, tensor: Tensor, axis: str) -> WhyStep:
         if (state := _state(tensor, axis)) != "whole":
             text = "that is the cheapest form for the nodes around it"
         elif tensor.node:
             text = f"nothing in the plan splits the work of {_node(tensor)} over {axis}"
         else:
             text = f"nothing in the plan asks for it in shards over {axis}"
-        return Step(tensor.name, tensor.spec, state, "default", tensor.node, text)
+        return WhyStep(tensor.name, tensor.spec, state, "default", tensor.node, text)
 
     def about(self, tensor: Tensor) -> str:
         aliases = " = ".join(n + " (transposed)" * (n in tensor.transposed) for n in tensor.aliases)

@@ -17,7 +17,7 @@ from graphshard.sharding.spec import Coordinates, own_coordinates
 PerRank = Callable[[Coordinates], Size]
 
 
-class Group:
+class AxisGroup:
     """The ranks along some mesh axes. Over no axes, each collective returns its operand."""
 
     def __init__(self, b: Builder, mesh: Mesh, axes: Sequence[str], carries: str) -> None:

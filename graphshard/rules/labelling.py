@@ -28,7 +28,7 @@ class Kind(Enum):
     WHOLE = auto()
 
 
-class Tensor(NamedTuple):
+class LabelledTensor(NamedTuple):
     """All that a labelling knows of an operand or a result."""
 
     is_result: bool
@@ -48,7 +48,7 @@ class Labelling:
     dims: tuple[Numbered, ...]  # of each tensor
 
     @staticmethod
-    def of(rule: Rule, tensors: Iterable[Tensor]) -> Labelling:
+    def of(rule: Rule, tensors: Iterable[LabelledTensor]) -> Labelling:
         listed = map(tuple, (rule.whole, rule.resized, rule.crossed, rule.reduced))
         terms = _Terms(tuple(rule.sizes.items()), bool(rule.local), *listed)
         return _label(terms, tuple(tensors))
@@ -111,14 +111,14 @@ class _Terms(NamedTuple):
 
 
 @memoized
-def _label(terms: _Terms, tensors: tuple[Tensor, ...]) -> Labelling:
+def _label(terms: _Terms, tensors: tuple[LabelledTensor, ...]) -> Labelling:
     draft = _Draft(terms, _label_sizes(terms, tensors))
     dims = tuple(map(draft.number, tensors))
     draft.keep_unsafe_labels_whole(tensors, dims)
     return Labelling(draft.numbers, tuple(draft.sizes), tuple(draft.kinds), draft.doubts, dims)
 
 
-def _label_sizes(terms: _Terms, tensors: Iterable[Tensor]) -> dict[Label, Size]:
+def _label_sizes(terms: _Terms, tensors: Iterable[LabelledTensor]) -> dict[Label, Size]:
     sizes = dict(terms.sizes) | dict.fromkeys(terms.resized, _ANY_LENGTH)
     found: list[tuple[tuple[Label, ...], Size]] = []
     for tensor in tensors:
@@ -140,7 +140,7 @@ class _Draft:
         self.kinds = list(map(terms.kind, sizes))
         self.doubts: dict[int, str] = {}
 
-    def number(self, tensor: Tensor) -> Numbered:
+    def number(self, tensor: LabelledTensor) -> Numbered:
         """A dimension that its labels do not make up gets a label of its own, which is whole."""
         if tensor.obstacle:
             for dim in tensor.labels or ():
@@ -163,7 +163,9 @@ class _Draft:
                 self.kinds.append(Kind.WHOLE)
         return tuple(bound)
 
-    def keep_unsafe_labels_whole(self, tensors: Sequence[Tensor], dims: Sequence[Numbered]) -> None:
+    def keep_unsafe_labels_whole(
+        self, tensors: Sequence[LabelledTensor], dims: Sequence[Numbered]
+    ) -> None:
         """Whatever a rule says, split no label that nothing would put together again."""
         read: set[int] = set()
         made: list[list[int]] = []

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from graphshard.format import ops
 from graphshard.graph.builder import Builder, Operand
 from graphshard.graph.facts import known_shape
-from graphshard.rules.collectives import Group
+from graphshard.rules.collectives import AxisGroup
 from graphshard.rules.labels import Label
 from graphshard.sharding import ShardingSpec
 from graphshard.sharding.size import Expr, Shape, Size, clamp, maximum, substitute, symbols
@@ -56,10 +56,10 @@ class Local:
         numbers = set(map(self._numbers.get, labels))
         return tuple(split.axis for split in self._layout.ordered_splits if split.dim in numbers)
 
-    def group(self, *labels: Label) -> Group:
+    def group(self, *labels: Label) -> AxisGroup:
         """The ranks that share `labels` among them, for collectives."""
         carries = self._node.outputs[self._used[0]].name or ""
-        return Group(self.b, self.mesh, self.axes(*labels), carries)
+        return AxisGroup(self.b, self.mesh, self.axes(*labels), carries)
 
     def factors(self, label: Label) -> list[Factor]:
         """How a label that is not resized is cut. A rank's part need not be contiguous."""

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import shape_of
 from graphshard.rules.labelling import Kind as Kind
-from graphshard.rules.labelling import Labelling, Numbered, Tensor
+from graphshard.rules.labelling import LabelledTensor, Labelling, Numbered
 from graphshard.rules.labels import Label
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Rule
@@ -147,7 +147,7 @@ class OpSharding:
         self.numbers, self.sizes = labelling.numbers, labelling.sizes
         self.kinds, self.doubts = labelling.kinds, labelling.doubts
 
-    def _describe(self, port: Port) -> Tensor:
+    def _describe(self, port: Port) -> LabelledTensor:
         table = self.rule.operands if port.slot else self.rule.results
         given = table[port.position] if port.position < len(table) else None
         labels, name = None if given is None else tuple(given), port.value.name
@@ -158,7 +158,7 @@ class OpSharding:
                 f"but it has {len(shape)}"
             )
         obstacle = f"{name!r} cannot be split" if port.shape is None else None
-        return Tensor(not port.slot, labels, shape, obstacle)
+        return LabelledTensor(not port.slot, labels, shape, obstacle)
 
 
 PortsByValue = defaultdict[ir.Value, list[tuple[OpSharding, Port]]]

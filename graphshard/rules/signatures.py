@@ -18,7 +18,7 @@ NEWEST_VERSION = 29
 _NEWEST_VERSION_OF = {"Gemm": 13}  # the next takes an A of any rank
 
 
-class Signature(NamedTuple):
+class OpSignature(NamedTuple):
     inputs: int
     outputs: int
     attributes: str = ""
@@ -27,45 +27,45 @@ class Signature(NamedTuple):
 _EXPERTS = """activation_alpha activation_beta activation_type k normalize_routing_weights
     swiglu_fusion swiglu_limit swiglu_limit_after_activation use_sparse_mixer"""
 _CONTRIB = {
-    "Attention": Signature(
+    "Attention": OpSignature(
         7,
         2,
         """do_rotary mask_filter_value num_heads past_present_share_buffer qkv_hidden_sizes
         rotary_embedding_dim scale unidirectional""",
     ),
-    "BiasGelu": Signature(2, 1),
-    "EmbedLayerNormalization": Signature(9, 3, "epsilon mask_index_type"),
-    "FastGelu": Signature(2, 1),
-    "FusedMatMul": Signature(2, 1, "alpha transA transB transBatchA transBatchB"),
-    "GatherBlockQuantized": Signature(4, 1, "bits block_size gather_axis quantize_axis"),
-    "Gelu": Signature(1, 1),
-    "GroupQueryAttention": Signature(
+    "BiasGelu": OpSignature(2, 1),
+    "EmbedLayerNormalization": OpSignature(9, 3, "epsilon mask_index_type"),
+    "FastGelu": OpSignature(2, 1),
+    "FusedMatMul": OpSignature(2, 1, "alpha transA transB transBatchA transBatchB"),
+    "GatherBlockQuantized": OpSignature(4, 1, "bits block_size gather_axis quantize_axis"),
+    "Gelu": OpSignature(1, 1),
+    "GroupQueryAttention": OpSignature(
         17,
         4,
         """causal do_rotary k_norm_epsilon k_quant_type kv_cache_bit_width kv_num_heads
         local_window_size num_heads q_norm_epsilon qk_norm_epsilon qk_output rotary_interleaved
         scale sliding_window_cache smooth_softmax softcap v_quant_type""",
     ),
-    "MatMulNBits": Signature(6, 1, "K N accuracy_level bits block_size weight_prepacked"),
-    "MoE": Signature(8, 1, _EXPERTS),
+    "MatMulNBits": OpSignature(6, 1, "K N accuracy_level bits block_size weight_prepacked"),
+    "MoE": OpSignature(8, 1, _EXPERTS),
     # Its last two inputs make the cache a buffer for beam search.
-    "MultiHeadAttention": Signature(8, 4, "mask_filter_value num_heads scale unidirectional"),
-    "QMoE": Signature(
+    "MultiHeadAttention": OpSignature(8, 4, "mask_filter_value num_heads scale unidirectional"),
+    "QMoE": OpSignature(
         21,
         1,
         f"""{_EXPERTS} accuracy_level block_size expert_weight_bits fc1_expert_weight_bits
         fc2_expert_weight_bits fc3_expert_weight_bits quant_type weights_prepacked""",
     ),
-    "QuickGelu": Signature(1, 1, "alpha"),
-    "RotaryEmbedding": Signature(
+    "QuickGelu": OpSignature(1, 1, "alpha"),
+    "RotaryEmbedding": OpSignature(
         4, 1, "interleaved is_packed_batching num_heads rotary_embedding_dim scale"
     ),
-    "SkipLayerNormalization": Signature(5, 4, "epsilon"),
-    "SkipSimplifiedLayerNormalization": Signature(4, 4, "epsilon"),
+    "SkipLayerNormalization": OpSignature(5, 4, "epsilon"),
+    "SkipSimplifiedLayerNormalization": OpSignature(4, 4, "epsilon"),
 }
 # onnxruntime's own ops gain inputs, outputs and attributes without a new version.
 RUNTIME_OPS = {
-    "SimplifiedLayerNormalization": Signature(2, 2, "axis epsilon stash_type"),
+    "SimplifiedLayerNormalization": OpSignature(2, 2, "axis epsilon stash_type"),
     **{f"com.microsoft.{name}": signature for name, signature in _CONTRIB.items()},
 }
 
@@ -109,8 +109,8 @@ def _is_newer(op_type: str, opset: int) -> bool:
 
 
 @cache
-def _standard_signature(op_type: str, opset: int) -> Signature | None:
+def _standard_signature(op_type: str, opset: int) -> OpSignature | None:
     if not onnx.defs.has(op_type, opset):
         return None
     schema = onnx.defs.get_schema(op_type, opset)
-    return Signature(schema.max_input, schema.max_output, " ".join(schema.attributes))
+    return OpSignature(schema.max_input, schema.max_output, " ".join(schema.attributes))

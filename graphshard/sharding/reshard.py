@@ -12,7 +12,7 @@ from graphshard.sharding.sharing import memoized
 from graphshard.sharding.spec import ShardingSpec, Split
 
 
-class Step(NamedTuple):
+class ReshardStep(NamedTuple):
     """One collective, or a Scatter, over mesh `axes` (outermost first)."""
 
     op: str
@@ -39,11 +39,11 @@ class Step(NamedTuple):
 
 
 @memoized
-def reshard_steps(source: ShardingSpec, target: ShardingSpec) -> tuple[Step, ...]:
+def reshard_steps(source: ShardingSpec, target: ShardingSpec) -> tuple[ReshardStep, ...]:
     """The steps from `source` to `target`, which may be partial only where `source` is."""
     if source.shape != target.shape or not target.partial <= source.partial:
         raise ValueError(f"no collective takes {source} to {target}")
-    steps: list[Step] = []
+    steps: list[ReshardStep] = []
     while source != target:
         step = _next_step(source, target)
         source = step.target
@@ -59,7 +59,7 @@ def reshard_cost(source: ShardingSpec, target: ShardingSpec) -> float:
     return sum(step.cost for step in reshard_steps(source, target))
 
 
-def _next_step(now: ShardingSpec, target: ShardingSpec) -> Step:
+def _next_step(now: ShardingSpec, target: ShardingSpec) -> ReshardStep:
     missing = [split for split in target.ordered_splits if split not in now.splits]
     settled = now.splits & target.splits
 
@@ -68,15 +68,17 @@ def _next_step(now: ShardingSpec, target: ShardingSpec) -> Step:
 
     for split in missing:
         if after := add(now, split):
-            return Step("Scatter", (split.axis,), now, after)
+            return ReshardStep("Scatter", (split.axis,), now, after)
     if unreduced := now.partial - target.partial:
         for split in missing:
             if split.axis in unreduced and (after := add(now.without([split.axis]), split)):
-                return Step("ReduceScatter", (split.axis,), now, after)
+                return ReshardStep("ReduceScatter", (split.axis,), now, after)
         axes = tuple(axis for axis in now.mesh if axis in unreduced)
-        return Step("AllReduce", axes, now, now.without(axes))
+        return ReshardStep("AllReduce", axes, now, now.without(axes))
     if renamed := axis_renaming(now, target):
-        return Step("Permute", tuple(axis for axis in now.mesh if axis in renamed), now, target)
+        return ReshardStep(
+            "Permute", tuple(axis for axis in now.mesh if axis in renamed), now, target
+        )
 
     nesting = {axis for split in now.splits for axis in split.within}
     spare = [s for s in reversed(now.ordered_splits) if s not in settled and s.axis not in nesting]
@@ -84,12 +86,12 @@ def _next_step(now: ShardingSpec, target: ShardingSpec) -> Step:
         for new in missing:
             moves = new.axis == old.axis and new.dim != old.dim
             if moves and (after := add(now.without([old.axis]), new)):
-                return Step("AllToAll", (old.axis,), now, after)
+                return ReshardStep("AllToAll", (old.axis,), now, after)
     # Gather first what stands in the way, and what no exchange could move later.
     wanted_dims = {split.dim for split in missing}
     spare = spare or [s for s in reversed(now.ordered_splits) if s.axis not in nesting]
     old = min(spare, key=lambda s: (s.dim not in wanted_dims, s.axis in target.axes))
-    return Step("AllGather", (old.axis,), now, now.without([old.axis]))
+    return ReshardStep("AllGather", (old.axis,), now, now.without([old.axis]))
 
 
 def _rests_on(split: Split, settled: frozenset[Split]) -> bool:
@@ -114,7 +116,7 @@ def axis_renaming(source: ShardingSpec, target: ShardingSpec) -> dict[str, str]:
     return {old: new for old, new in names.items() if old != new}
 
 
-def _join(first: Step, second: Step) -> Step | None:
+def _join(first: ReshardStep, second: ReshardStep) -> ReshardStep | None:
     """One step for two, where both axes cut one contiguous run."""
     if first.op != second.op or first.op not in ("Scatter", "ReduceScatter", "AllGather"):
         return None
@@ -132,4 +134,4 @@ def _join(first: Step, second: Step) -> Step | None:
     )
     if not nested and not adjacent:
         return None
-    return Step(first.op, axes, first.source, second.target)
+    return ReshardStep(first.op, axes, first.source, second.target)

@@ -13,7 +13,7 @@ from graphshard.runtime.launch.launcher import find_launcher
 from graphshard.runtime.options import Options
 from graphshard.runtime.values import Array
 from graphshard.training.compile.task import Task
-from graphshard.training.data.batches import Part
+from graphshard.training.data.batches import MicroBatch
 from graphshard.training.settings import choice
 
 ENGINES = {
@@ -22,13 +22,13 @@ ENGINES = {
 }
 
 
-class Outcome(NamedTuple):
+class StepOutcome(NamedTuple):
     loss: float  # the mean over the batch
     grad_norm: float
     updated: bool  # False if either is not finite; then nothing has changed
 
 
-class Engine(Protocol):
+class TrainingEngine(Protocol):
     """The constructor does all checking and no more. Under a launcher, all ranks make each call."""
 
     #: The weights that `fetch` gives: those that are trained, and running statistics.
@@ -40,10 +40,10 @@ class Engine(Protocol):
     def start(self) -> None:
         """Start or join the ranks."""
 
-    def step(self, parts: Sequence[Part], lr: float, step: int, seed: int) -> Outcome:
+    def step(self, parts: Sequence[MicroBatch], lr: float, step: int, seed: int) -> StepOutcome:
         """Do step number `step`, counted from 1, with one update for all `parts`."""
 
-    def evaluate(self, part: Part) -> Sequence[float]:
+    def evaluate(self, part: MicroBatch) -> Sequence[float]:
         """The sum for each of the loss's terms."""
 
     def fetch(self, name: str) -> Iterator[Array]:
@@ -60,9 +60,9 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-def engine_class(name: str) -> type[Engine]:
+def engine_class(name: str) -> type[TrainingEngine]:
     module, _, attribute = ENGINES[choice("--engine", name, ENGINES)].partition(":")
-    found: type[Engine] = getattr(import_module(module), attribute)
+    found: type[TrainingEngine] = getattr(import_module(module), attribute)
     return found
 
 
@@ -74,7 +74,7 @@ def fingerprint(arrays: Sequence[Array]) -> str:
     return f"{checksum:08x}"
 
 
-def describe(parts: Sequence[Part], lr: float | None = None) -> str:
+def describe(parts: Sequence[MicroBatch], lr: float | None = None) -> str:
     """The fingerprint of a step, or of an evaluation."""
     arrays = [a for part in parts for a in (*part.inputs.values(), part.labels) if a is not None]
     batch = f"the batch {fingerprint(arrays)}"

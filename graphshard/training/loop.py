@@ -16,7 +16,7 @@ from graphshard.planner.candidate import Choice
 from graphshard.runtime.launch.launcher import is_writer
 from graphshard.runtime.rpc.ranks import checking
 from graphshard.training.checkpoint.folders import Checkpoint, check_root, saved_steps
-from graphshard.training.compile.parameters import Weight
+from graphshard.training.compile.parameters import ModelWeight
 from graphshard.training.data.batches import Batch, rows_of, take
 from graphshard.training.data.checksum import data_checksum
 from graphshard.training.data.stream import Position, Source, batches_from, open_data, read_source
@@ -35,7 +35,7 @@ class Training:
     """What `train` has done. `history` has this run's lines of the log."""
 
     path: Path
-    weights: list[Weight]
+    weights: list[ModelWeight]
     warnings: list[str]
     steps: int
     last_step: int  # 0 where the data does not tell its length

@@ -10,7 +10,7 @@ from graphshard.plan.syntax import Plan
 from graphshard.planner.candidate import Choice
 from graphshard.planner.goal import Goal
 from graphshard.planner.search import Progress, choose
-from graphshard.planner.subject import Step, Subject, Update
+from graphshard.planner.subject import StepSettings, Subject, Update
 from graphshard.training.compile.programs import trained_forms
 from graphshard.training.compile.task import Task
 from graphshard.training.worker.optimizers import optimizer_of
@@ -28,7 +28,7 @@ def choose_for(
     names = {value.name for value in graph.inputs}
     inputs = {name: array for name, array in (batch or {}).items() if name in names}
     plan = replace(task.plan, input_sizes=typical_lengths(graph, task.plan, None, inputs))
-    step = Step(settings.accumulate, len(optimizer_of(settings).state), _updates)
+    step = StepSettings(settings.accumulate, len(optimizer_of(settings).state), _updates)
     subject = Subject(task.model, lambda each: make_task(each).manager, step)
     return choose(subject, plan, goal, progress)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphshard.api.rewrite import Progress
 from graphshard.errors import InputError, RunError
+from graphshard.format.element_types import DTYPES
 from graphshard.format.manifest import spec_to_json
 from graphshard.format.stages import AXIS, includes, stage_count
 from graphshard.graph.facts import known_shape
@@ -17,14 +18,19 @@ from graphshard.passes.results import Staging
 from graphshard.passes.training.results import BackwardPass, RunningStatistics
 from graphshard.runtime.options import Options
 from graphshard.runtime.rpc.ranks import open_ranks
-from graphshard.runtime.values import DTYPES, Array
+from graphshard.runtime.values import Array
 from graphshard.sharding.size import static
-from graphshard.training.compile.programs import Compiled, Held, compile_program, trained_forms
+from graphshard.training.compile.programs import (
+    Compiled,
+    HeldWeight,
+    compile_program,
+    trained_forms,
+)
 from graphshard.training.compile.stored import read_pieces
 from graphshard.training.compile.task import Task
 from graphshard.training.compile.transfers import make_buckets
-from graphshard.training.data.batches import Part
-from graphshard.training.engine import Outcome, describe, fingerprint
+from graphshard.training.data.batches import MicroBatch
+from graphshard.training.engine import StepOutcome, describe, fingerprint
 from graphshard.training.worker.learner import Learner
 from graphshard.training.worker.windows import PIECE_ELEMENTS, pieces_of
 
@@ -80,7 +86,7 @@ class ShardedEngine:
         self._load(self.compiled, self._progress)
         self.ranks.call("reserve")
 
-    def step(self, parts: Sequence[Part], lr: float, step: int, seed: int) -> Outcome:
+    def step(self, parts: Sequence[MicroBatch], lr: float, step: int, seed: int) -> StepOutcome:
         shares = self._task.weighing.shares(part.counts for part in parts)
         scale = self._scaler.scale if self._scaler else 1
         requests = [
@@ -99,9 +105,9 @@ class ShardedEngine:
         if self._scaler:
             self._scaler.note(finite)
         loss = sum(each * share for each, share in zip(losses, cycle(shares.tolist())))
-        return Outcome(loss, norm, finite)
+        return StepOutcome(loss, norm, finite)
 
-    def evaluate(self, part: Part) -> Sequence[float]:
+    def evaluate(self, part: MicroBatch) -> Sequence[float]:
         if not self._evaluates:
             self._add_evaluation()
         arguments = part.inputs, part.labels
@@ -178,7 +184,7 @@ class ShardedEngine:
             progress("load weights", done := done + sum(map(len, arrays)), total)
 
 
-def _messages(weights: Mapping[str, Held]) -> Iterator[list[tuple[str, Array, int]]]:
+def _messages(weights: Mapping[str, HeldWeight]) -> Iterator[list[tuple[str, Array, int]]]:
     """Each piece with its weight's key and its start. Small ones travel together."""
     message, filled = [], 0
     for key, weight in weights.items():

@@ -16,7 +16,7 @@ from graphshard.graph.stored import keep_readable
 from graphshard.runtime.launch.launcher import is_writer
 from graphshard.runtime.rpc.ranks import checking
 from graphshard.training.checkpoint import folders
-from graphshard.training.data.batches import Batch, Part
+from graphshard.training.data.batches import Batch, MicroBatch
 from graphshard.training.preparation import Preparation
 from graphshard.training.settings import amount
 from graphshard.training.trained import check_trained_output, write_trained
@@ -26,7 +26,7 @@ _MAX_OVERFLOWS = 3
 
 
 @dataclass(frozen=True)
-class Step:
+class StepResult:
     """`loss` is from before the update, and `grad_norm` from before clipping."""
 
     step: int
@@ -135,7 +135,7 @@ class Trainer:
     def lr(self, value: float) -> None:
         self._lr = amount("the learning rate", value)
 
-    def step(self, batch: Batch) -> Step:
+    def step(self, batch: Batch) -> StepResult:
         """One update from a whole batch: the model's inputs by name, and `labels`.
 
         Raises RunError if the loss is not finite, and then no weight has changed.
@@ -146,7 +146,7 @@ class Trainer:
         if not updated and (not settings.amp or self._overflows >= _MAX_OVERFLOWS):
             raise not_finite(number, loss)
         self.steps = number
-        return Step(number, loss, norm, self._lr, not updated)
+        return StepResult(number, loss, norm, self._lr, not updated)
 
     def evaluate(self, data: Batch | Iterable[Batch]) -> float:
         """The mean loss over a batch or several, with no dropout and with running statistics."""
@@ -213,7 +213,7 @@ class Trainer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _parts(self, batch: Batch) -> list[Part]:
+    def _parts(self, batch: Batch) -> list[MicroBatch]:
         with self._checking():
             self._check_open()
             return self._batches.parts(batch)

@@ -17,7 +17,7 @@ from graphshard.format.manifest import Boundary
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import all_nodes, shape_of, subgraphs
 from graphshard.passes.context import GraphState, Pass
-from graphshard.passes.results import Boundaries, Layouts, Original
+from graphshard.passes.results import Layouts, ModelBoundaries, Original
 from graphshard.plan.constraints import Constraints
 from graphshard.rules.forms.steps import is_movable
 from graphshard.rules.op_sharding import Slot, shardable_shape
@@ -34,7 +34,7 @@ class InsertReshards(Pass):
     constraints: Constraints
     layouts: Layouts
 
-    def run(self) -> Boundaries:
+    def run(self) -> ModelBoundaries:
         self._store_as_needed()
         self._owners = {g: node for node in all_nodes(self.graph) for g in subgraphs(node)}
         # The forms in which each value exists so far. Uses see only the form that it is pinned to.
@@ -55,7 +55,7 @@ class InsertReshards(Pass):
         outputs = [gathered[value][1] for value in self.graph.outputs]
         self.graph.outputs[:] = [gathered[value][0] for value in self.graph.outputs]
         self.program.sort()
-        return Boundaries(inputs, outputs)
+        return ModelBoundaries(inputs, outputs)
 
     def _store_as_needed(self) -> None:
         """A weight that no op can cut or join is stored once for each form that a use needs."""

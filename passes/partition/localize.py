@@ -18,12 +18,12 @@ from graphshard.graph.facts import all_nodes, mark_arithmetic, set_contents, set
 from graphshard.graph.op import Op
 from graphshard.graph.program import KEPT, remove_node
 from graphshard.passes.context import GraphState, Pass
-from graphshard.passes.results import Boundaries, BoundRules, Flops, Layouts
+from graphshard.passes.results import BoundRules, Flops, Layouts, ModelBoundaries
 from graphshard.rules.forms.statistics import extreme
 from graphshard.rules.forms.steps import localize_step
 from graphshard.rules.local import Local
 from graphshard.rules.op_sharding import OpSharding
-from graphshard.sharding import ShardingSpec, Step
+from graphshard.sharding import ReshardStep, ShardingSpec
 from graphshard.sharding.size import Size, maximum
 from graphshard.sharding.spec import own_coordinates
 
@@ -36,9 +36,9 @@ class Localize(Pass):
 
     bound: BoundRules
     layouts: Layouts
-    boundaries: Boundaries
+    boundaries: ModelBoundaries
 
-    def run(self) -> tuple[Boundaries, Flops]:
+    def run(self) -> tuple[ModelBoundaries, Flops]:
         self._me = own_coordinates(self.mesh)
         for value, spec in self.layouts.specs.items():
             if spec.axes:
@@ -52,7 +52,7 @@ class Localize(Pass):
         flops = Flops(_total_flops(self.graph))
         outputs = list(self._with_shapes(self.boundaries.outputs))
         self.program.remove_unused()
-        return Boundaries(self.boundaries.inputs, outputs), flops
+        return ModelBoundaries(self.boundaries.inputs, outputs), flops
 
     def _localize_op(self, sharding: OpSharding, layout: ShardingSpec) -> None:
         node = sharding.node
@@ -83,7 +83,9 @@ class Localize(Pass):
 
     def _localize_collective(self, node: ir.Node) -> None:
         op, spec = Op(node), self.layouts.spec
-        step = Step(op.type, tuple(op.attribute("axes")), spec(op.input()), spec(op.outputs[0]))
+        step = ReshardStep(
+            op.type, tuple(op.attribute("axes")), spec(op.input()), spec(op.outputs[0])
+        )
         carries = node.metadata_props[ops.CARRIES]
         b = Builder(self.program, node, carries)
         self._replace(node, b, [localize_step(b, op.input(), step, carries)])

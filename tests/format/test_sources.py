@@ -7,7 +7,7 @@ import pytest
 
 import graphshard
 from graphshard import InputError
-from graphshard.api.choose_plan import Request
+from graphshard.api.choose_plan import PlanRequest
 from tests.harness import make_model
 
 TEXT = "g (float[2, 30] x, float[30, 40] w, float[40, 9] v) => (float[2, 9] y) { h = MatMul (x, w) y = MatMul (h, v) }"
@@ -53,7 +53,9 @@ def test_rewrite_refuses_data_that_changes_meanwhile(source, tmp_path, change, p
 
 
 def test_annotate_refuses_data_that_changes_meanwhile(source, tmp_path, monkeypatch):
-    real = Request.context
-    monkeypatch.setattr(Request, "context", lambda self: replace(tmp_path / "data") or real(self))
+    real = PlanRequest.context
+    monkeypatch.setattr(
+        PlanRequest, "context", lambda self: replace(tmp_path / "data") or real(self)
+    )
     with pytest.raises(InputError, match="data was changed"):
         graphshard.annotate(source, tmp_path / "out.onnx", mesh="dp=2")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from graphshard import InputError
-from graphshard.api.choose_plan import Request
+from graphshard.api.choose_plan import PlanRequest
 from graphshard.format.toml import MAX_TOML_BYTES
 from graphshard.passes.manager import PassManager
 from graphshard.passes.pipeline import PASSES
@@ -65,9 +65,9 @@ def test_typical_sizes_go_by_the_models_own_names(tmp_path):
     model, _ = make_model(text, feed={"x": [[0]]})
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch size"
     (source := tmp_path / "in.onnx").write_bytes(model.SerializeToString())
-    request = Request(source, dims={"batch size": 5}, inputs={"x": np.zeros((2, 7))})
+    request = PlanRequest(source, dims={"batch size": 5}, inputs={"x": np.zeros((2, 7))})
     manager = PassManager(PASSES, request.context())
     manager.run(until=ChooseLayouts)
     assert manager[TypicalSizes].bytes(manager.graph.outputs[0]) == 5 * 7 * 4
     with pytest.raises(InputError, match="no dynamic dimension 'batch': choose from batch size"):
-        Request(source, dims={"batch": 5})
+        PlanRequest(source, dims={"batch": 5})

@@ -3,10 +3,10 @@ import pytest
 import graphshard
 from graphshard import InputError
 from graphshard.api.calibrate import _MATRICES, _ROWS, _SUM_LENGTH, _SUMS, _WIDTH, _link, _processor
-from graphshard.planner.cluster import Cluster, Link, Processor, read_cluster, write_cluster
+from graphshard.planner.cluster import Cluster, Interconnect, Processor, read_cluster, write_cluster
 from graphshard.planner.units import read_bytes, spell_bytes
 
-TWO_LINKS = Cluster(4, within_host=Link(1, 100), between_hosts=Link(10, 1))
+TWO_LINKS = Cluster(4, within_host=Interconnect(1, 100), between_hosts=Interconnect(10, 1))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_bad_cluster_files(tmp_path, text, message):
 
 
 def test_calibration_recovers_the_machine_that_gave_the_timings():
-    real = Cluster(4, Processor(1e11, 1e10, 1e-6), Link(2e-5, 1e9))
+    real = Cluster(4, Processor(1e11, 1e10, 1e-6), Interconnect(2e-5, 1e9))
     numbers = _MATRICES * _WIDTH**2
     read = 4 * numbers / 1e10
     products = [1, 1 + read, 1 + read + 2 * numbers * (_ROWS - 1) / 1e11]

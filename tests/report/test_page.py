@@ -9,7 +9,7 @@ import pytest
 import graphshard
 from graphshard import InputError
 from graphshard.format.sharded import ShardedModel
-from graphshard.report.layers import Layer, layer_tree
+from graphshard.report.layers import LayerInfo, layer_tree
 from graphshard.report.why import Teller
 from tests.harness import make_model, shard
 
@@ -45,7 +45,7 @@ def outline(layers):
     return [
         (layer.name, len(layer.repeats), *outline(layer.members))
         for layer in layers
-        if isinstance(layer, Layer)
+        if isinstance(layer, LayerInfo)
     ]
 
 

@@ -12,7 +12,7 @@ from graphshard.autodiff.rules.contraction import flip
 from graphshard.autodiff.rules.indexing import scatter_add
 from graphshard.autodiff.rules.layout import pad
 from graphshard.graph.op import NoRule, Op
-from graphshard.graph.shapes.geometry import Window, windows
+from graphshard.graph.shapes.geometry import SlidingWindow, windows
 from graphshard.sharding.size import Size, product
 
 
@@ -41,7 +41,7 @@ def _conv_transpose(op: Backward) -> list[ir.Value]:
     pads = op.attribute("pads") or [0] * 2 * spatial
     strides, dilations = _each(op, "strides"), _each(op, "dilations")
     sliding = [
-        Window(count, taps, dilations[at], strides[at], pads[at], pads[at + spatial])
+        SlidingWindow(count, taps, dilations[at], strides[at], pads[at], pads[at + spatial])
         for at, (taps, count) in enumerate(zip(op.shape(1)[2:], op.shape()[2:], strict=True))
     ]
     if any(map(operator.ge, _each(op, "output_padding", 0), strides)):
@@ -52,7 +52,7 @@ def _conv_transpose(op: Backward) -> list[ir.Value]:
 
 
 def _spread(
-    op: Backward, dy: ir.Value, kernel: ir.Value, sliding: Sequence[Window], groups: int
+    op: Backward, dy: ir.Value, kernel: ir.Value, sliding: Sequence[SlidingWindow], groups: int
 ) -> ir.Value:
     """Add each window's gradient, times `kernel`, to the places that the window read."""
     batch, channels = known_shape(dy)[0], known_shape(kernel)[1] * groups
@@ -77,13 +77,13 @@ def _spread(
     return pad(op.b, dx, [0, 0, *left[:spatial]], [0, 0, *left[spatial:]])
 
 
-def _places(b: BackwardBuilder, window: Window) -> ir.Value:
+def _places(b: BackwardBuilder, window: SlidingWindow) -> ir.Value:
     """[outputs, taps]: the places in the padded dimension that each window reads."""
     starts = b.Mul(b.positions(window.outputs, 0, 2), window.stride)
     return b.Add(starts, b.Mul(b.positions(window.taps), window.dilation))
 
 
-def _patches(b: BackwardBuilder, x: ir.Value, sliding: Sequence[Window]) -> ir.Value:
+def _patches(b: BackwardBuilder, x: ir.Value, sliding: Sequence[SlidingWindow]) -> ir.Value:
     """[batch, windows, taps, channels]. With channels last, the Gather copies whole rows."""
     spatial = len(sliding)
     x = b.transpose(x, [0, *range(2, spatial + 2), 1])
@@ -103,7 +103,7 @@ def _patches(b: BackwardBuilder, x: ir.Value, sliding: Sequence[Window]) -> ir.V
 
 
 def _kernel_gradient(
-    op: Backward, x: ir.Value, dy: ir.Value, sliding: Sequence[Window]
+    op: Backward, x: ir.Value, dy: ir.Value, sliding: Sequence[SlidingWindow]
 ) -> ir.Value:
     """One matrix product a group. As a Conv of `x` by `dy`, it would be many thin ones."""
     b, groups = op.b, op.attribute("group", 1)

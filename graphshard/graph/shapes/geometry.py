@@ -78,7 +78,7 @@ def named_dims(op: Op) -> list[int]:
     return [dim % op.rank() for dim in op.attribute("axes", range(op.rank()))]
 
 
-class Window(NamedTuple):
+class SlidingWindow(NamedTuple):
     """How a convolution or pooling slides along one dimension."""
 
     outputs: Size
@@ -97,7 +97,7 @@ class Window(NamedTuple):
         return count * self.stride + (self.reach - self.stride) * minimum(count, 1)
 
 
-def windows(op: Op, weight: int = 1) -> list[Window]:
+def windows(op: Op, weight: int = 1) -> list[SlidingWindow]:
     """The window of each spatial dimension. A convolution's kernel is input `weight`.
 
     Where onnxruntime departs from the standard, this follows onnxruntime.
@@ -121,14 +121,14 @@ def windows(op: Op, weight: int = 1) -> list[Window]:
     return found
 
 
-def _may_overhang(window: Window, mode: str) -> bool:
+def _may_overhang(window: SlidingWindow, mode: str) -> bool:
     """Pooling rounds toward zero, so it may give one result for an input that is too short."""
     if mode.startswith("SAME"):
         return window.stride > 1 and window.dilation > 1
     return window.stride > 1 and not at_least(window.before + window.after + 1, window.reach)
 
 
-def transposed_windows(op: Op) -> list[Window]:
+def transposed_windows(op: Op) -> list[SlidingWindow]:
     """The windows of a ConvTranspose or MaxUnpool, whose padding is cut off its result."""
     mode, found = op.attribute("auto_pad", "NOTSET"), []
     given = op.attribute("output_shape", ())[2 - op.rank() :]
@@ -145,7 +145,7 @@ def transposed_windows(op: Op) -> list[Window]:
     return found
 
 
-def _written_windows(op: Op, weight: int) -> Iterator[Window]:
+def _written_windows(op: Op, weight: int) -> Iterator[SlidingWindow]:
     """What the attributes say, before any length is known."""
     spatial = op.rank() - 2
     kernel = op.attribute("kernel_shape") or op.shape(weight)[2:]
@@ -153,4 +153,4 @@ def _written_windows(op: Op, weight: int) -> Iterator[Window]:
     pads = op.attribute("pads") if op.attribute("auto_pad") != "VALID" else None
     for dim in range(spatial):
         before, after = pads[dim::spatial] if pads else (0, 0)
-        yield Window(0, kernel[dim], dilations[dim], strides[dim], before, after)
+        yield SlidingWindow(0, kernel[dim], dilations[dim], strides[dim], before, after)

@@ -38,7 +38,7 @@ _OBJECTIONS = (
 )
 
 
-class Inference:
+class ShapeInference:
     """Asks ONNX first, then the size rules. A size that neither knows becomes a new symbol."""
 
     def __init__(self, opsets: Mapping[str, int]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from graphshard.graph.op import Op
-from graphshard.graph.shapes.geometry import Window
+from graphshard.graph.shapes.geometry import SlidingWindow
 from graphshard.rules.labels import Dim, Label
 from graphshard.rules.local import Local
 from graphshard.sharding.size import Size, at_least, clamp, minimum
@@ -48,7 +48,7 @@ def _inside(wanted: Wanted, length: Size, at: Coordinates) -> tuple[Size, Size]:
     return clamp(start, 0, length), clamp(stop, 0, length)
 
 
-def read_by(local: Local, label: Label, window: Window) -> Wanted:
+def read_by(local: Local, label: Label, window: SlidingWindow) -> Wanted:
     """What each rank's share of the results reads. Padding lies before 0 and past the end."""
 
     def wanted(at: Coordinates) -> tuple[Size, Size]:
@@ -61,10 +61,10 @@ def read_by(local: Local, label: Label, window: Window) -> Wanted:
 
 def shifted(local: Local, label: Label, length: Size, offset: Size) -> Wanted:
     """Each rank's share of a result of `length`, whose first element is the input's `offset`."""
-    return read_by(local, label, Window(length, before=-offset))
+    return read_by(local, label, SlidingWindow(length, before=-offset))
 
 
-def space_labels(op: Op, windows: Sequence[Window]) -> list[Dim]:
+def space_labels(op: Op, windows: Sequence[SlidingWindow]) -> list[Dim]:
     """The resized labels of a convolution's or a pooling's space, if it can be split."""
     # Padding of less than -1 crops the input, and kernels disagree about where.
     crops = any(not at_least(window.taps + 1, window.stride) for window in windows)
@@ -75,7 +75,7 @@ def _pads_itself(op: Op) -> bool:
     return bool(op.attribute("auto_pad", "").startswith("SAME") or op.attribute("output_shape"))
 
 
-def cut_windows(local: Local, op: Op, windows: Sequence[Window]) -> dict[int, Window]:
+def cut_windows(local: Local, op: Op, windows: Sequence[SlidingWindow]) -> dict[int, SlidingWindow]:
     """By dimension, the windows whose padding the local node can no longer leave to attributes."""
     every = dict(enumerate(windows, 2))
     if _pads_itself(op) and local.axes(*every):
@@ -86,7 +86,7 @@ def cut_windows(local: Local, op: Op, windows: Sequence[Window]) -> dict[int, Wi
 def slide(
     local: Local,
     op: Op,
-    windows: Sequence[Window],
+    windows: Sequence[SlidingWindow],
     run: Callable[[ir.Value, dict[str, Any]], Sequence[ir.Value]],
     fill: ir.Value | None = None,
 ) -> Sequence[ir.Value]:

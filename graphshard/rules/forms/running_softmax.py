@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphshard.graph.builder import Builder
-from graphshard.rules.collectives import Group
+from graphshard.rules.collectives import AxisGroup
 from graphshard.sharding.size import Shape, Size
 
 
@@ -52,7 +52,7 @@ class RunningSoftmax(NamedTuple):
             return update(b) if scores else self
         return RunningSoftmax(*b.branch(b.Greater(scores, 0), update, lambda b: self))
 
-    def share(self, b: Builder, group: Group) -> RunningSoftmax:
+    def share(self, b: Builder, group: AxisGroup) -> RunningSoftmax:
         """Agree on the statistics with ranks that saw other keys. `weighted` stays partial."""
         own = self._rebase(b, group.all_reduce(self.peak, "max"))
         return own._replace(total=group.all_reduce(own.total))

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import is_floating, shape_of
-from graphshard.rules.collectives import Group
+from graphshard.rules.collectives import AxisGroup
 from graphshard.rules.labels import Label
 from graphshard.rules.local import Local
 from graphshard.sharding.size import Size, maximum, product
@@ -20,7 +20,7 @@ def along(b: Builder, vector: ir.Value, dim: int, rank: int) -> ir.Value:
     return b.Unsqueeze(vector, list(range(1, rank - dim))) if dim < rank - 1 else vector
 
 
-def exchange(b: Builder, group: Group, *statistics: ir.Value) -> list[ir.Value]:
+def exchange(b: Builder, group: AxisGroup, *statistics: ir.Value) -> list[ir.Value]:
     """Each of some tensors of one type and shape, with a new first dimension for the members.
 
     Every member fills its own slot of a sum, since sums that are ready together travel together.
@@ -40,7 +40,7 @@ def extreme(value: ir.Value, reduction: str) -> float:
     return int(value.dtype.min if reduction == "max" else value.dtype.max)
 
 
-def without_late_nan(b: Builder, group: Group, x: ir.Value, reduction: str) -> ir.Value:
+def without_late_nan(b: Builder, group: AxisGroup, x: ir.Value, reduction: str) -> ir.Value:
     """In onnxruntime a NaN wins a "max" or "min" by coming first, which a shard must not fake."""
     if not is_floating(x):
         return x

@@ -7,8 +7,8 @@ import onnx
 import onnx_ir as ir
 
 from graphshard.graph.builder import Builder
-from graphshard.rules.collectives import Group
-from graphshard.sharding import ShardingSpec, Step
+from graphshard.rules.collectives import AxisGroup
+from graphshard.sharding import ReshardStep, ShardingSpec
 from graphshard.sharding.reshard import axis_renaming
 from graphshard.sharding.sharing import memoized
 from graphshard.sharding.size import Size, product, static
@@ -76,7 +76,7 @@ def _is_wide(dtype: ir.DataType) -> bool:
     return dtype.bitwidth >= (16 if dtype.is_floating_point() else 8)
 
 
-def localize_step(b: Builder, x: ir.Value, step: Step, carries: str) -> ir.Value:
+def localize_step(b: Builder, x: ir.Value, step: ReshardStep, carries: str) -> ir.Value:
     assert x.dtype is not None
     if _is_wide(x.dtype):
         return _move(b, x, step, carries)
@@ -86,8 +86,8 @@ def localize_step(b: Builder, x: ir.Value, step: Step, carries: str) -> ir.Value
     return b.Cast(moved, to=x.dtype, **keeps_infinity)
 
 
-def _move(b: Builder, x: ir.Value, step: Step, carries: str) -> ir.Value:
-    group = Group(b, step.source.mesh, step.axes, carries)
+def _move(b: Builder, x: ir.Value, step: ReshardStep, carries: str) -> ir.Value:
+    group = AxisGroup(b, step.source.mesh, step.axes, carries)
     me, shape = group.me, step.target.local_shape(group.me)
     if step.op == "AllReduce":
         return group.all_reduce(x, step.source.reduction)

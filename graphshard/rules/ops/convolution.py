@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from graphshard.graph.facts import set_shape
 from graphshard.graph.op import Op
-from graphshard.graph.shapes.geometry import Window, transposed_windows, windows
+from graphshard.graph.shapes.geometry import SlidingWindow, transposed_windows, windows
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
 from graphshard.rules.forms.halo import cut_windows, fetch, slide, space_labels, unless_hollow
@@ -82,7 +82,7 @@ def _conv_transpose(op: Op) -> Rule:
     )
 
 
-def _spread(op: Op, sliding: Sequence[Window], local: Local) -> Sequence[ir.Value]:
+def _spread(op: Op, sliding: Sequence[SlidingWindow], local: Local) -> Sequence[ir.Value]:
     """Spread every input row that reaches the rank's results, and cut those results out."""
     cut = cut_windows(local, op, sliding)
     rest, attributes = _with_bias_once(local, 2), _own_groups(local)
@@ -108,7 +108,7 @@ def _spread(op: Op, sliding: Sequence[Window], local: Local) -> Sequence[ir.Valu
     return unless_hollow(local, op, run)
 
 
-def _reaching(local: Local, dim: int, window: Window, at: Coordinates) -> tuple[Size, Size]:
+def _reaching(local: Local, dim: int, window: SlidingWindow, at: Coordinates) -> tuple[Size, Size]:
     """Input rows whose windows cover a rank's results, and any gaps between those windows."""
     first, count = local.extent(dim, window.outputs, at)
     start = first + window.before

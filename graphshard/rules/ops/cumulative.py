@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from graphshard.graph.facts import known_shape
 from graphshard.graph.op import Op
-from graphshard.rules.collectives import Group
+from graphshard.rules.collectives import AxisGroup
 from graphshard.rules.forms.statistics import exchange
 from graphshard.rules.labels import dims
 from graphshard.rules.local import Local
@@ -28,7 +28,7 @@ def _cumulative(op: Op) -> Rule:
         # Shards may interleave, so each factor of the axis runs over the inner one's totals.
         result, exclusive = None, op.attribute("exclusive", 0)
         for dim, factor in reversed(list(enumerate(factors, axis))):
-            group = Group(b, local.mesh, factor.axes, op.outputs[0].name or "")
+            group = AxisGroup(b, local.mesh, factor.axes, op.outputs[0].name or "")
             runs, totals = _scan(op, local, group, totals, dim, exclusive)
             result, exclusive = runs if result is None else _join(op, local, result, runs), True
         assert result is not None
@@ -39,7 +39,7 @@ def _cumulative(op: Op) -> Rule:
 
 
 def _scan(
-    op: Op, local: Local, group: Group, x: ir.Value, dim: int, exclusive: bool
+    op: Op, local: Local, group: AxisGroup, x: ir.Value, dim: int, exclusive: bool
 ) -> tuple[ir.Value, ir.Value]:
     """The running values along a dimension that `group` holds in order, and the grand total."""
     runs, total = _scan_shard(op, local, x, dim, exclusive)

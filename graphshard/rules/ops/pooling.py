@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphshard.graph.op import NoRule, Op, op_name
-from graphshard.graph.shapes.geometry import Window, transposed_windows, windows
+from graphshard.graph.shapes.geometry import SlidingWindow, transposed_windows, windows
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
 from graphshard.rules.forms.halo import cut_windows, slide, space_labels, unless_hollow
@@ -35,7 +35,9 @@ def _pool(op: Op) -> Rule:
     return Rule([labels], [labels], resized=range(2, op.rank()), local=pool)
 
 
-def _without_fill(local: Local, op: Op, mean: ir.Value, dim: int, window: Window) -> ir.Value:
+def _without_fill(
+    local: Local, op: Op, mean: ir.Value, dim: int, window: SlidingWindow
+) -> ir.Value:
     """A mean over whole windows along `dim`, as one over the places that the op counts."""
     b, length = local.b, op.shape()[dim]
     padded = op.attribute("count_include_pad")

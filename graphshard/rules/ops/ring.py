@@ -86,7 +86,7 @@ def fused_ring(op: Op) -> Rule:
     return replace(rule, resized=[TOKEN], local=ring)
 
 
-class Step(NamedTuple):
+class ScoreOp(NamedTuple):
     """An elementwise node that has left the graph."""
 
     op_type: str
@@ -102,7 +102,7 @@ class Recipe:
     # Queries, transposed keys, values, and whatever else the steps read.
     operands: Sequence[ir.Value]
     product: ir.Value
-    steps: Sequence[Step]
+    steps: Sequence[ScoreOp]
     # Whether probabilities that are NaN become 0.
     guarded: bool
 

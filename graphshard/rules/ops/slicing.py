@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from graphshard.graph.facts import known_shape
 from graphshard.graph.op import Op
-from graphshard.graph.shapes.geometry import Span, Window, has_sizes, slice_spans
+from graphshard.graph.shapes.geometry import SlidingWindow, Span, has_sizes, slice_spans
 from graphshard.rules.forms.halo import fetch, shifted
 from graphshard.rules.labels import Dim, Label, dims
 from graphshard.rules.local import Local
@@ -120,7 +120,7 @@ def _chunk(span: Span, length: Size) -> Size | None:
 def _read_by(local: Local, dim: int, span: Span, at: Coordinates) -> tuple[Size, Size]:
     first, count = local.extent(dim, span.length, at)
     start = span.start + first * span.step
-    covered = Window(span.length, stride=abs(span.step)).span(count)
+    covered = SlidingWindow(span.length, stride=abs(span.step)).span(count)
     return (start, start + covered) if span.step > 0 else (start + 1 - covered, start + 1)
 
 

@@ -46,7 +46,7 @@ _FIXED_OPERANDS: dict[str, Collection[int]] = {
 
 
 @dataclass(frozen=True)
-class Weight:
+class ModelWeight:
     """A weight of the model. `frozen` says why it is not trained, if it is not."""
 
     name: str
@@ -60,7 +60,7 @@ def choose_weights(
     stored: Collection[str],
     freeze: Sequence[str],
     unfreeze: Sequence[str],
-) -> list[Weight]:
+) -> list[ModelWeight]:
     """The weights that the loss reads, among the initializers that the file has `stored`."""
     candidates = (value for name, value in graph.initializers.items() if name in stored)
     updated = updates(graph)
@@ -94,7 +94,7 @@ def choose_weights(
             is_parameter = weight not in angles and _looks_learnt(weight, uses)
         return None if is_parameter else "constant"
 
-    found = [Weight(w.name or "", _shape(w), why_frozen(w)) for w in weights]
+    found = [ModelWeight(w.name or "", _shape(w), why_frozen(w)) for w in weights]
     if all(weight.frozen for weight in found):
         raise InputError(
             "no weight is left to train: --freeze less, or name a weight with --unfreeze"

@@ -10,7 +10,7 @@ from graphshard.api.rewrite import Progress
 from graphshard.format.stages import Stages
 from graphshard.passes.finish import snapshot, stored_weights
 from graphshard.passes.manager import PassManager
-from graphshard.passes.results import Boundaries, Layouts, Staging
+from graphshard.passes.results import Layouts, ModelBoundaries, Staging
 from graphshard.passes.training.added import added_inputs
 from graphshard.passes.training.results import (
     BackwardPass,
@@ -25,7 +25,7 @@ from graphshard.training.compile.transfers import Forms
 from graphshard.training.worker.shipped import Shipped
 
 
-class Held(NamedTuple):
+class HeldWeight(NamedTuple):
     """A weight as the ranks hold it, and the tensor that it starts from, which may be narrower."""
 
     spec: ShardingSpec
@@ -37,7 +37,7 @@ class Held(NamedTuple):
 class Compiled:
     shipped: Shipped
     # The weights that the ranks must be given, by their keys there.
-    weights: dict[str, Held]
+    weights: dict[str, HeldWeight]
     # The pipeline stages that need each key, unless all do.
     holders: dict[str, Stages]
 
@@ -55,7 +55,7 @@ def compile_program(
             assert tensor is not None
             held[name] = prefix + name
             start = manager[NarrowWeights].tensors.get(weight, tensor)
-            weights[prefix + name] = Held(manager[Layouts].spec(weight), tensor.dtype, start)
+            weights[prefix + name] = HeldWeight(manager[Layouts].spec(weight), tensor.dtype, start)
         holders[held[name]] = manager[Staging].holders(weight)
     shipped = Shipped.of(snapshot(manager), held, added_inputs(manager.graph), _gives(manager))
     return Compiled(shipped, weights, holders)
@@ -63,7 +63,7 @@ def compile_program(
 
 def trained_forms(manager: PassManager) -> Iterator[Forms]:
     parts = manager.get(GradientParts)  # the planner's sketch stops before that pass
-    gradients = (end.spec for end in manager[Boundaries].outputs[1:] if end.spec)
+    gradients = (end.spec for end in manager[ModelBoundaries].outputs[1:] if end.spec)
     for weight, gradient in zip(manager[BackwardPass].trained, gradients, strict=False):
         specs = manager[Layouts].spec(weight), gradient, manager[UpdateSpecs].specs[weight]
         makers = tuple(parts.by_stage.get(weight, ())) if parts else ()

@@ -7,11 +7,12 @@ import numpy as np
 import onnx_ir as ir
 
 from graphshard.errors import InputError
+from graphshard.format.element_types import DTYPES
 from graphshard.graph.facts import shape_of
 from graphshard.graph.op import Op, op_name
 from graphshard.graph.recorded_task import DECODER_INPUT, DECODER_TOKENS, POSITIONS
 from graphshard.passes.training.add_loss import IGNORED_LABEL
-from graphshard.runtime.values import DTYPES, Array
+from graphshard.runtime.values import Array
 from graphshard.sharding.size import Shape, substitute
 from graphshard.training.compile.task import Task
 from graphshard.training.settings import OUTPUT_LOSS
@@ -20,7 +21,7 @@ LABELS = "labels"
 Batch = Mapping[str, Any]
 
 
-class Part(NamedTuple):
+class MicroBatch(NamedTuple):
     """A micro-batch. Labels are aligned with the output, and `counts` weigh the loss."""
 
     inputs: dict[str, Array]
@@ -76,7 +77,7 @@ class Batches:
             raise InputError(f"{where} has no rows")
         return found
 
-    def parts(self, batch: Batch) -> list[Part]:
+    def parts(self, batch: Batch) -> list[MicroBatch]:
         """The micro-batches. There are fewer than asked for where some would be empty."""
         arrays = self.arrays(batch)
         rows = rows_of(arrays)
@@ -84,10 +85,10 @@ class Batches:
         return [self._part(take(arrays, slice(cut[0], cut[-1] + 1))) for cut in cuts]
 
     def loss_over(
-        self, parts: Iterable[Part], evaluate: Callable[[Part], Sequence[float]]
+        self, parts: Iterable[MicroBatch], evaluate: Callable[[MicroBatch], Sequence[float]]
     ) -> float:
         """The loss that `parts` would have as one batch."""
-        sums, counts, weighing = [], [], self._task.evaluation_weighing
+        sums, counts, weighing = [], list[Array](), self._task.evaluation_weighing
         for part in parts:
             if counts:
                 weighing.require_parts("evaluating several batches", "Give one batch")
@@ -97,7 +98,7 @@ class Batches:
             raise InputError("there is nothing to evaluate: no batch, or only ignored labels")
         return float(np.sum(sums, axis=0) @ shares)
 
-    def _part(self, arrays: dict[str, Array]) -> Part:
+    def _part(self, arrays: dict[str, Array]) -> MicroBatch:
         inputs = {n: _convert(n, arrays[n], want.dtype) for n, want in self._inputs.items()}
         sizes = {
             symbol: inputs[name].shape[dim]
@@ -113,16 +114,16 @@ class Batches:
                     f"{name!r} holds {wrong[0]}, which is out of range for a table of {length} rows"
                 )
         if self._loss.startswith(OUTPUT_LOSS):
-            return Part(inputs, None, self._task.weighing.count(inputs))
+            return MicroBatch(inputs, None, self._task.weighing.count(inputs))
         shape = _known(self._output.shape or (), sizes)
         if self._loss == "span":
             labels = _span_labels(arrays, shape)
-            return Part(inputs, labels, np.count_nonzero(labels != IGNORED_LABEL, axis=0))
+            return MicroBatch(inputs, labels, np.count_nonzero(labels != IGNORED_LABEL, axis=0))
         if self._loss in ("mse", "bce"):
             labels = self._targets(arrays[LABELS], shape)
-            return Part(inputs, labels, np.array([labels.size]))
+            return MicroBatch(inputs, labels, np.array([labels.size]))
         labels = self._classes(arrays[LABELS], shape)
-        return Part(inputs, labels, np.array([np.count_nonzero(labels != IGNORED_LABEL)]))
+        return MicroBatch(inputs, labels, np.array([np.count_nonzero(labels != IGNORED_LABEL)]))
 
     def _targets(self, labels: Array, shape: Shape) -> Array:
         labels = _convert(LABELS, labels, np.promote_types(self._output.dtype, np.float32))

@@ -44,7 +44,7 @@ class Table:
             yield take(self._arrays, order[first : first + self._batch_size])
 
 
-class Stream:
+class BatchStream:
     """Any iterable of batches, which is iterated anew for each epoch."""
 
     description = "an iterable of batches"
@@ -66,7 +66,7 @@ class Stream:
             raise InputError("the data has no batch")
 
 
-Data: TypeAlias = Table | Stream
+Data: TypeAlias = Table | BatchStream
 
 
 def read_source(source: Source) -> Batch | Iterable[Batch]:
@@ -88,7 +88,7 @@ def open_data(
 ) -> Data:
     """Arrays are checked in full here, and an iterable's batches as they come."""
     if not isinstance(content, Mapping):
-        return Stream(content, batches)
+        return BatchStream(content, batches)
     where = "the data" if source is content else str(source)
     table = Table(batches.arrays(content, where), batch_size, shuffle)
     try:

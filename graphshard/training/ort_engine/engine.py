@@ -12,8 +12,8 @@ from graphshard.runtime.options import Options
 from graphshard.runtime.rpc.ranks import open_ranks
 from graphshard.runtime.values import Array
 from graphshard.training.compile.task import Task
-from graphshard.training.data.batches import Part
-from graphshard.training.engine import Outcome, describe
+from graphshard.training.data.batches import MicroBatch
+from graphshard.training.engine import StepOutcome, describe
 from graphshard.training.ort_engine.artifacts import make_artifacts, require_package
 from graphshard.training.ort_engine.rank import OrtLearner
 
@@ -45,7 +45,7 @@ class OrtEngine:
         self._ranks.call("load", artifacts.files)
         artifacts.files.clear()
 
-    def step(self, parts: Sequence[Part], lr: float, step: int, seed: int) -> Outcome:
+    def step(self, parts: Sequence[MicroBatch], lr: float, step: int, seed: int) -> StepOutcome:
         shares = self._task.weighing.shares(part.counts for part in parts)
         arguments = (
             list(map(self._feed, parts)),
@@ -54,9 +54,9 @@ class OrtEngine:
             self._task.settings.clip_norm,
             [seed, step],
         )
-        return Outcome(*self._ranks.call("step", *arguments, fingerprint=describe(parts, lr)))
+        return StepOutcome(*self._ranks.call("step", *arguments, fingerprint=describe(parts, lr)))
 
-    def evaluate(self, part: Part) -> Sequence[float]:
+    def evaluate(self, part: MicroBatch) -> Sequence[float]:
         """The graph gives one number, so it runs for each term."""
         feed, terms = self._feed(part), np.eye(len(self._task.weighing.weights))
         return [self._ranks.call("evaluate", feed, t, fingerprint=describe([part])) for t in terms]
@@ -79,7 +79,7 @@ class OrtEngine:
         if hasattr(self, "_ranks"):
             self._ranks.close()
 
-    def _feed(self, part: Part) -> list[Array]:
+    def _feed(self, part: MicroBatch) -> list[Array]:
         """The arrays in the order of the training graph's inputs."""
         labels = [] if part.labels is None else [part.labels]
         return [*(part.inputs[name] for name in self._artifacts.inputs), *labels]
