@@ -9,7 +9,6 @@ import onnx_ir as ir
 from graphshard.analysis.layers import STYLES, Layers
 from graphshard.errors import InputError
 from graphshard.graph.torch_names import owner
-from graphshard.plan.axes import style_axis
 from graphshard.plan.names import Names, Target
 from graphshard.plan.syntax import Entry, Plan
 from graphshard.rules.op_sharding import shardable_shape
@@ -29,14 +28,18 @@ class Request(NamedTuple):
 
 
 def resolve(
-    plan: Plan, names: Names, layers: Layers, warn: Callable[[str], None]
+    plan: Plan,
+    names: Names,
+    layers: Layers,
+    style_axis: Callable[[Mesh], str],
+    warn: Callable[[str], None],
 ) -> dict[ir.Value, Request]:
     """An exact name outranks a glob. Other disagreements are errors."""
     requests: defaultdict[ir.Value, list[Request]] = defaultdict(list)
     for entry in plan.entries:
         match = names.match(entry.name)
         try:
-            reading = _Reader(entry, plan.mesh, names, layers).read(match)
+            reading = _Reader(entry, plan.mesh, names, layers, style_axis).read(match)
         except InputError as error:
             raise InputError(f"{entry}: {error}") from None
         _report_misfits(entry, reading, warn)
@@ -82,8 +85,16 @@ def _report_misfits(entry: Entry, reading: _Reading, warn: Callable[[str], None]
 
 
 class _Reader:
-    def __init__(self, entry: Entry, mesh: Mesh, names: Names, layers: Layers) -> None:
+    def __init__(
+        self,
+        entry: Entry,
+        mesh: Mesh,
+        names: Names,
+        layers: Layers,
+        style_axis: Callable[[Mesh], str],
+    ) -> None:
         self._entry, self._mesh, self._names, self._layers = entry, mesh, names, layers
+        self._style_axis = style_axis
 
     def read(self, match: Match) -> _Reading:
         """The first reading that fits anything."""
@@ -123,7 +134,7 @@ class _Reader:
         return [stored.get(dim, ()) for dim in range(len(shape))]
 
     def _styled(self, match: Match) -> Iterator[_Reading]:
-        axis, names = style_axis(self._mesh), self._names
+        axis, names = self._style_axis(self._mesh), self._names
         modules = [name for name in match.names if name in names.torch.modules]
         targets = names.tensors([*(f"{module}.weight" for module in modules), *match.names])
         reading = [(target, self._style(target, axis)) for target in targets]

@@ -14,6 +14,7 @@ from graphshard.passes.pipeline import PASSES
 from graphshard.passes.propagate.trace_causes import TraceCauses
 from graphshard.plan.syntax import Plan
 from graphshard.sharding import ShardingSpec
+from graphshard.strategies.table import planned_axes
 
 
 class Update(NamedTuple):
@@ -48,4 +49,4 @@ class Subject:
 
     @property
     def strategies(self) -> tuple[str, ...]:
-        return "dp", "pp", "cp", "tp", *(["fsdp"] if self.step else [])
+        return planned_axes(training=self.step is not None)

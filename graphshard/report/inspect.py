@@ -26,10 +26,9 @@ from graphshard.plan.constraints import Constraints
 from graphshard.plan.syntax import Plan
 from graphshard.sharding import Mesh
 from graphshard.sharding.size import Size, divide, product
-from graphshard.strategies.purposes import Purposes
-from graphshard.strategies.table import seed_strategies
+from graphshard.strategies.table import STRATEGIES, planned_axes, purpose, seed_strategies
 
-_AXES = ("dp", "cp", "tp")
+_AXES = tuple(axis for axis in planned_axes(training=False) if STRATEGIES[axis].seed)
 
 
 @dataclass(frozen=True)
@@ -164,11 +163,10 @@ def _dimensions(structure: Structure, weights: Mapping[str, WeightInfo]) -> list
         for factor in itertools.chain(*dimensions.of(value))
         if value.is_graph_input() or not factor.whole
     )
-    purposes = Purposes(structure)
     groups: defaultdict[tuple[str, Size, str | None], list[Dimension]] = defaultdict(list)
     for factor in dict.fromkeys([*axes, *held]):
         axis = axes.get(factor)
-        kind = purposes.of(factor, axis) if axis else "whole" if factor.whole else "other"
+        kind = purpose(structure, factor, axis) if axis else "whole" if factor.whole else "other"
         groups[kind, factor.size, axis].append(factor)
 
     def example(factor: Dimension) -> str:

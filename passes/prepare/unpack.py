@@ -22,8 +22,8 @@ from graphshard.graph.program import replace_value
 from graphshard.graph.shapes.geometry import Span, slice_spans
 from graphshard.passes.context import GraphState, Pass
 from graphshard.sharding.size import Size
+from graphshard.strategies.table import may_cut_weights
 
-_LEAVE_WEIGHTS_WHOLE = ("dp", "cp", "pp")
 # A piece of a packed value: the dimension, its span there, and the value that it becomes.
 _Part = tuple[int, Span | None, ir.Value]
 
@@ -33,7 +33,7 @@ class Unpack(Pass):
     requires = GraphState.FOLDED
 
     def run(self) -> None:
-        if all(size == 1 or axis in _LEAVE_WEIGHTS_WHOLE for axis, size in self.mesh.items()):
+        if not may_cut_weights(self.mesh):
             return
         measured = self.program.symbols.measured()
         for node in list(all_nodes(self.graph)):

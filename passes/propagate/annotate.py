@@ -21,8 +21,7 @@ from graphshard.plan.syntax import Annotation
 from graphshard.rules.op_sharding import OpSharding, shardable_shape
 from graphshard.sharding import ShardingSpec
 from graphshard.sharding.size import Size, product
-from graphshard.strategies.purposes import Purposes
-from graphshard.strategies.table import seed_strategies
+from graphshard.strategies.table import purpose, seed_strategies, style_axis
 
 
 class Annotate(Pass):
@@ -42,7 +41,7 @@ class Annotate(Pass):
         if self.plan.entries or self.plan.annotations:
             names = Names(self.graph, self.original.names)
             self._follow_annotations(names)
-            requests = resolve(self.plan, names, Layers(structure), self.warn)
+            requests = resolve(self.plan, names, Layers(structure), style_axis, self.warn)
             for value, request in requests.items():
                 self._ask(value, self._spec(value, request.axes), Why.ENTRY, str(request.entry))
         for value, spec in self._asked.items():
@@ -57,11 +56,11 @@ class Annotate(Pass):
         self.constraints.asked[value] = caused(why, value, detail=detail)
 
     def _note_seeds(self, structure: Structure) -> None:
-        constraints, purposes = self.constraints, Purposes(structure)
+        constraints = self.constraints
         for value, spec in constraints.specs.items():
             for split in spec.splits:
                 factor = constraints.seeds.get((value, split))
-                what = purposes.of(factor, split.axis) if factor else "features"
+                what = purpose(structure, factor, split.axis) if factor else "features"
                 constraints.causes[value, split] = caused(Why.STRATEGY, value, detail=f"the {what}")
 
     def _typical_sizes(self) -> TypicalSizes:
