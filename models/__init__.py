@@ -28,6 +28,7 @@ RECIPES = {
     "distilgpt2_merged": "decoders",
     "genai_fp32": "decoders",
     "genai_int4": "decoders",
+    "genai_llama1b": "decoders",
 }
 
 

@@ -49,17 +49,37 @@ def decode_step(repo: str, path: Path, odd: bool) -> Feed:
     return feed(past, past + 1, dict(zip(empty, present, strict=True)))
 
 
-def genai(precision: str, path: Path) -> MakeFeed:
-    """SmolLM2 from onnxruntime-genai's model builder."""
+def smollm2_snapshot() -> Path:
     transformers.AutoTokenizer.from_pretrained(SMOLLM)  # these three fill the snapshot's folder
     hf_hub_download(SMOLLM, "config.json")
-    snapshot = Path(hf_hub_download(SMOLLM, "model.safetensors")).parent
+    return Path(hf_hub_download(SMOLLM, "model.safetensors")).parent
+
+
+def genai(precision: str, path: Path) -> MakeFeed:
+    """SmolLM2 from onnxruntime-genai's model builder."""
+    _run_builder(smollm2_snapshot(), precision, path)
+    return partial(decode_step, SMOLLM, path)
+
+
+def genai_llama1b(path: Path) -> MakeFeed:
+    """The layers of Llama 3.2 1B with random weights, and SmolLM2's vocabulary, in int4."""
+    config = transformers.AutoConfig.from_pretrained(SMOLLM)
+    config.update({"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16})
+    config.update({"num_attention_heads": 32, "num_key_value_heads": 8, "initializer_range": 0.02})
+    torch.manual_seed(0)
+    saved = path.with_name("pretrained")
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(saved)
+    transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(saved)
+    _run_builder(saved, "int4", path)
+    return partial(decode_step, SMOLLM, path)  # whose heads are as wide
+
+
+def _run_builder(pretrained: Path, precision: str, path: Path) -> None:
     with tempfile.TemporaryDirectory() as cache:
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
-        folders = ["-i", str(snapshot), "-o", str(path.parent), "-c", cache]
+        folders = ["-i", str(pretrained), "-o", str(path.parent), "-c", cache]
         options = ["-p", precision, "-e", "cpu", "--extra_options", "hf_token=false"]
         subprocess.run([*builder, *folders, *options], check=True, stdout=subprocess.DEVNULL)
-    return partial(decode_step, SMOLLM, path)
 
 
 class FlatCache(torch.nn.Module):

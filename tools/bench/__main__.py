@@ -14,6 +14,7 @@ from tools.bench.workspace import Workspace
 
 # Each of these modules has a list of ROWS.
 FAMILIES = [
+    "decoding",
     "inference",
     "rewriting",
     "training",

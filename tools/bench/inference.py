@@ -1,4 +1,4 @@
-"""The rows that run a model."""
+"""The rows that run a model once."""
 
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,6 @@ from tools.bench.workspace import Workspace
 
 ONE_THREAD, TWO_THREADS = "onnxruntime, 1 thread", "onnxruntime, 2 threads"
 DTENSOR, JAX = "PyTorch DTensor", "JAX, 2 host devices"
-PROMPT_TOKENS, NEW_TOKENS = 16, 64
 
 
 def text(model: str, tokens: int) -> Feed:
@@ -64,16 +63,6 @@ def long_context(workspace: Workspace) -> dict[str, Contender]:
     }
 
 
-def decoding(workspace: Workspace) -> dict[str, Contender]:
-    source = models.build("distilgpt2_kv") / "model.onnx"
-    work = text("distilgpt2", PROMPT_TOKENS)["input_ids"][0].tolist(), NEW_TOKENS
-    return {
-        ONE_THREAD: Contender(partial(stock.decode, source, *work)),
-        GRAPHSHARD: Contender(partial(sharded.decode, workspace.sharded(source, "tp=2"), *work)),
-        TWO_THREADS: Contender(partial(stock.decode, source, *work, threads=2)),
-    }
-
-
 ROWS = [
     Row(
         "bert-512",
@@ -85,7 +74,7 @@ ROWS = [
         "bert-16",
         "BERT-base, tp=2, 16 tokens",
         partial(bert, 16),
-        [Target(ONE_THREAD, 1.5), Target(TWO_THREADS, at_most=1.05), Target(DTENSOR, 2)],
+        [Target(ONE_THREAD, 1.5), Target(TWO_THREADS, 1), Target(DTENSOR, 2)],
     ),
     *(
         Row(
@@ -95,12 +84,6 @@ ROWS = [
             [Target(JAX, 1), Target(ONE_THREAD)],
         )
         for tokens in (1, 128, 512)
-    ),
-    Row(
-        "decode",
-        f"distilgpt2, tp=2, decoding {NEW_TOKENS} tokens",
-        decoding,
-        [Target(ONE_THREAD, 1.5), Target(TWO_THREADS)],
     ),
     Row(
         "long-context",

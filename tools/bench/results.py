@@ -17,7 +17,7 @@ from tools.bench.row import BenchError, Measure, Row, Target
 ROOT = Path(__file__).parents[2]
 SAVED = ROOT / ".cache" / "bench" / "results.json"
 VERSION = 1
-PACKAGES = "onnxruntime", "mpich", "torch", "transformers", "jax"
+PACKAGES = "onnxruntime", "onnxruntime-genai", "mpich", "torch", "transformers", "jax"
 
 
 @dataclass(frozen=True)

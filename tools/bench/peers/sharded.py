@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import graphshard
-from tools.bench.peers import greedy
+from tools.bench.peers.prompts import prompts
 from tools.bench.row import Feed, Run
 
 
@@ -17,11 +17,7 @@ def forward(model: Path, feed: Feed) -> Iterator[Run]:
 
 
 @contextmanager
-def decode(model: Path, prompt: list[int], count: int) -> Iterator[Run]:
-    with graphshard.Session(model, threads=1) as session:
-
-        def step(feed: Feed, past: dict[str, Any]) -> list[Any]:
-            return session.run(None, feed | past, keep=["present.*"])
-
-        empty = greedy.empty_cache(session.get_inputs())
-        yield lambda: greedy.decode(step, empty, prompt, count)
+def decode(model: Path, prompt: list[int], count: int, **options: Any) -> Iterator[Run]:
+    with graphshard.Session(model, threads=1, **options) as session:
+        fresh = prompts(prompt)
+        yield lambda: [graphshard.generate(session, next(fresh), max_new_tokens=count).tokens]
