@@ -49,5 +49,7 @@ def export(
         )
     if result.new_parameters:
         warn(f"these start at random, so train them: {some(result.new_parameters)}")
+    if result.unused_weights:
+        warn(f"these stored weights are not used: {some(result.unused_weights)}")
     show(f"wrote {output}: {result.parameters:,} parameters")
     show(f"inputs   {some(result.inputs)}\noutputs  {some(result.outputs)}")

@@ -31,6 +31,8 @@ class Export:
     parameters: int
     #: The parameters that the checkpoint lacks, which start at random.
     new_parameters: list[str]
+    #: The checkpoint's weights that the exported class does not have.
+    unused_weights: list[str]
 
 
 def export(
@@ -69,7 +71,7 @@ def export(
         from graphshard.exporting.trace import trace
 
         pretrained = load_pretrained(os.fspath(source), task, labels, kv_cache, seed)
-        call, new = pretrained.call, pretrained.new
+        call, new, unused = pretrained.call, pretrained.new, pretrained.unused
         model = pretrained.traced(lambda call: trace(call, opset, training, check))
     else:
         if task is not None or labels is not None or kv_cache:
@@ -80,7 +82,7 @@ def export(
         from graphshard.exporting.call import module_call
         from graphshard.exporting.trace import trace
 
-        call, new = module_call(source, inputs, dims), []
+        call, new, unused = module_call(source, inputs, dims), [], []
         model = trace(call, opset, training, check)
     _save(model, Path(output))
     return Export(
@@ -89,6 +91,7 @@ def export(
         outputs=[value.name or "" for value in model.graph.outputs],
         parameters=sum(parameter.numel() for parameter in call.module.parameters()),
         new_parameters=new,
+        unused_weights=unused,
     )
 
 

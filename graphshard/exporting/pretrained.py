@@ -15,7 +15,8 @@ import transformers
 
 from graphshard.errors import InputError
 from graphshard.exporting.call import Call
-from graphshard.exporting.pretrained_call import OWN_EXAMPLE, cached_call, plain_call
+from graphshard.exporting.kv_cache import cached_call, encode_once
+from graphshard.exporting.pretrained_call import OWN_EXAMPLE, plain_call
 from graphshard.exporting.task_loss import loss_record
 from graphshard.exporting.tasks import TASKS, PretrainedTask, find_task
 from graphshard.graph import recorded_task
@@ -25,12 +26,15 @@ MAX_LABELS = 1_000_000
 _OLD_BUFFER = re.compile(r"((attn|attention)\.(masked_)?bias|causal_mask|position_ids|inv_freq)$")
 # Parts of a body that only some heads have.
 _OPTIONAL_PART = re.compile(r"pooler|mask_token|masked_spec_embed")
+_GENERATING_HEADS = "ForSeq2SeqLM", "ForSpeechSeq2Seq", "ForImageTextToText"
 
 
 class Pretrained(NamedTuple):
     call: Call
     #: The names of the parameters that start at random.
     new: list[str]
+    #: The names of the stored weights that the model does not have.
+    unused: list[str]
     #: The metadata that says how the model trains.
     record: dict[str, str]
 
@@ -46,6 +50,7 @@ class Pretrained(NamedTuple):
                     f"the code of a {type(self.call.module).__name__} exports for only one size of "
                     f"its inputs: {OWN_EXAMPLE} of the size that you need, and `dims`"
                 ) from error
+        encode_once(model)
         model.metadata_props.update(self.record)
         return model
 
@@ -73,15 +78,19 @@ def load_pretrained(
         task, model_class = _asked_class(config, asked) if asked else _saved_class(config, source)
         if labels is not None and not task.head.endswith("Classification"):
             raise InputError(f"--labels needs a classification --task, not {task.name}")
-        if kv_cache and task.head != "ForCausalLM":
-            raise InputError(f"--kv-cache needs --task text-generation, not {task.name}")
+        seq2seq = config.is_encoder_decoder and task.head in _GENERATING_HEADS
+        if kv_cache and task.head != "ForCausalLM" and not seq2seq:
+            raise InputError(
+                "--kv-cache needs --task text-generation, or an encoder-decoder that writes text, "
+                f"not {task.name}"
+            )
         _require_safetensors(source, config)
         model, report = _load(source, config, model_class, labels, seed)
-        new = _new_weights(source, model, report, task, bool(asked), labels is not None)
-        only_text = asked is not None and task.head == "ForCausalLM"
+        new, unused = _compare_weights(source, model, report, task, bool(asked), labels is not None)
+        only_text = (asked is not None or kv_cache) and task.head == "ForCausalLM"
         call = plain_call(model, only_text)
         record = {recorded_task.TASK: task.name} | loss_record(call)
-        return Pretrained(cached_call(model) if kv_cache else call, new, record)
+        return Pretrained(cached_call(call) if kv_cache else call, new, unused, record)
 
 
 def _config(source: str) -> Any:
@@ -178,15 +187,15 @@ def _problem_type(saved: str | None, labels: int) -> str | None:
     return saved if saved == "multi_label_classification" and labels > 1 else None
 
 
-def _new_weights(
+def _compare_weights(
     source: str,
     model: Any,
     report: dict[str, Any],
     task: PretrainedTask,
     asked: bool,
     resized: bool,
-) -> list[str]:
-    """Only a head that is `asked` for or `resized` may start at random, or replace another."""
+) -> tuple[list[str], list[str]]:
+    """The new and the unused. Only a head that is `asked` for or `resized` may start at random."""
     kind = type(model).__name__
     body = "" if model.base_model is model else f"{model.base_model_prefix}."
     misfits = sorted(name for name, *_ in report["mismatched_keys"])
@@ -205,15 +214,14 @@ def _new_weights(
         raise InputError(f"{source} lacks {lost[0]}, which a {kind} of its config has")
     if extra := [name for name in unused if in_any_layer(name) in layers]:
         raise InputError(f"{source} has {extra[0]}, a layer more than its config gives")
-    if not asked and (missing or unused):
-        fate = f"start {missing[0]} at random" if missing else f"leave out {unused[0]}"
+    if not asked and missing:
         named = task in TASKS and model.config.architectures
         flag = task.name if named else f"({_tasks_of(model.config)})"
         raise InputError(
-            f"a {kind} from {source} would {fate}: to ask for that, give --task {flag}; "
-            f"or {OWN_EXAMPLE}"
+            f"a {kind} from {source} would start {missing[0]} at random: to ask for that, give "
+            f"--task {flag}; or {OWN_EXAMPLE}"
         )
-    return sorted({*missing, *misfits})
+    return sorted({*missing, *misfits}), unused
 
 
 @contextmanager

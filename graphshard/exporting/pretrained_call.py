@@ -7,16 +7,14 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-import transformers
 
 from graphshard.errors import InputError
 from graphshard.exporting.call import Call, Tensors, named_tensors, usual_dims
 from graphshard.graph.recorded_task import DECODER_INPUT
 
-PAST, PRESENT = "past_key_values", "present"
 OWN_EXAMPLE = "load it yourself, and call graphshard.export with the module and example inputs"
 # The example's sizes differ from each other and from 1, so that the trace keeps them apart.
-_BATCH, _TOKENS, _EARLIER, _IMAGES, _CHOICES, _SAMPLES = 2, 3, 5, 7, 4, 8000
+BATCH, TOKENS, EARLIER, _IMAGES, _CHOICES, _SAMPLES = 2, 3, 5, 7, 4, 8000
 _SIDE = 224
 # Arguments that a model can do without: labels, caches, other forms of an input that is given,
 # and what it derives from those or uses only in pretraining.
@@ -67,7 +65,7 @@ def _examples(model: Any, only_text: bool) -> tuple[Tensors, dict[str, dict[int,
         frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
         # A model that compares texts with images takes any number of each.
         apart = hasattr(model, "get_text_features") and hasattr(model, "get_image_features")
-        shape = _IMAGES if apart else _BATCH, *frames, getattr(vision, "num_channels", 3), *sides
+        shape = _IMAGES if apart else BATCH, *frames, getattr(vision, "num_channels", 3), *sides
         media["pixel_values"] = torch.rand(shape, generator=generator)
         rows = "images" if apart or _image_token(model) is not None else "batch"
         dims["pixel_values"] = {0: rows} | ({} if size else {2: "height", 3: "width"})
@@ -75,11 +73,11 @@ def _examples(model: Any, only_text: bool) -> tuple[Tensors, dict[str, dict[int,
             media["pixel_mask"] = torch.ones(shape[0], *sides, dtype=torch.int64)
             dims["pixel_mask"] = {0: rows} | ({} if size else {1: "height", 2: "width"})
     if takes(model, "input_features") and hasattr(config, "max_source_positions"):
-        shape = _BATCH, config.num_mel_bins, 2 * config.max_source_positions
+        shape = BATCH, config.num_mel_bins, 2 * config.max_source_positions
         media["input_features"] = torch.rand(shape, generator=generator)
     if takes(model, "input_values") and hasattr(config, "conv_stride"):
-        media["input_values"] = torch.rand(_BATCH, _SAMPLES, generator=generator)
-        media["attention_mask"] = _ids(_SAMPLES)
+        media["input_values"] = torch.rand(BATCH, _SAMPLES, generator=generator)
+        media["attention_mask"] = ones(_SAMPLES)
         dims |= {name: {0: "batch", 1: "samples"} for name in ("input_values", "attention_mask")}
     inputs = (_text(model, media) if takes(model, "input_ids") else {}) | media
     dims = usual_dims(inputs) | {name: {0: "batch"} for name in media} | dims
@@ -91,13 +89,13 @@ def _examples(model: Any, only_text: bool) -> tuple[Tensors, dict[str, dict[int,
     # A classifier's decoder reads the encoder's tokens.
     classifies = type(model).__name__.endswith(("Classification", "QuestionAnswering"))
     if config.is_encoder_decoder and takes(model, DECODER_INPUT) and not classifies:
-        inputs[DECODER_INPUT] = _ids(_EARLIER)
+        inputs[DECODER_INPUT] = ones(EARLIER)
         dims[DECODER_INPUT] = {0: "batch", 1: "decoder_sequence"}
     return inputs, dims
 
 
 def _text(model: Any, media: Tensors) -> Tensors:
-    config, ids = _part(model.config, "text_config"), _ids(_TOKENS)
+    config, ids = _part(model.config, "text_config"), ones(TOKENS)
     end = getattr(config, "eos_token_id", None)
     if isinstance(end, int) and end < getattr(config, "vocab_size", 0):
         ids[:, -1] = end  # some classifiers read the text's end
@@ -105,7 +103,7 @@ def _text(model: Any, media: Tensors) -> Tensors:
     if "pixel_values" in media and (token := _image_token(model)) is not None:
         with torch.no_grad():
             features = model.get_image_features(media["pixel_values"][:1]).pooler_output[0]
-        ids = torch.cat([token * _ids(features.numel() // features.shape[-1]), ids], 1)
+        ids = torch.cat([token * ones(features.numel() // features.shape[-1]), ids], 1)
         types = (ids == token).long()
     if kinds := getattr(config, "type_vocab_sizes", None):
         raise InputError(f"its tokens have {len(kinds)} kinds of types: {OWN_EXAMPLE}")
@@ -127,8 +125,8 @@ def _part(config: Any, *names: str) -> Any:
     return next(filter(None, (getattr(config, name, None) for name in names)), config)
 
 
-def _ids(length: int) -> torch.Tensor:
-    return torch.ones(_BATCH, length, dtype=torch.int64)
+def ones(length: int) -> torch.Tensor:
+    return torch.ones(BATCH, length, dtype=torch.int64)
 
 
 @contextmanager
@@ -137,29 +135,3 @@ def _images_joined(model: Any) -> Iterator[None]:
     projector = model.base_model.multi_modal_projector
     with projector.register_forward_hook(lambda _, __, features: features.flatten(0, 1)[None]):
         yield
-
-
-def cached_call(model: Any) -> Call:
-    def step(tensors: Tensors) -> Tensors:
-        # Without the config, layers with a sliding window keep every token, and only mask.
-        cache = transformers.DynamicCache()
-        past = [tensor for name, tensor in tensors.items() if name.startswith(PAST)]
-        for layer, (key, value) in enumerate(zip(past[::2], past[1::2], strict=True)):
-            cache.update(key, value, layer)
-        rest = {name: tensor for name, tensor in tensors.items() if not name.startswith(PAST)}
-        rest["cache" if takes(model, "cache") else PAST] = cache
-        logits = model(**rest, use_cache=True, return_dict=True).logits
-        layers = [{"key": layer.keys, "value": layer.values} for layer in cache.layers]
-        return named_tensors({"logits": logits, PRESENT: layers})
-
-    with torch.no_grad():
-        first = step({"input_ids": _ids(_EARLIER)})
-    past = {name.replace(PRESENT, PAST): t for name, t in first.items() if name != "logits"}
-    if not past:
-        raise InputError(f"a {model.config.model_type} model has no KV cache: drop --kv-cache")
-    inputs = {"input_ids": _ids(_TOKENS), "attention_mask": _ids(_EARLIER + _TOKENS)}
-    if takes(model, "position_ids"):
-        inputs["position_ids"] = torch.arange(_EARLIER, _EARLIER + _TOKENS).repeat(_BATCH, 1)
-    dims = usual_dims(inputs) | {name: {0: "batch", 2: "past"} for name in past}
-    dims["attention_mask"][1] = "total"
-    return Call(model, step, inputs | past, dims)

@@ -76,6 +76,16 @@ def test_the_command_gives_a_new_head(tmp_path):
     assert_same(run_stock(path, feed), logits(model, **feed))
 
 
+def test_spare_weights_are_named(tmp_path):
+    model, folder = saved(tmp_path, "BertForPreTraining", **SIZES, intermediate_size=8)
+    configured(architectures=["BertForMaskedLM"])(model, folder)
+    result = CliRunner().invoke(app, ["export", str(folder), str(tmp_path / "out.onnx")])
+    assert "not used: bert.pooler.dense.bias, bert.pooler.dense.weight, cls.seq" in result.stderr
+    feed = {"input_ids": IDS, "attention_mask": MASK, "token_type_ids": MASK}
+    expected = model(**{name: torch.tensor(x) for name, x in feed.items()}).prediction_logits
+    assert_same(run_stock(tmp_path / "out.onnx", feed), {"logits": expected.detach().numpy()})
+
+
 def only_a_pickle(model, folder):
     (folder / "model.safetensors").unlink()
     torch.save(model.state_dict(), folder / "pytorch_model.bin")
@@ -100,11 +110,6 @@ def a_config_that_names_a_pickle(model, folder):
     torch.save(model.state_dict(), folder / "adapter_model.bin")
 
 
-def another_head(model, folder):
-    model.score = torch.nn.Linear(16, 2, bias=False)
-    model.save_pretrained(folder)
-
-
 def its_own_code(model, folder):
     configured(model_type="mine", auto_map={"AutoConfig": "mine.Config"})(model, folder)
     (folder / "mine.py").write_text("raise SystemExit('this code ran')")
@@ -126,7 +131,6 @@ def its_own_code(model, folder):
         (configured(architectures=["MyGPT"]), {}, "saved from a MyGPT.*choose a --task"),
         (configured(architectures=["pipeline"]), {}, "saved from a pipeline"),
         (configured(tie_word_embeddings=False), {}, "would start lm_head.weight at random"),
-        (another_head, {}, "would leave out score.weight.*give --task text-generation"),
         (None, {"task": "poetry"}, "unknown task 'poetry'"),
         (None, {"task": "image-classification"}, "has no image-classification head"),
         (None, {"labels": 3}, "needs a classification --task"),
