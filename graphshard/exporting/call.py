@@ -13,7 +13,7 @@ Tensors = dict[str, torch.Tensor]
 Dims = Mapping[str, Mapping[int, str]]
 
 
-class Call(NamedTuple):
+class ModuleCall(NamedTuple):
     module: torch.nn.Module
     run: Callable[[Tensors], Tensors]
     inputs: Tensors
@@ -21,7 +21,7 @@ class Call(NamedTuple):
     dims: Dims
 
 
-def module_call(module: Any, inputs: Any, dims: Dims | None) -> Call:
+def module_call(module: Any, inputs: Any, dims: Dims | None) -> ModuleCall:
     """The call of `module` on `inputs`, which are arguments by name or by position."""
     if not isinstance(module, torch.nn.Module):
         kind = type(module).__name__
@@ -39,7 +39,7 @@ def module_call(module: Any, inputs: Any, dims: Dims | None) -> Call:
         by_name = isinstance(inputs, Mapping)
         return named_tensors(module(**given) if by_name else module(*given.values()))
 
-    return Call(module, run, examples, usual_dims(examples) if dims is None else dims)
+    return ModuleCall(module, run, examples, usual_dims(examples) if dims is None else dims)
 
 
 def usual_dims(inputs: Tensors) -> dict[str, dict[int, str]]:

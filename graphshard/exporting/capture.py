@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from graphshard.errors import InputError
 from graphshard.exporting import translations
 from graphshard.exporting.autograd import Untrainable, watching
-from graphshard.exporting.call import Call
+from graphshard.exporting.call import ModuleCall
 from graphshard.exporting.hidden_state import attributes, changed, generators
 from graphshard.exporting.spellings.layers import cumulative_batch_norm
 from graphshard.exporting.state import named_state
@@ -32,7 +32,7 @@ class Capture:
     refusal: Untrainable | None = None
 
 
-def capture(call: Call, opset: int, training: bool) -> Capture:
+def capture(call: ModuleCall, opset: int, training: bool) -> Capture:
     """Raises Untrainable only for `training`. The module is in the mode that is wanted."""
     found, name = Capture(), type(call.module).__name__
     table = translations.FOR_TRAINING if training else translations.FOR_INFERENCE
@@ -66,11 +66,11 @@ def capture(call: Call, opset: int, training: bool) -> Capture:
 class _Flat(torch.nn.Module):
     """Takes and gives tensors by position."""
 
-    def __init__(self, call: Call, training: bool, found: Capture) -> None:
+    def __init__(self, call: ModuleCall, training: bool, found: Capture) -> None:
         super().__init__()
         self.add_module(_PREFIX, call.module)
         # The exporter copies containers among the attributes, and leaves functions alone.
-        self._parts: Callable[[], tuple[Call, Capture]] = lambda: (call, found)
+        self._parts: Callable[[], tuple[ModuleCall, Capture]] = lambda: (call, found)
         self._trains = training
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:

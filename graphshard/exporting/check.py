@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from graphshard.autodiff import NoGradient, differentiate
 from graphshard.errors import InputError
-from graphshard.exporting.call import Call, Tensors
+from graphshard.exporting.call import ModuleCall, Tensors
 from graphshard.exporting.reference import WORDS, FixedDraws
 from graphshard.exporting.state import in_mode, named_state, on_copies
 from graphshard.format import ops
@@ -51,7 +51,7 @@ class TorchComparison(NamedTuple):
     blocked: list[str]
 
 
-def check_training(model: ir.Model, call: Call) -> None:
+def check_training(model: ir.Model, call: ModuleCall) -> None:
     """Raises InputError, naming what differs."""
     try:
         found = compare(model, call).differences
@@ -68,7 +68,7 @@ def check_training(model: ir.Model, call: Call) -> None:
         )
 
 
-def compare(model: ir.Model, call: Call) -> TorchComparison:
+def compare(model: ir.Model, call: ModuleCall) -> TorchComparison:
     learning = _Graph(model, call.module, training=True)
     found = list(_differences(learning, call))
     inferring = _Graph(model, call.module, training=False)
@@ -76,7 +76,7 @@ def compare(model: ir.Model, call: Call) -> TorchComparison:
     return TorchComparison(found, learning.blocked)
 
 
-def _differences(graph: "_Graph", call: Call) -> Iterator[str]:
+def _differences(graph: "_Graph", call: ModuleCall) -> Iterator[str]:
     inputs = {name: _telling(x) for name, x in call.inputs.items()}
     got = graph.run(inputs)
     expected = _run_module(call, inputs, graph)
@@ -174,7 +174,7 @@ class _Graph:
             raise InputError(f"onnxruntime cannot run the graph: {error}") from error
 
 
-def _run_module(call: Call, inputs: Tensors, graph: _Graph, jitter: bool = False) -> Arrays:
+def _run_module(call: ModuleCall, inputs: Tensors, graph: _Graph, jitter: bool = False) -> Arrays:
     module = call.module
     with (
         in_mode(module, graph.training),

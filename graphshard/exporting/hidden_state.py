@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from graphshard.exporting.autograd import Untrainable
-from graphshard.exporting.call import Call, Tensors
+from graphshard.exporting.call import ModuleCall, Tensors
 from graphshard.exporting.state import on_copies
 
 
@@ -30,7 +30,7 @@ def generators() -> dict[str, Any]:
     return {"Python's `random`": random.getstate(), "numpy.random": numpy_state}
 
 
-def refuse_hidden_state(call: Call, updated: Collection[str]) -> None:
+def refuse_hidden_state(call: ModuleCall, updated: Collection[str]) -> None:
     """Call the module twice from the same weights. A cache may fill, but nothing may count."""
     states, start = generators(), attributes(call.module)
     first = _results(call, updated)
@@ -55,7 +55,7 @@ def refuse_hidden_state(call: Call, updated: Collection[str]) -> None:
             )
 
 
-def _results(call: Call, updated: Collection[str]) -> Tensors:
+def _results(call: ModuleCall, updated: Collection[str]) -> Tensors:
     with on_copies(call.module, updated), torch.random.fork_rng(devices=[]):
         try:
             outputs = call.run({name: x.clone() for name, x in call.inputs.items()})

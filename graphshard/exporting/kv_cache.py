@@ -8,7 +8,7 @@ import transformers
 from onnx_ir.passes import common
 
 from graphshard.errors import InputError
-from graphshard.exporting.call import Call, Tensors, named_tensors, usual_dims
+from graphshard.exporting.call import ModuleCall, Tensors, named_tensors, usual_dims
 from graphshard.exporting.pretrained_call import BATCH, EARLIER, TOKENS, ones, takes
 from graphshard.graph.facts import reads
 from graphshard.graph.recorded_task import DECODER_INPUT
@@ -20,7 +20,7 @@ _SEAM = "encoder_seam"
 _DECODED = 6  # like no other size of the example
 
 
-def cached_call(plain: Call) -> Call:
+def cached_call(plain: ModuleCall) -> ModuleCall:
     model = plain.module
     if DECODER_INPUT in plain.inputs:
         return _encoder_decoder_call(plain)
@@ -35,10 +35,10 @@ def cached_call(plain: Call) -> Call:
         inputs["position_ids"] = torch.arange(EARLIER, EARLIER + TOKENS).repeat(BATCH, 1)
     dims = usual_dims(inputs) | {name: {0: "batch", 2: "past"} for name in past}
     dims["attention_mask"][1] = "total"
-    return Call(model, step, inputs | past, dims)
+    return ModuleCall(model, step, inputs | past, dims)
 
 
-def _encoder_decoder_call(plain: Call) -> Call:
+def _encoder_decoder_call(plain: ModuleCall) -> ModuleCall:
     """It runs the encoder at every step, until `encode_once` has changed its graph."""
 
     def step(tensors: Tensors) -> Tensors:
@@ -51,7 +51,7 @@ def _encoder_decoder_call(plain: Call) -> Call:
     inputs = plain.inputs | {_SEAM: torch.tensor([False])}
     past = _past(plain.module, step, inputs | {DECODER_INPUT: ones(_DECODED)}, ".decoder.")
     dims = {**plain.dims, **{name: {0: "batch", 2: "past"} for name in past}}
-    return Call(plain.module, step, inputs | past, dims)
+    return ModuleCall(plain.module, step, inputs | past, dims)
 
 
 class _SeamedCache(transformers.DynamicCache):  # type: ignore[misc]

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from graphshard.errors import InputError
-from graphshard.exporting.call import Call
+from graphshard.exporting.call import ModuleCall
 from graphshard.exporting.kv_cache import cached_call, encode_once
 from graphshard.exporting.pretrained_call import OWN_EXAMPLE, plain_call
 from graphshard.exporting.task_loss import loss_record
@@ -30,7 +30,7 @@ _GENERATING_HEADS = "ForSeq2SeqLM", "ForSpeechSeq2Seq", "ForImageTextToText"
 
 
 class Pretrained(NamedTuple):
-    call: Call
+    call: ModuleCall
     #: The names of the parameters that start at random.
     new: list[str]
     #: The names of the stored weights that the model does not have.
@@ -38,7 +38,7 @@ class Pretrained(NamedTuple):
     #: The metadata that says how the model trains.
     record: dict[str, str]
 
-    def traced(self, trace: Callable[[Call], ir.Model]) -> ir.Model:
+    def traced(self, trace: Callable[[ModuleCall], ir.Model]) -> ir.Model:
         # Its assertions on tensors cannot be exported.
         with mock.patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"), _quietly():
             try:
@@ -54,7 +54,7 @@ class Pretrained(NamedTuple):
         model.metadata_props.update(self.record)
         return model
 
-    def _in_either_attention(self, trace: Callable[[Call], ir.Model]) -> ir.Model:
+    def _in_either_attention(self, trace: Callable[[ModuleCall], ir.Model]) -> ir.Model:
         module = self.call.module
         try:
             return trace(self.call)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from graphshard.errors import InputError
-from graphshard.exporting.call import Call, Tensors, named_tensors, usual_dims
+from graphshard.exporting.call import ModuleCall, Tensors, named_tensors, usual_dims
 from graphshard.graph.recorded_task import DECODER_INPUT
 
 OWN_EXAMPLE = "load it yourself, and call graphshard.export with the module and example inputs"
@@ -31,7 +31,7 @@ def takes(model: Any, argument: str) -> bool:
     return argument in inspect.signature(model.forward).parameters
 
 
-def plain_call(model: Any, only_text: bool) -> Call:
+def plain_call(model: Any, only_text: bool) -> ModuleCall:
     """Refuses a model that has an input without an example, unless `only_text` is asked for."""
     inputs, dims = _examples(model, only_text)
     arguments = inspect.signature(model.forward).parameters.items()
@@ -51,7 +51,7 @@ def plain_call(model: Any, only_text: bool) -> Call:
             results = named_tensors(model(**tensors, **fixed))
         return dict(sorted(results.items(), key=lambda result: result[0].endswith("loss")))
 
-    return Call(model, run, inputs, dims)
+    return ModuleCall(model, run, inputs, dims)
 
 
 def _examples(model: Any, only_text: bool) -> tuple[Tensors, dict[str, dict[int, str]]]:

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from graphshard.errors import InputError
-from graphshard.exporting.call import Call, Tensors
+from graphshard.exporting.call import ModuleCall, Tensors
 from graphshard.exporting.pretrained_call import OWN_EXAMPLE
 from graphshard.graph.recorded_task import (
     DECODER_INPUT,
@@ -45,7 +45,7 @@ _LOSSES: dict[str, Callable[[Tensors], torch.Tensor]] = {
 }
 
 
-def loss_record(call: Call) -> dict[str, str]:
+def loss_record(call: ModuleCall) -> dict[str, str]:
     """The metadata for the model's loss: none, if it has none or one that the trainer lacks."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -87,7 +87,7 @@ def _candidates(config: Any, outputs: Tensors) -> tuple[list[str], Tensors]:
     return ["cross-entropy", "causal-lm"], {_LABELS: labels}
 
 
-def _decoder_record(call: Call, labels: Tensors) -> dict[str, str]:
+def _decoder_record(call: ModuleCall, labels: Tensors) -> dict[str, str]:
     """Whether the model, given no input for its decoder, shifts the labels in the usual way."""
     config = call.module.config
     with suppress(Exception):

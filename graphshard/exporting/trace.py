@@ -17,7 +17,7 @@ from onnx_ir.passes import common
 
 from graphshard.errors import InputError
 from graphshard.exporting.autograd import Untrainable
-from graphshard.exporting.call import Call
+from graphshard.exporting.call import ModuleCall
 from graphshard.exporting.capture import Capture, capture
 from graphshard.exporting.check import check_training
 from graphshard.exporting.difference import record_difference
@@ -39,7 +39,7 @@ _BOUNDS = "Max", "Min", "Relu"
 _ARITHMETIC = {"Add", "Cast", "Clip", "Identity", "Max", "Mul", "Reshape", "Squeeze", "Sub"}
 
 
-def trace(call: Call, opset: int, training: bool, check: bool) -> ir.Model:
+def trace(call: ModuleCall, opset: int, training: bool, check: bool) -> ir.Model:
     """The module in eval mode. It trains in that mode too, unless `training`."""
     with _quietly():
         model = _both_forms(call, opset, training)
@@ -48,7 +48,7 @@ def trace(call: Call, opset: int, training: bool, check: bool) -> ir.Model:
     return model
 
 
-def _both_forms(call: Call, opset: int, training: bool) -> ir.Model:
+def _both_forms(call: ModuleCall, opset: int, training: bool) -> ir.Model:
     with in_mode(call.module, False):
         inferring = capture(call, opset, training=False)
     model, learning = inferring.model, None
