@@ -16,6 +16,8 @@ from graphshard.lowering.dataflow import (
     nodes_of,
 )
 
+_SKIP_NORM_EPSILON = 1e-12
+
 
 def optimizers_to_avoid(graph: onnx.GraphProto, accelerated: bool) -> Iterator[str]:
     """`rewrite` steers clear of the wrong ones where it can, which files of version 1 do not."""
@@ -63,6 +65,29 @@ def quicken_softmax_guards(graph: onnx.GraphProto) -> None:
         unread = tests.keys() - count_readers(graph).keys()
         for part in list(bodies(graph)):
             discard(part.node, lambda node: not unread.isdisjoint(node.output))
+
+
+def spell_out_skip_norms(graph: onnx.GraphProto) -> None:
+    """A float32 SkipLayerNormalization takes six times as long as Add and LayerNormalization."""
+    infos = declarations(graph)
+    for body in list(bodies(graph)):
+        for at, node in reversed(list(enumerate(body.node))):
+            if (node.domain, node.op_type) != ("com.microsoft", "SkipLayerNormalization"):
+                continue
+            x, skip, scale, shift, bias, *unknown = [*node.input, "", ""]
+            y, mean, deviation, total, *_ = [*node.output, "", "", ""]
+            is_float = y in infos and infos[y].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+            settings = {each.name: each.f for each in node.attribute}
+            if is_float and not any([mean, deviation, *unknown]) and settings.keys() <= {"epsilon"}:
+                total, epsilon = total or f"{y}/sum", settings.get("epsilon", _SKIP_NORM_EPSILON)
+                node.domain, node.op_type = "", "LayerNormalization"
+                node.input[:], node.output[:] = filter(None, [total, scale, shift]), [y]
+                del node.attribute[:]
+                node.attribute.append(helper.make_attribute("epsilon", epsilon))
+                skipped = f"{y}/skipped" if bias else total
+                if bias:
+                    body.node.insert(at, helper.make_node("Add", [skipped, bias], [total]))
+                body.node.insert(at, helper.make_node("Add", [x, skip], [skipped]))
 
 
 def _is_scalar_zero(tensor: onnx.TensorProto) -> bool:

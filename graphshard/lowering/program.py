@@ -14,8 +14,9 @@ from graphshard.lowering import calls
 from graphshard.lowering.appends import Append, find_appends
 from graphshard.lowering.boundaries import open_boundaries
 from graphshard.lowering.dataflow import declared_shape, upstream
-from graphshard.lowering.kernels import quicken_softmax_guards
+from graphshard.lowering.kernels import quicken_softmax_guards, spell_out_skip_norms
 from graphshard.lowering.logits import logits_among, slice_positions
+from graphshard.lowering.projections import pack_projections
 from graphshard.lowering.sizes import InputSizes, take_input_sizes
 from graphshard.lowering.weights import add_weights
 
@@ -72,7 +73,9 @@ def lower(
     appends = []
     if not accelerated:
         quicken_softmax_guards(graph)
+        spell_out_skip_norms(graph)
         appends = list(find_appends(graph, manifest))
+        pack_projections(graph)
     conditions = upstream(graph, sorted({name for each in appends for name in each.conditions}))
     is_stored = any(tensor.external_data for tensor in conditions.initializer)
     if is_stored or any(map(ops.communicates, conditions.node)):
