@@ -19,6 +19,9 @@ def generate(
         str, Option(metavar="NAME_OR_FOLDER", help="Where tokenizer.json is, or a Hub name.")
     ],
     chat: Annotated[bool, Option("--chat", help="Put the prompt in the chat template.")] = False,
+    system: Annotated[
+        str | None, Option(metavar="TEXT", help="A system message to go first. Implies --chat.")
+    ] = None,
     max_new_tokens: Annotated[int, Option(metavar="N", help="Stop after this many.")] = 128,
     temperature: Annotated[float, Option(metavar="T", help="0 is greedy; more samples.")] = 0.0,
     top_k: Annotated[
@@ -33,10 +36,19 @@ def generate(
     repetition_penalty: Annotated[
         float | None, Option(metavar="X", help="Above 1, tokens already seen are less likely.")
     ] = None,
-    seed: Annotated[int, Option(metavar="N", help="The seed for sampling.")] = 0,
+    seed: Annotated[int | None, Option(metavar="N", help="Sample the same text each time.")] = None,
+    stop: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="End before this text. Repeatable.")
+    ] = None,
     eos: Annotated[
         list[int] | None,
         Option(metavar="ID", help="End at this token, not at the tokenizer's. Repeatable."),
+    ] = None,
+    decoder_start: Annotated[
+        int | None, Option(metavar="ID", help="An encoder-decoder's first token, if not its own.")
+    ] = None,
+    max_context: Annotated[
+        int | None, Option(metavar="N", help="Stop at this many tokens, with the prompt's.")
     ] = None,
     no_generation_config: Annotated[
         bool,
@@ -63,6 +75,7 @@ def generate(
                 prompt,
                 tokenizer=tokenizer,
                 chat=chat,
+                system=system,
                 max_new_tokens=max_new_tokens,
                 temperature=temperature,
                 top_k=top_k,
@@ -70,7 +83,10 @@ def generate(
                 min_p=min_p,
                 repetition_penalty=repetition_penalty,
                 seed=seed,
+                stop=stop,
                 eos=eos or None,
+                decoder_start=decoder_start,
+                max_context=max_context,
                 generation_config=not no_generation_config,
                 on_text=write,
                 **shared,

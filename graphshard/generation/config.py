@@ -85,6 +85,11 @@ class GenerationConfig:
         tokens: Tokens = self._read("eos_token_id", _tokens) if self._has("eos_token_id") else ()
         return tokens
 
+    def start_tokens(self) -> Tokens:
+        """What the decoder of an encoder-decoder goes on from."""
+        names = filter(self._has, ("decoder_start_token_id", "bos_token_id"))
+        return next((self._read(name, _tokens)[:1] for name in names), ())
+
     def fill(self, given: Mapping[str, Any]) -> Sampling:
         """The settings `given` by the caller, and the model's for the rest."""
         sampling = Sampling(**given)

@@ -1,113 +1,249 @@
-"""Feeding a language model token by token, as its inputs and outputs ask for."""
+"""What a language model's inputs, outputs and graph say about how to feed it."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
+import onnx
 
 from graphshard.errors import InputError
+from graphshard.format import ops
 from graphshard.format.element_types import DTYPES
-from graphshard.format.manifest import Boundary
+from graphshard.format.kv_cache import find_caches, token_axis
+from graphshard.format.manifest import Boundary, Manifest
 from graphshard.format.sharded import ShardedModel
-from graphshard.generation.switches import switch_lengths
-from graphshard.runtime.session import Handle, Session
+from graphshard.format.stages import data_readers, makers, stage_count
+from graphshard.generation.scheduler import UNLIMITED, Traits
+from graphshard.generation.switches import Lengths, flows_from
+from graphshard.lowering.appends import LAST_POSITIONS, PASTS, is_attention, window_of
+from graphshard.lowering.logits import logits_among
 from graphshard.runtime.signature import Argument, Signature
 from graphshard.runtime.values import Array, parse_type
+from graphshard.sharding.size import evaluate, symbols
 
-IDS = "input_ids"
-# The other usual inputs, from the positions of the tokens that are fed.
-_SIDE_INPUTS: dict[str, Callable[[range], Any]] = {
-    "attention_mask": lambda positions: np.ones((1, positions.stop)),
-    "position_ids": lambda positions: [positions],
-    "cache_position": lambda positions: positions,
-    "token_type_ids": lambda positions: np.zeros((1, len(positions))),
-    "use_cache_branch": lambda positions: [positions.start > 0],
-}
-_CACHE = re.compile(r"(?:past|present)(?:_key_values)?[._]?(.*)", re.IGNORECASE)
+IDS, DECODER_IDS, MASK = "input_ids", "decoder_input_ids", "attention_mask"
+_DECODER_MASK, _POSITIONS = "decoder_attention_mask", "position_ids"
+_SIDE_INPUTS = MASK, _POSITIONS, "cache_position", "token_type_ids", "use_cache_branch"
+_LONGEST = 1 << 20  # tokens, for a model that has no table of positions
+# These take one scale over all rows and tokens of a run.
+_MIXING = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "QAttention"}
+
+Padding = Literal["left", "right"]
 
 
+@dataclass(frozen=True)
+class CacheTensor:
+    past: str
+    present: str
+    element_type: int
+    shape: tuple[int, ...]  # of one sequence's at the start
+    axis: int | None  # along which it grows
+    appends: bool  # a step adds its tokens there, and changes no others
+    window: int  # if it has room for a sliding window only, how many tokens that is
+    stage: int | None  # the pipeline stage that makes it
+    travels: bool  # other stages read it
+
+
+@dataclass(frozen=True)
 class Decoder:
-    """One sequence. Its cache stays on the ranks; without one, each step feeds all tokens."""
+    """Plain data: the caller works it out, and sends it to the ranks."""
 
-    def __init__(self, model: ShardedModel, dims: Mapping[str, int]) -> None:
-        signature = Signature(model)
-        self._inputs = {argument.name: argument for argument in signature.inputs}
-        pasts, presents = _by_layer(self._inputs), _by_layer(signature.outputs)
-        if lone := [name for layer, name in pasts.items() if layer not in presents]:
-            raise InputError(f"cannot generate: no output goes with the input {lone[0]!r}")
-        self._presents = {name: presents[layer] for layer, name in pasts.items()}
-        known = {*_SIDE_INPUTS, *self._presents}
-        self._ids = _find_ids([name for name in self._inputs if name not in known])
-        self._logits = _find_logits(signature.outputs, self._inputs[self._ids], presents.values())
-        boundaries = {each.name: each for each in model.manifest.inputs}
-        self._empty = {
-            name: _empty_cache(self._inputs[name], boundaries[name], self._inputs[self._ids], dims)
-            for name in self._presents
-        }
-        self._switches = switch_lengths(model.proto.graph, self._example)
-        self._cache: Mapping[str, Array | Handle] = self._empty
-        self._cached = 0
+    ids: str
+    inputs: dict[str, int]  # the element types of all but the cache
+    scalars: tuple[str, ...]
+    logits: str
+    logits_rank: int
+    stage: int | None  # the pipeline stage that makes the logits
+    vocabulary_size: int
+    caches: tuple[CacheTensor, ...]
+    symbols: dict[str, tuple[str, int]]
+    padding: Padding = "left"
+    context_length: int = _LONGEST
+    traits: Traits = Traits()  # noqa: RUF009 (it is frozen)
 
-    def next_logits(self, session: Session, tokens: Sequence[int]) -> Array:
-        """The scores of the token after `tokens`, which extend those of the last call."""
-        if any(self._cached < length <= len(tokens) for length in self._switches):
-            self._cache, self._cached = self._empty, 0
-        positions, presents = range(self._cached, len(tokens)), list(self._presents.values())
-        feed = self._feed(positions, tokens[self._cached :])
-        name, many = self._logits.name, len(positions) > 1 and len(self._logits.shape) != 2
-        keep = [*presents, name] if many else presents
-        logits, *cache = session.run([name, *presents], {**feed, **self._cache}, keep=keep)
-        self._cache = dict(zip(self._presents, cache, strict=True))
-        self._cached = len(tokens) if cache else 0
-        last: Array = logits.take(-1, axis=-2) if many else logits
-        return last.ravel()
+    @property
+    def has_encoder(self) -> bool:
+        return self.ids == DECODER_IDS
 
-    def _feed(self, positions: range, tokens: Sequence[int]) -> dict[str, Array]:
-        given = {name: _SIDE_INPUTS[name](positions) for name in self._inputs.keys() & _SIDE_INPUTS}
-        given[self._ids] = [tokens]
-        return {name: _as_input(content, self._inputs[name]) for name, content in given.items()}
+    def feed(
+        self, tokens: Sequence[Sequence[int]], pasts: Sequence[int], source: Sequence[int] = ()
+    ) -> dict[str, Array]:
+        """All inputs but the cache, for rows of new `tokens` behind `pasts` cached ones.
 
-    def _example(self, positions: range) -> dict[str, Array]:
-        """Inputs with the shapes of a step."""
-        pasts = {
-            name: np.broadcast_to(np.nan, [size or positions.start for size in empty.shape])
-            for name, empty in self._empty.items()
-        }
-        return self._feed(positions, [0] * len(positions)) | pasts
-
-
-def _by_layer(names: Iterable[str]) -> dict[str, str]:
-    return {found[1].replace("_", "."): name for name in names if (found := _CACHE.fullmatch(name))}
-
-
-def _find_ids(names: Sequence[str]) -> str:
-    if len(names) == 1:
-        return names[0]
-    usual = ", ".join([IDS, *_SIDE_INPUTS])
-    unknown = [name for name in names if name != IDS]
-    cause = f"nothing is known to feed {unknown[-1]!r}" if unknown else "no input takes token ids"
-    raise InputError(f"cannot generate: {cause}; a decoder takes {usual} and past_*")
+        `source` is what an encoder reads.
+        """
+        width, longest, feed = len(tokens[0]), max(pasts), {}
+        for name, code in self.inputs.items():
+            content: Any
+            if name == self.ids:
+                content = tokens
+            elif self.has_encoder and name in (IDS, MASK):
+                content = [source] if name == IDS else np.ones((1, len(source)))
+            elif name in (MASK, _DECODER_MASK):
+                content = np.ones((len(pasts), longest + width), DTYPES[code])
+                for row, past in enumerate(pasts):
+                    if past < longest:
+                        start = 0 if self.padding == "left" else past + width
+                        content[row, start : start + longest - past] = 0
+            elif name == _POSITIONS:
+                content = [range(past, past + width) for past in pasts]
+            elif name == "cache_position":
+                content = range(longest, longest + width)
+            elif name == "token_type_ids":
+                content = np.zeros((len(pasts), width))
+            else:
+                content = longest > 0 if name in self.scalars else [longest > 0]
+            feed[name] = np.asarray(content, DTYPES[code])
+        for name in self.scalars:
+            feed[name] = feed[name].reshape(())
+        return feed
 
 
-def _find_logits(outputs: Mapping[str, Argument], ids: Argument, cache: Iterable[str]) -> Argument:
+def describe(model: ShardedModel, dims: Mapping[str, int]) -> Decoder:
+    """Refuses a model that is no decoder. `dims` gives sizes of the cache that it leaves open."""
+    signature, graph, manifest = Signature(model), model.proto.graph, model.manifest
+    inputs = {argument.name: argument for argument in signature.inputs}
+    presents = find_caches(inputs, signature.outputs)
+    if lone := [past for past, present in presents.items() if present is None]:
+        raise InputError(f"cannot generate: no output goes with the input {lone[0]!r}")
+    plain = {name: argument for name, argument in inputs.items() if name not in presents}
+    ids = _find_ids(plain)
+    logits = _find_logits(signature.outputs, presents.values())
+    ends = {end.name: end for end in manifest.outputs}
+    starts = {end.name: end for end in manifest.inputs}
+    made = makers(graph) if stage_count(manifest.mesh) > 1 else None
+    readers = data_readers(graph) if made is not None else {}
+    attentions = _attentions(graph, [starts[past] for past in presents])
+
+    def stage(name: str) -> int | None:
+        return None if made is None else made.get(name, [0])[0]
+
+    def cache(past: str, present: str) -> CacheTensor:
+        shape, axis = _empty_shape(inputs[past], starts[past], ids, dims)
+        window = window_of(attentions[past]) if past in attentions else 0
+        appends = past in attentions or _appends(starts[past], ends[present], axis, ids, manifest)
+        travels = not readers.get(past, set()) <= {stage(present)}
+        facts = shape, axis, appends and not window, window, stage(present), travels
+        return CacheTensor(past, present, _element_type(inputs[past]), *facts)
+
+    caches = tuple(cache(past, str(present)) for past, present in presents.items())
+    decoder = Decoder(
+        ids.name,
+        {name: _element_type(argument) for name, argument in plain.items()},
+        tuple(name for name, argument in plain.items() if not argument.shape),
+        logits.name,
+        len(spec.shape if (spec := ends[logits.name].spec) else logits.shape),
+        stage(logits.name),
+        _vocabulary_size(logits, ends[logits.name]),
+        caches,
+        manifest.symbols,
+        "right" if attentions else "left",
+    )
+    lengths = Lengths(graph, lambda positions: _example(decoder, positions), manifest.weights)
+    mixes = any(node.op_type in _MIXING for node in ops.walk(graph.node))
+    rows_first = all(
+        not isinstance(each.shape[0], int) and ids.shape[0] not in each.shape[1:]
+        for each in (ids, *(inputs[past] for past in presents))
+    )
+    traits = Traits(
+        has_cache=bool(caches),
+        batches=bool(caches) and rows_first and not mixes and not decoder.has_encoder,
+        pads=_can_pad(decoder, graph, attentions),
+        rewinds_until=min((UNLIMITED if c.appends else c.window for c in caches), default=0),
+        switches=tuple(sorted(length for length in lengths.switches() if length > 1)),
+        steady_until=0 if mixes or decoder.has_encoder else lengths.steady_until() or UNLIMITED,
+    )
+    return replace(decoder, traits=traits, context_length=lengths.limit() or _LONGEST)
+
+
+def _example(decoder: Decoder, positions: range) -> dict[str, Array]:
+    """Inputs with the shapes of a step."""
+    feed = decoder.feed([[0] * len(positions)], [positions.start], [0])
+    for cache in decoder.caches:
+        feed[cache.past] = np.broadcast_to(np.nan, [n or positions.start for n in cache.shape])
+    return feed
+
+
+def _attentions(graph: onnx.GraphProto, pasts: Iterable[Boundary]) -> dict[str, onnx.NodeProto]:
+    """The GroupQueryAttention that reads each past, whole or in shards."""
+    names = {name: past.name for past in pasts for name in (past.name, past.shard)}
+    nodes = filter(is_attention, ops.walk(graph.node))
+    return {names[name]: node for node in nodes for name in node.input[PASTS] if name in names}
+
+
+def _can_pad(
+    decoder: Decoder, graph: onnx.GraphProto, attentions: Mapping[str, onnx.NodeProto]
+) -> bool:
+    """Whether the model learns of each row's own length and positions from its inputs' values."""
+    growing = [cache for cache in decoder.caches if cache.axis is not None]
+    if not growing:
+        return not decoder.inputs.keys() & {"cache_position", "use_cache_branch"}
+    masked = flows_from(graph, [MASK])
+    if attentions:
+        lengths = {node.input[LAST_POSITIONS] for node in attentions.values()}
+        return lengths <= masked and all(cache.past in attentions for cache in growing)
+    is_told = decoder.logits in masked and decoder.logits in flows_from(graph, [_POSITIONS])
+    return is_told and all(cache.appends for cache in growing)
+
+
+def _appends(
+    past: Boundary, present: Boundary, axis: int | None, ids: Argument, manifest: Manifest
+) -> bool:
+    """Whether the present is as long as the whole text, however long that is."""
+    if not (past.spec and present.spec) or axis is None:
+        return False
+    cached, new, length = 1 << 30, 3, present.spec.shape[axis]
+    sizes = {
+        symbol: cached + new if name in (MASK, _DECODER_MASK) else new if dim == 1 else cached
+        for symbol, (name, dim) in manifest.symbols.items()
+        if dim == axis or (dim == 1 and name in (ids.name, _POSITIONS, MASK, _DECODER_MASK))
+    }
+    return (
+        token_axis(past.spec.shape, present.spec.shape) == axis
+        and symbols(length) <= sizes.keys()
+        and evaluate(length, sizes, 0) == cached + new
+    )
+
+
+def _find_ids(inputs: Mapping[str, Argument]) -> Argument:
+    known = {*_SIDE_INPUTS, *([IDS, _DECODER_MASK] if DECODER_IDS in inputs else [])}
+    names = [name for name in inputs if name not in known]
+    if len(names) != 1:
+        usual = ", ".join([IDS, DECODER_IDS, *_SIDE_INPUTS])
+        odd = [name for name in names if name not in (IDS, DECODER_IDS)]
+        cause = f"nothing is known to feed {odd[-1]!r}" if odd else "no input takes token ids"
+        raise InputError(f"cannot generate: {cause}; a language model takes {usual} and past_*")
+    ids = inputs[names[0]]
     if "int" not in ids.type or len(ids.shape) != 2:
         raise InputError(f"cannot generate: the input {ids.name!r} is no matrix of token ids")
-    found = [name for name in outputs if "logits" in name.lower()]
-    if len(found) != 1:
+    return ids
+
+
+def _find_logits(outputs: Mapping[str, Argument], cache: Iterable[str | None]) -> Argument:
+    if (name := logits_among(outputs)) is None:
         others = ", ".join(sorted(outputs.keys() - set(cache)))
         raise InputError(
             f"cannot generate: one output must be the `logits` of a language model, "
             f"but the model has {others}"
         )
-    return outputs[found[0]]
+    return outputs[name]
 
 
-def _empty_cache(past: Argument, known: Boundary, ids: Argument, dims: Mapping[str, int]) -> Array:
+def _vocabulary_size(logits: Argument, known: Boundary) -> int:
+    for size in (*logits.shape[-1:], *(known.spec.shape[-1:] if known.spec else ())):
+        if isinstance(size, int):
+            return size
+    return 2**31  # the model itself will refuse a token that it lacks
+
+
+def _empty_shape(
+    past: Argument, known: Boundary, ids: Argument, dims: Mapping[str, int]
+) -> tuple[tuple[int, ...], int | None]:
     """Inference may know a size, such as a head's, that the model declares by name only."""
     inferred = known.spec.shape if known.spec else past.shape
     shape: list[int] = []
-    unknown = []
+    unknown = {}
     for at, (declared, size) in enumerate(zip(past.shape, inferred, strict=True)):
         if isinstance(size, int):
             shape.append(size)
@@ -117,20 +253,17 @@ def _empty_cache(past: Argument, known: Boundary, ids: Argument, dims: Mapping[s
             shape.append(dims[declared])
         else:
             shape.append(0)
-            unknown.append(str(declared))
-    if len(unknown) != 1:
-        cause = f"give all but one of {', '.join(unknown)} with --dim" if unknown else "none grows"
-        raise InputError(f"cannot tell which dimension of {past.name!r} counts tokens: {cause}")
-    return np.zeros(shape, _dtype(past))
+            unknown[at] = str(declared)
+    if len(unknown) > 1:
+        raise InputError(
+            f"cannot tell which dimension of {past.name!r} counts tokens: "
+            f"give all but one of {', '.join(unknown.values())} with --dim"
+        )
+    return tuple(shape), next(iter(unknown), None)
 
 
-def _as_input(content: Any, argument: Argument) -> Array:
-    array = np.asarray(content).astype(_dtype(argument))
-    return array if argument.shape else array.reshape(())
-
-
-def _dtype(argument: Argument) -> np.dtype[Any]:
-    code = parse_type(argument.type).tensor_type.elem_type
+def _element_type(argument: Argument) -> int:
+    code: int = parse_type(argument.type).tensor_type.elem_type
     if code not in DTYPES:
         raise InputError(f"cannot generate: the input {argument.name!r} is a {argument.type}")
-    return DTYPES[code]
+    return code

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from graphshard.errors import InputError, RunError
+from graphshard.errors import InputError
 
 Tokens = tuple[int, ...]
 Scores = NDArray[np.float32]
@@ -24,7 +24,8 @@ class Sampling:
     top_k: int | None = None
     top_p: float = 1.0
     min_p: float = 0.0
-    seed: int = 0
+    #: None for fresh randomness.
+    seed: int | None = None
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: int = 0
     sequence_bias: tuple[tuple[Tokens, float], ...] = ()
@@ -39,6 +40,8 @@ class Sampling:
     #: After how many new tokens the end grows likelier, and by what factor a token.
     exponential_decay_length_penalty: tuple[int, float] | None = None
     remove_invalid_values: bool = False
+    #: What the decoder of an encoder-decoder goes on from.
+    decoder_start_token_id: Tokens = ()
 
     def __post_init__(self) -> None:
         for name, valid, wanted in (
@@ -47,12 +50,19 @@ class Sampling:
             ("top_k", self.top_k is None or self.top_k >= 1, "1 or more"),
             ("top_p", 0 <= self.top_p <= 1, "a number from 0 to 1"),
             ("min_p", 0 <= self.min_p <= 1, "a number from 0 to 1"),
-            ("seed", self.seed >= 0, "0 or more"),
+            ("seed", self.seed is None or self.seed >= 0, "0 or more"),
             ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "a number above 0"),
         ):
             if not valid:
                 flag = name.replace("_", "-")
                 raise InputError(f"--{flag} is {getattr(self, name)}: give {wanted}")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each token is simply the one with the greatest logit."""
+        inert = "max_new_tokens", "eos_token_id", "decoder_start_token_id", "seed"
+        inert_when_greedy = "top_k", "top_p", "min_p"
+        return self == Sampling(**{n: getattr(self, n) for n in (*inert, *inert_when_greedy)})
 
 
 class Sampler:
@@ -63,6 +73,7 @@ class Sampler:
         self.tokens: list[int] = []
         self._prompt_length = len(prompt)
         self._random = np.random.default_rng(sampling.seed)
+        self._draw = self._random.random()
         self._seen: set[int] = set()
         self._followers: defaultdict[Tokens, set[int]] = defaultdict(set)  # of each n-gram's start
         for token in prompt:
@@ -75,25 +86,27 @@ class Sampler:
     @property
     def ended(self) -> bool:
         """Whether the last token chosen is an end-of-text token."""
-        return self._count > 0 and self.tokens[-1] in self.sampling.eos_token_id
+        return self.count > 0 and self.tokens[-1] in self.sampling.eos_token_id
 
     @property
     def finished(self) -> bool:
-        return self.ended or self._count >= self.sampling.max_new_tokens
+        return self.ended or self.count >= self.sampling.max_new_tokens
 
-    def choose(self, logits: NDArray[np.generic]) -> int:
-        """Append the next token, and return it."""
+    def pick(self, logits: NDArray[np.generic]) -> int | None:
+        """The next token, unless no score is finite. It changes nothing."""
         scores = self.scores(logits)
         if not math.isfinite(scores.max()):
-            fine = np.isfinite(logits.max())
-            cause = "leave no token that the settings allow" if fine else "are not finite"
-            raise RunError(f"the model's logits after {len(self.tokens)} tokens {cause}")
-        if self.sampling.temperature:
-            token = self._random.choice(len(scores), p=probabilities(scores, self.sampling))
-        else:
-            token = int(scores.argmax())
+            return None
+        if not self.sampling.temperature:
+            return int(scores.argmax())
+        sums = probabilities(scores, self.sampling).cumsum()
+        return int((sums / sums[-1]).searchsorted(self._draw, side="right"))
+
+    def append(self, token: int) -> None:
+        """Go on with `token`, whichever rank has picked it."""
         self._append(token)
-        return token
+        if self.sampling.temperature:
+            self._draw = self._random.random()
 
     def scores(self, logits: NDArray[np.generic]) -> Scores:
         """`logits` with the biases and penalties, and -inf for tokens that may not come next."""
@@ -127,31 +140,32 @@ class Sampler:
         if sampling.no_repeat_ngram_size > 0:
             banned += self._followers.get(self._last(sampling.no_repeat_ngram_size - 1), ())
         least = sampling.min_new_tokens
-        if self._count < (sampling.min_length - self._prompt_length if least is None else least):
+        if self.count < (sampling.min_length - self._prompt_length if least is None else least):
             banned += ends
         return banned
 
     def _forced(self) -> Tokens:
         sampling = self.sampling
-        if sampling.forced_eos_token_id and self._count == sampling.max_new_tokens - 1:
+        if sampling.forced_eos_token_id and self.count == sampling.max_new_tokens - 1:
             return sampling.forced_eos_token_id
         return sampling.forced_bos_token_id if len(self.tokens) == 1 else ()
 
     def _hasten_end(self, scores: Scores, start: int, factor: float) -> None:
-        if self._count > start:
+        if self.count > start:
             ends = _among(self.sampling.eos_token_id, scores)
             ends = ends[np.isfinite(scores[ends])]
-            raised = scores[ends] + abs(scores[ends]) * (np.power(factor, self._count - start) - 1)
+            raised = scores[ends] + abs(scores[ends]) * (np.power(factor, self.count - start) - 1)
             scores[ends] = np.nan_to_num(raised.astype(np.float32))
 
     def _suppressed(self) -> Tokens:
         sampling = self.sampling
         first_free = int(self._prompt_length == 1 and bool(sampling.forced_bos_token_id))
-        at_begin = sampling.begin_suppress_tokens if self._count == first_free else ()
+        at_begin = sampling.begin_suppress_tokens if self.count == first_free else ()
         return (*sampling.suppress_tokens, *at_begin)
 
     @property
-    def _count(self) -> int:
+    def count(self) -> int:
+        """Of the new tokens."""
         return len(self.tokens) - self._prompt_length
 
     def _last(self, count: int) -> Tokens:
@@ -181,6 +195,25 @@ def probabilities(scores: Scores, sampling: Sampling) -> NDArray[np.float64]:
     weights[weights < sampling.min_p] = 0  # the likeliest token weighs 1
     chances: NDArray[np.float64] = weights / weights.sum()
     return chances
+
+
+def no_choice(length: int, *, finite: bool) -> str:
+    cause = "leave no token that the settings allow" if finite else "are not finite"
+    return f"the model's logits after {length} tokens {cause}"
+
+
+def log_probabilities(
+    logits: NDArray[np.generic], token: int, count: int
+) -> tuple[float, list[tuple[int, float]]]:
+    """That of `token`, and the `count` likeliest tokens with theirs."""
+    scores = logits.astype(np.float32)
+    with np.errstate(invalid="ignore"):
+        scores -= scores.max()
+    total = math.log(np.exp(scores).sum(dtype=np.float64))
+    count = min(count, len(scores))
+    likeliest = np.argpartition(-scores, count - 1)[:count].tolist() if count else []
+    top = [(each, float(scores[each]) - total) for each in likeliest]
+    return float(scores[token]) - total, sorted(top, key=lambda pair: (-pair[1], pair[0]))
 
 
 def _among(tokens: Iterable[int], scores: Scores) -> NDArray[np.int64]:

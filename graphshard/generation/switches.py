@@ -1,4 +1,4 @@
-"""The lengths of text at which a model starts to compute all positions differently.
+"""The lengths of text at which a model starts to compute differently, or can go no further.
 
 Longrope is the usual case: past its original length, a model rotates every key by other angles, so
 the keys in its cache are stale. Such a graph compares the text's length with a constant. To find
@@ -7,7 +7,7 @@ that, its arithmetic on sizes and positions is worked out for two lengths, and e
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +15,8 @@ import numpy as np
 import onnx
 
 from graphshard.format import ops
+from graphshard.format.manifest import Weight
+from graphshard.sharding.size import static
 
 Feed = Mapping[str, np.typing.NDArray[Any]]
 Numbers = np.typing.NDArray[np.float64]
@@ -28,6 +30,13 @@ _COMPARISONS = {
     "Less": operator.lt,
     "LessOrEqual": operator.le,
 }
+# Which input is the table of cosines.
+_ROTARY_TABLES = {
+    ("com.microsoft", "GroupQueryAttention"): 7,
+    ("com.microsoft", "RotaryEmbedding"): 2,
+    ("", "RotaryEmbedding"): 1,
+}
+_SAME_TABLE = {"AllGather", "Cast", "Identity", ops.SEND, ops.RECV}
 # With one sequence, a value's numbers can be kept flat, and whole instead of in shards.
 _UNCHANGED = {"Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Squeeze"}
 _UNCHANGED |= {"Unsqueeze", "AllGather", "AllReduce", ops.SCATTER, ops.SEND, ops.RECV}
@@ -46,33 +55,112 @@ _LINEAR: dict[str, Callable[..., Any]] = {
 }
 
 
-def switch_lengths(graph: onnx.GraphProto, feed: Callable[[range], Feed]) -> frozenset[int]:
-    """Each length at which a comparison in `graph` comes out otherwise than for a token less.
+class Lengths:
+    def __init__(
+        self, graph: onnx.GraphProto, feed: Callable[[range], Feed], weights: Iterable[Weight] = ()
+    ) -> None:
+        """`feed` gives the inputs of a step from the positions of its new tokens."""
+        self._graph, self._weights, constants = graph, weights, dict(_constants(graph))
+        self._first, self._second = (
+            _work_out(graph, constants, feed(range(length - _NEW_TOKENS, length)))
+            for length in (_LENGTH, _LENGTH + 1)
+        )
 
-    `feed` gives the inputs of a step from the positions of its new tokens.
-    """
-    constants = dict(_constants(graph))
-    first, second = (
-        _work_out(graph, constants, feed(range(length - _NEW_TOKENS, length)))
-        for length in (_LENGTH, _LENGTH + 1)
-    )
-    lengths = set()
-    for node in ops.walk(graph.node):
-        if holds := _COMPARISONS.get(node.op_type):
-            gap = _gap(node, first)
-            slope = _gap(node, second) - gap
-            if slope and math.isfinite(steps := -gap / slope):
-                for step in math.floor(steps), math.floor(steps) + 1:
-                    if holds(gap + slope * step, 0) != holds(gap + slope * (step - 1), 0):
-                        lengths.add(_LENGTH + step)
-    return frozenset(lengths)
+    def switches(self) -> set[int]:
+        """Each length at which a comparison comes out otherwise than for a token less."""
+        lengths = set()
+        for node in ops.walk(self._graph.node):
+            if holds := _COMPARISONS.get(node.op_type):
+                gap, slope = self._line(node.input)
+                if slope and math.isfinite(steps := -gap / slope):
+                    for step in math.floor(steps), math.floor(steps) + 1:
+                        if holds(gap + slope * step, 0) != holds(gap + slope * (step - 1), 0):
+                            lengths.add(_LENGTH + step)
+        return lengths
+
+    def steady_until(self) -> int | None:
+        """Where dynamic rope begins to take its angles, by a power, from the last position."""
+        nodes = list(ops.walk(self._graph.node))
+        lasts = [n.output[0] for n in nodes if n.op_type == "ReduceMax" and self._last(n.output[0])]
+        reached = flows_from(self._graph, lasts, {*_COMPARISONS, "Range"})
+        powers = (node for node in nodes if node.op_type == "Pow")
+        # Any other way from the last position to the logits would reach a norm's square.
+        if not any(reached.intersection(node.input) for node in powers):
+            return None
+        floors = (n for n in nodes if n.op_type in ("Clip", "Max") and n.output[0] in reached)
+        lines = (self._line(node.input[:2]) for node in floors if len(node.input) > 1)
+        kinks = [_LENGTH - gap / slope for gap, slope in lines if slope and math.isfinite(slope)]
+        return max(1, math.floor(min(kinks, default=1)))
+
+    def limit(self) -> int | None:
+        """The most tokens that the model's tables of positions have rows for."""
+        rows, limits = self._table_rows(), []
+        for node in ops.walk(self._graph.node):
+            table = _ROTARY_TABLES.get((node.domain, node.op_type), len(node.input))
+            if table < len(node.input) and node.input[table] in rows:
+                limits.append(rows[node.input[table]])
+            elif node.op_type == "Gather" and node.input[0] in rows:
+                along_rows = not any(each.name == "axis" and each.i for each in node.attribute)
+                if along_rows and (last := self._last(node.input[1])):
+                    limits.append(rows[node.input[0]] - (last + 1 - _LENGTH))
+        return min(limits, default=None)
+
+    def _line(self, sides: Sequence[str]) -> tuple[float, float]:
+        """The left side less the right, and what a token more adds to that."""
+        gap = _gap(sides, self._first)
+        return gap, _gap(sides, self._second) - gap
+
+    def _last(self, name: str) -> int | None:
+        """The last number of a value, if that rises by one with each token."""
+        first, second = (known.get(name, ()) for known in (self._first, self._second))
+        rises = len(first) and len(second) and second[-1] - first[-1] == 1
+        return int(first[-1]) if rises else None
+
+    def _table_rows(self) -> dict[str, int]:
+        """Of each constant matrix. Of two that an If chooses between, the longer counts."""
+        graph = self._graph
+        shapes = {t.name: tuple(t.dims) for part in ops.graphs(graph) for t in part.initializer}
+        shapes |= {weight.name: static(weight.spec.shape) for weight in self._weights}
+        rows = {name: shape[0] for name, shape in shapes.items() if len(shape) == 2}
+
+        def follow(nodes: Iterable[onnx.NodeProto]) -> None:
+            for node in nodes:
+                for body in (bodies := list(ops.subgraphs(node))):
+                    follow(body.node)
+                if node.op_type == "If":
+                    for at, name in enumerate(node.output):
+                        if all(body.output[at].name in rows for body in bodies):
+                            rows[name] = max(rows[body.output[at].name] for body in bodies)
+                elif node.op_type == "Constant" and len(dims := node.attribute[0].t.dims) == 2:
+                    rows[node.output[0]] = dims[0]
+                elif node.op_type in _SAME_TABLE:
+                    pairs = zip(node.input, node.output, strict=False)
+                    rows.update({new: rows[old] for old, new in pairs if old in rows})
+
+        follow(graph.node)
+        return rows
 
 
-def _gap(comparison: onnx.NodeProto, known: Mapping[str, Numbers]) -> float:
+def flows_from(
+    graph: onnx.GraphProto, sources: Iterable[str], barriers: Container[str] = ()
+) -> set[str]:
+    """The values that depend on the numbers in `sources`, by other nodes than `barriers`."""
+    reached = set(sources)
+    for node in graph.node:
+        bodies = list(ops.subgraphs(node))
+        for body in bodies:
+            reached = flows_from(body, reached, barriers)
+        read = [*node.input, *(info.name for body in bodies for info in body.output)]
+        blocks = node.op_type in ("Shape", "Size") or node.op_type in barriers
+        if not blocks and not reached.isdisjoint(read):
+            reached.update(filter(None, node.output))
+    return reached
+
+
+def _gap(sides: Sequence[str], known: Mapping[str, Numbers]) -> float:
     """The left side less the right; NaN unless each is one known number."""
     left, right = (
-        known[name].item() if len(known.get(name, ())) == 1 else math.nan
-        for name in comparison.input
+        known[name].item() if len(known.get(name, ())) == 1 else math.nan for name in sides
     )
     return float(left - right)
 

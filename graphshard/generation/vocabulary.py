@@ -1,11 +1,13 @@
 """From text to token ids and back, by a Hugging Face tokenizer's files."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphshard.errors import InputError
 from graphshard.format.files import PathLike
 from graphshard.generation.config import GenerationConfig
+from graphshard.generation.sampling import Sampling
+from graphshard.generation.text import TextStream
 
 try:
     import tokenizers
@@ -39,27 +41,49 @@ class Vocabulary:
             self.generation_config = GenerationConfig(files.json)
 
     def encode(self, text: str, *, chat: bool) -> list[int]:
+        if chat:
+            return self.encode_chat([{"role": "user", "content": text}])
+        return self._encode(text, add_special_tokens=True)
+
+    def encode_chat(self, messages: Sequence[Message], system: str | None = None) -> list[int]:
+        """The tokens of `messages` in the chat template, up to where the answer begins."""
+        is_list = isinstance(messages, list | tuple) and messages
+        if not (is_list and all(isinstance(m, Mapping) and "role" in m for m in messages)):
+            raise InputError('give messages as a list such as [{"role": "user", "content": "Hi"}]')
+        if system is not None:
+            if messages[0]["role"] == "system":
+                raise InputError("the messages begin with a system message: leave out --system")
+            messages = [{"role": "system", "content": system}, *messages]
         with self._files.failing("cannot encode the prompt with"):
-            text.encode()  # names a byte of the command line that is not text
-            if chat:
-                self._refuse_control_tokens(text)
-                text = self.render([{"role": "user", "content": text}])
-            return list(self._tokenizer.encode(text, add_special_tokens=not chat).ids)
+            for message in messages:
+                self._refuse_control_tokens(str(message.get("content")))
+        return self._encode(self.render(messages), add_special_tokens=False)
 
     def render(self, messages: Sequence[Message]) -> str:
         with self._files.failing("cannot apply the chat template of"):
             template = find_template(self._files, self._settings)
             return render(template, messages, self._special_tokens)
 
-    def stream(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text that each of `tokens` settles after `prompt`, and then the rest."""
-        detokenizer = Detokenizer(self._tokenizer, prompt)
-        yield from map(detokenizer.step, tokens)
-        yield detokenizer.finish()
+    def text_after(self, prompt: Sequence[int], stop: Sequence[str] = ()) -> TextStream:
+        return TextStream(Detokenizer(self._tokenizer, prompt), stop)
+
+    def sampling(self, given: Mapping[str, Any], follow_config: bool = True) -> Sampling:
+        """The settings `given`, and for the rest the model's, or only its end-of-text tokens."""
+        settings, config = dict(given), self.generation_config
+        if "eos_token_id" not in given:
+            settings["eos_token_id"] = tuple(sorted(self.end_tokens()))
+        if "decoder_start_token_id" not in given:
+            settings["decoder_start_token_id"] = config.start_tokens()
+        return config.fill(settings) if follow_config else Sampling(**settings)
 
     def end_tokens(self) -> set[int]:
         own = self._tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))
         return {*self.generation_config.end_tokens(), *([] if own is None else [own])}
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        with self._files.failing("cannot encode the prompt with"):
+            text.encode()  # names a byte of the command line that is not text
+            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def _add_listed_tokens(self) -> None:
         """The config may name added tokens that tokenizer.json lacks."""

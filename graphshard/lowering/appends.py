@@ -10,7 +10,7 @@ from graphshard.format.manifest import Manifest
 from graphshard.lowering.dataflow import count_readers, declarations, writes
 from graphshard.sharding.size import Size, parse, symbols
 
-_QUERY, _KEY, _PAST_KEY, _PAST_VALUE, _LAST_POSITIONS, _TOTAL, _QUERY_LENGTHS = 0, 1, 3, 4, 5, 6, 16
+_QUERY, _KEY, PASTS, LAST_POSITIONS, _TOTAL, _QUERY_LENGTHS = 0, 1, slice(3, 5), 5, 6, 16
 TOKENS = 2  # the dimension of such a cache that grows
 
 
@@ -24,23 +24,47 @@ class Append(NamedTuple):
 
 
 def find_appends(graph: onnx.GraphProto, manifest: Manifest) -> Iterator[Append]:
-    """The caches that go from an input through one attention to an output, and nowhere else."""
-    if not (attentions := list(_attentions(graph))):
+    """The shared buffers that hold all of a text, and of which it is known what a run adds."""
+    if not (found := list(_shared_buffers(graph))):
         return
-    inputs, outputs = ({info.name for info in side} for side in (graph.input, graph.output))
-    readers, infos = count_readers(graph), declarations(graph)
-    for node, guard, outer_names in attentions:
+    infos = declarations(graph)
+    for past, present, node, guard in found:
         counts = {_tokens(infos.get(name)) for name in node.input[_QUERY : _KEY + 1] if name}
         tokens = counts.pop()
         if counts or tokens is None or not symbols(tokens) <= manifest.symbols.keys():
             continue
-        conditions = node.input[_LAST_POSITIONS], node.input[_TOTAL], *guard
-        pasts = node.input[_PAST_KEY : _PAST_VALUE + 1]
-        for past, made in zip(pasts, node.output[1:], strict=False):
+        if not (window_of(node) or any(node.input[_QUERY_LENGTHS:])):
+            conditions = node.input[LAST_POSITIONS], node.input[_TOTAL], *guard
+            yield Append(past, present, tokens, conditions)
+
+
+def shared_buffers(graph: onnx.GraphProto) -> dict[str, str]:
+    """Each input that can be one array with an output, and that output."""
+    return {past: present for past, present, _, _ in _shared_buffers(graph)}
+
+
+def is_attention(node: onnx.NodeProto) -> bool:
+    return (node.domain, node.op_type) == ("com.microsoft", "GroupQueryAttention")
+
+
+def window_of(attention: onnx.NodeProto) -> int:
+    """The sliding window, if the attention's cache holds no more than about that. Otherwise 0."""
+    settings = {each.name: each.i for each in attention.attribute}
+    return settings.get("local_window_size", 0) if settings.get("sliding_window_cache") else 0
+
+
+def _shared_buffers(graph: onnx.GraphProto) -> Iterator[tuple[str, str, onnx.NodeProto, list[str]]]:
+    """The caches that go from an input through one attention to an output, and nowhere else."""
+    if not (attentions := list(_attentions(graph))):
+        return
+    inputs, outputs = ({info.name for info in side} for side in (graph.input, graph.output))
+    readers = count_readers(graph)
+    for node, guard, outer_names in attentions:
+        for past, made in zip(node.input[PASTS], node.output[1:], strict=False):
             present = outer_names.get(made, made)
             private = readers[past] == readers[made] == readers[present] == 1
             if private and past in inputs and present in outputs:
-                yield Append(past, present, tokens, conditions)
+                yield past, present, node, guard
 
 
 def _attentions(
@@ -48,24 +72,16 @@ def _attentions(
 ) -> Iterator[tuple[onnx.NodeProto, list[str], dict[str, str]]]:
     """Each attention. If an If guards it from empty shards: its condition, and results' names."""
     for node in graph.node:
-        if _can_append(node):
+        if is_attention(node):
             yield node, [], {}
         elif node.op_type == "If" and not ops.communicates(node):
             branch = onnx.helper.get_node_attr_value(node, "then_branch")
             sources = {n.output[0]: n.input[0] for n in branch.node if n.op_type == "Identity"}
             results = (sources.get(info.name, info.name) for info in branch.output)
             outer_names = dict(zip(results, node.output, strict=True))
-            for inner in filter(_can_append, branch.node):
-                if set(inner.input[_LAST_POSITIONS : _TOTAL + 1]).isdisjoint(writes(branch.node)):
+            for inner in filter(is_attention, branch.node):
+                if set(inner.input[LAST_POSITIONS : _TOTAL + 1]).isdisjoint(writes(branch.node)):
                     yield inner, [node.input[0]], outer_names
-
-
-def _can_append(node: onnx.NodeProto) -> bool:
-    return (
-        (node.domain, node.op_type) == ("com.microsoft", "GroupQueryAttention")
-        and not any(node.input[_QUERY_LENGTHS:])
-        and not any(each.name == "sliding_window_cache" and each.i for each in node.attribute)
-    )
 
 
 def _tokens(info: onnx.ValueInfoProto | None) -> Size | None:

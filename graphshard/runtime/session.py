@@ -180,6 +180,15 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _extend(self, name: str, message: object, fingerprint: str) -> Any:
+        """`Inference.extend` on every rank."""
+        with self._running:
+            with checking(self._options.transport):
+                self._check_open()
+            if self._ranks.closed:
+                self._ranks = self._open()
+            return self._ranks.call(Inference.extend, name, message, fingerprint=fingerprint)
+
     def _open(self) -> Ranks[Inference]:
         return open_ranks(
             Inference,

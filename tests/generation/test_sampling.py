@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from graphshard.errors import InputError, RunError
+from graphshard.errors import InputError
 from graphshard.generation.config import GenerationConfig
 from graphshard.generation.sampling import Sampler, Sampling, probabilities
 
@@ -61,7 +61,7 @@ def test_greedy_scores_and_tokens(model, entries):
         for logits, scores in zip(expected.logits, expected.scores, strict=True):
             assert not sampler.finished
             np.testing.assert_allclose(sampler.scores(logits[0].numpy()), scores[0], rtol=1e-6)
-            sampler.choose(logits[0].numpy())
+            sampler.append(sampler.pick(logits[0].numpy()))
         assert sampler.finished and sampler.tokens == expected.sequences[0].tolist()
 
 
@@ -121,7 +121,14 @@ def test_the_older_files():
 
 
 def test_no_token_is_left():
-    with pytest.raises(RunError, match="no token that the settings allow"):
-        Sampler(Sampling(suppress_tokens=(0, 1)), [0]).choose(np.zeros(2))
-    with pytest.raises(RunError, match="not finite"):
-        Sampler(Sampling(), [0]).choose(np.array([0, np.nan]))
+    assert Sampler(Sampling(suppress_tokens=(0, 1)), [0]).pick(np.zeros(2)) is None
+    assert Sampler(Sampling(), [0]).pick(np.array([0, np.nan])) is None
+
+
+def test_a_seed_draws_as_numpys_choice_does():
+    chances, random = np.array([0.1, 0, 0.5, 0.15, 0.25]), np.random.default_rng(7)
+    sampler = Sampler(Sampling(temperature=1, seed=7), [0])
+    with np.errstate(divide="ignore"):
+        for _ in range(50):
+            sampler.append(sampler.pick(np.log(chances)))
+    assert sampler.new_tokens == [random.choice(5, p=chances) for _ in range(50)]

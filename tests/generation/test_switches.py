@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 
 import graphshard
-from graphshard.generation.switches import switch_lengths
+from graphshard.generation.switches import Lengths
 from tests.harness import run_stock, shard
 from tests.large.decoders import FUSED, PLAIN, decoder, greedy
 
@@ -44,7 +44,7 @@ def test_the_forms_of_a_switch(nodes, lengths):
         }
 
     text = f"g () => (y) <int64 one = {{1}}, int64 limit = {{4096}}> {{ {nodes} }}"
-    assert switch_lengths(onnx.parser.parse_graph(text), feed) == lengths
+    assert Lengths(onnx.parser.parse_graph(text), feed).switches() == lengths
 
 
 def with_switch(text):

@@ -45,26 +45,17 @@ def test_greedy_tokens_are_onnxruntimes(session):
     assert (result.tokens, result.ended) == (EXPECTED, False)
 
 
-def test_without_a_cache_only_the_last_logits_travel(traffic):
+def test_without_a_cache():
     sharded = shard(decoder(PLAIN), "tp=2")
-    with graphshard.Session(sharded.model.path, threads=1) as session:
-        traffic.clear()
-        assert graphshard.generate(session, PROMPT, max_new_tokens=30).tokens == EXPECTED
-    assert max(traffic) == 4 * VOCABULARY
+    results = graphshard.generate(sharded.model.path, [PROMPT, [9]], max_new_tokens=30, threads=1)
+    assert [r.tokens for r in results] == [EXPECTED, greedy(MODEL.SerializeToString(), [9], 30)]
 
 
-def test_the_bytes_of_a_step_do_not_grow_with_the_cache(session, traffic):
-    def ten_steps(length):
-        totals = []
-        for count in 2, 12:
-            traffic.clear()
-            graphshard.generate(session, list(np.arange(length) % 256), max_new_tokens=count)
-            totals.append(sum(traffic))
-        return totals[1] - totals[0]
-
-    short = ten_steps(100)
-    assert 10 * 4 * VOCABULARY < short < 10 * (4 * VOCABULARY + 2000)
-    assert ten_steps(900) < short + 200  # only the digits of the handles' numbers may differ
+def test_only_tokens_travel(session, traffic):
+    graphshard.generate(session, PROMPT, max_new_tokens=1)
+    traffic.clear()
+    graphshard.generate(session, PROMPT, max_new_tokens=400)
+    assert sum(traffic) < 400 * VOCABULARY / 4  # logits have 4 bytes for each word
 
 
 def test_sampling_follows_the_seed_and_the_models_odds(session):
@@ -110,7 +101,8 @@ def test_the_generation_config_is_followed_unless_turned_off(session, folder):
 def test_characters_stream_whole(folder):
     vocabulary = Vocabulary(folder / "tokenizer.json")
     prompt, tokens = (vocabulary.encode(text, chat=False) for text in ("né", " é🙂"))
-    assert list(vocabulary.stream(prompt, tokens)) == [" ", "", "é", "", "", "", "🙂", ""]
+    stream = vocabulary.text_after(prompt)
+    assert [*map(stream.step, tokens), stream.finish()] == [" ", "", "é", "", "", "", "🙂", ""]
 
 
 def test_the_chat_template_takes_the_prompt_as_text(folder):
@@ -144,8 +136,8 @@ def test_the_command_prints_what_follows_the_prompt(session, folder):
     [
         ({"prompt": ""}, "the prompt is empty"),
         ({"prompt": "\udcff"}, "cannot encode the prompt"),
-        ({"prompt": [[1, 2]]}, "give one prompt"),
-        ({"prompt": [VOCABULARY]}, "cannot go on from 1 tokens"),
+        ({"prompt": [[[1, 2]]]}, "as a list of token ids"),
+        ({"prompt": [VOCABULARY]}, "token id 256, which is out of range"),
         ({"tokenizer": None}, "needs a tokenizer"),
         ({"tokenizer": "/no/such/folder"}, "cannot load the tokenizer /no/such/folder: no such"),
         ({"tokenizer": __file__}, "cannot load the tokenizer"),

@@ -1,6 +1,7 @@
 """A Session's part on each rank: its executor, and the values that it keeps for handles."""
 
 import math
+import pkgutil
 import secrets
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -59,6 +60,7 @@ class Inference:
         self._rank = rank
         self._types = {info.name: info.type for info in graph.input}
         self._kept: dict[int, Held] = {}
+        self._extensions: dict[str, Any] = {}
         self._stream = Stream(manifest)
         self._readers = data_readers(graph)
         # A pipeline's outputs stay on the stage that makes them, until they are asked for.
@@ -106,6 +108,12 @@ class Inference:
             timeline.recording = False
         timeline.add(Label("run", "run", {}), began)
         return results
+
+    def extend(self, name: str, message: Any) -> Any:
+        """Give `message` to this rank's one object of the class `name`, which runs the program."""
+        if name not in self._extensions:
+            self._extensions[name] = pkgutil.resolve_name(name)(self._rank, self.executor)
+        return self._extensions[name](message)
 
     def timelines(self) -> list[list[Span]]:
         return self._rank.share(self._rank.timeline.spans)
