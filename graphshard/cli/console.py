@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import typer
 
 from graphshard.errors import GraphshardError, InputError
-from graphshard.runtime.launch.launcher import is_writer
+from graphshard.runtime.launch.launcher import UnjoinedError, is_writer
 
 Progress = Callable[[str, int, int], None]
 _LISTED_NAMES = 4
@@ -48,6 +48,8 @@ def on_ranks(label: str) -> Iterator[Progress]:
         return
     try:
         yield lambda label, done, total: None
+    except UnjoinedError:
+        raise
     except GraphshardError as error:
         raise typer.Exit(exit_status(error)) from None
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from graphshard.errors import InputError
 from graphshard.format.stages import AXIS, on_stage, stage_of
 from graphshard.runtime.comm.group import Group
 from graphshard.runtime.comm.transport import Transport
 from graphshard.runtime.engine import Engine
 from graphshard.runtime.launch import cores
-from graphshard.runtime.launch.launcher import ONE_HOST_SETTINGS, Launcher
+from graphshard.runtime.launch.joining import prepare_mpi, unreachable
+from graphshard.runtime.launch.launcher import Launcher
 from graphshard.runtime.options import Options
 from graphshard.runtime.providers import PROVIDERS
 from graphshard.runtime.timeline import Timeline
@@ -84,17 +84,10 @@ def connect(launcher: Launcher, transport: str) -> Transport:
         from graphshard.runtime.comm.torch_transport import TorchTransport
 
         return TorchTransport(launcher, lambda: connect(launcher, "mpi"))
-    if launcher.on_one_host:
-        os.environ.update(ONE_HOST_SETTINGS | dict(os.environ))
+    prepare_mpi(launcher)
     from graphshard.runtime.comm.mpi_transport import MpiTransport
 
-    mpi = MpiTransport()
+    mpi = MpiTransport(outlives_ranks=launcher.name == "srun")
     if mpi.size != launcher.size:
-        advice = {
-            "torchrun": "use --transport torch",
-            "srun": "use `srun --mpi=pmi2`, or --transport torch with MASTER_ADDR and MASTER_PORT",
-        }.get(launcher.name, "use the mpiexec of mpi4py's MPI, or name yours in MPI4PY_LIBMPI")
-        raise InputError(
-            f"{launcher.name} started {launcher.size} ranks, but MPI sees {mpi.size}: {advice}"
-        )
+        raise unreachable(launcher, f"but MPI sees {mpi.size}")
     return mpi

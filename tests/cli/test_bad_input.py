@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
-from graphshard.runtime.launch.launcher import ONE_HOST_SETTINGS
+from graphshard.runtime.launch.mpi import ONE_HOST_SETTINGS
 
 REWRITE = "rewrite in.onnx out.onnx"
 

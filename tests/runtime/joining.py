@@ -1,5 +1,7 @@
 """A user's script, for any launcher: `joining.py SCENE FOLDER`. It prints what it finds."""
 
+import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -37,6 +39,12 @@ if scene == "works":
         check_decoder([y, handle.numpy()], feed)
         check_decoder(session.run(None, feed), feed)
     graphshard.run(folder / "out.onnx", feed, folder / f"written-{rank}.npz")
+elif scene in ("killed-last", "lingers"):
+    graphshard.Session(folder / "out.onnx", timeout=1).run(None, feed)
+    if rank == 1 and scene == "killed-last":
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(3 * rank)
+    print("finished")
 else:
     session = graphshard.Session(folder / "out.onnx", timeout=2 if scene == "stalls" else None)
     if rank == 1:

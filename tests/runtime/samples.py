@@ -19,6 +19,8 @@ ROOT = Path(__file__).parents[2]
 GRAPHSHARD = [sys.executable, "-m", "graphshard"]
 # Importing torch takes each rank seconds.
 TRANSPORTS = ["mpi", pytest.param("torch", marks=pytest.mark.full)]
+# The tests may run as root, which Open MPI must be told is meant.
+AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 MESH = Mesh("x=2")
 _random = np.random.default_rng(0)
 WEIGHTS = {
@@ -122,6 +124,13 @@ def save_unweighted(path, text, mesh=MESH, **manifest):
     manifest.setdefault("outputs", [Boundary(info.name) for info in model.graph.output])
     save_sharded(path, model, Manifest(mesh, **manifest), lambda weight, rank: [])
     return path
+
+
+def open_mpi():
+    """The folder with Open MPI's programs, and a Python whose mpi4py loads it."""
+    if not (ROOT / ".venv-openmpi" / "installed").exists():
+        pytest.skip("needs `make .venv-openmpi/installed`")
+    return (ROOT / ".venv-openmpi" / "bin").resolve()
 
 
 def is_running(pid):

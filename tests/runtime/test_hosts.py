@@ -12,17 +12,19 @@ import numpy as np
 import pytest
 
 from tests.runtime.samples import (
+    AS_ROOT,
     GRAPHSHARD,
     ROOT,
     all_end,
     check_decoder,
     decoder_feed,
+    open_mpi,
     save_decoder,
 )
 from tests.training.reference import assert_agrees, train_in_torch
 from tests.training.toys import Decoder
 
-pytestmark = [pytest.mark.full, pytest.mark.parametrize("transport", ["mpi", "torch"])]
+pytestmark = pytest.mark.full
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]
 NAMESPACES = ["--net", "--mount", "--uts", "--ipc"]
 CUT_LINK = """
@@ -75,17 +77,24 @@ class Hosts:
         for number in 0, 1:  # a link takes up to a second to run, and until then MPI ignores it
             wait = "until ip link show wire | grep -q 'state UP'; do sleep 0.05; done"
             self.do(number, "timeout", "60", "sh", "-c", wait)
-        # Hydra calls it as `ssh -x HOST COMMAND`. Like a real remote command, it outlives its ssh.
-        ssh = root / "ssh"
-        ssh.write_text(f'#!/bin/sh\nshift 2\nexec setsid -fw {" ".join(self.on(1))} sh -c "$*"\n')
+        # It is called as `ssh [-x] HOST COMMAND`. Like a real remote command, it outlives its ssh.
+        ssh, there = root / "ssh", " ".join(self.on(1))
+        ssh.write_text(
+            f'#!/bin/sh\n[ "$1" = -x ] && shift\nshift\nexec setsid -fw {there} sh -c "$*"\n'
+        )
         ssh.chmod(0o700)
-        self.environment = os.environ | {
-            "HYDRA_LAUNCHER": "ssh",
-            "HYDRA_LAUNCHER_EXEC": str(ssh),
-            "PYTHONPATH": str(ROOT),
-            "TMPDIR": str(root / "scratch0"),
-            "UCX_TLS": "self,tcp",  # the hosts share memory, but are to use the wire
-        }
+        self.environment = (
+            os.environ
+            | AS_ROOT
+            | {
+                "HYDRA_LAUNCHER": "ssh",
+                "HYDRA_LAUNCHER_EXEC": str(ssh),
+                "PRTE_MCA_plm_ssh_agent": str(ssh),
+                "PYTHONPATH": str(ROOT),
+                "TMPDIR": str(root / "scratch0"),
+                "UCX_TLS": "self,tcp",  # the hosts share memory, but are to use the wire
+            }
+        )
 
     def on(self, number):
         return ["nsenter", "--target", self.pids[number], *NAMESPACES]
@@ -115,13 +124,25 @@ def hosts(tmp_path):
         yield Hosts(tmp_path, cleanup)
 
 
+@pytest.fixture(params=["mpi", "torch"])
+def transport(request):
+    return request.param
+
+
 def test_each_host_needs_only_its_own_weight_files(hosts, transport):
+    check_run(hosts, sys.executable, transport)
+
+
+def test_open_mpi_takes_a_hostfile(hosts):
+    check_run(hosts, open_mpi() / "python", "mpi")
+
+
+def check_run(hosts, python, transport):
     feed, inputs, outputs = decoder_feed([1, 2, 3]), hosts.root / "in.npz", hosts.root / "out.npz"
     np.savez(inputs, **feed)
     options = ["--hostfile", hosts.hostfile, "--transport", transport]
-    run = hosts.start(
-        *GRAPHSHARD, "run", hosts.model, "--inputs", inputs, "--outputs", outputs, *options
-    )
+    files = [hosts.model, "--inputs", inputs, "--outputs", outputs]
+    run = hosts.start(python, "-m", "graphshard", "run", *files, *options)
     said, _ = run.communicate(timeout=120)
     assert run.returncode == 0, said
     with np.load(outputs) as found:

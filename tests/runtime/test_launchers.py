@@ -1,10 +1,9 @@
-"""Scripts under `graphshard launch`, mpiexec, srun and torchrun."""
+"""Scripts under `graphshard launch`, mpiexec and torchrun."""
 
 import os
 import re
 import select
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,8 +14,8 @@ import pytest
 import graphshard
 from graphshard import InputError, Mesh, RunError
 from graphshard.runtime.launch.hosts import place_ranks
-from graphshard.runtime.launch.job import _mpiexec
 from graphshard.runtime.launch.launcher import Launcher, find_launcher, is_writer
+from graphshard.runtime.launch.mpi import find_mpi
 from tests.format.handmade import run_stock
 from tests.runtime.samples import (
     GRAPHSHARD,
@@ -28,18 +27,13 @@ from tests.runtime.samples import (
     save_unweighted,
 )
 
-MPIEXEC = [_mpiexec("gforker"), "-n", "2"]
+MPIEXEC = [find_mpi().mpiexec("gforker"), "-n", "2"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-# srun's own variables, set from those of mpiexec, which stands in for `srun --mpi=pmi2`.
-AS_SRUN = (
-    "SLURM_PROCID=$PMI_RANK SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2 "
-    'exec env -u PMI_RANK -u PMI_SIZE -u PMI_FD MASTER_ADDR=127.0.0.1 "$@"'
-)
 LAUNCHERS = {
     "launch": [*GRAPHSHARD, "launch", "-n", "2"],
     "launch-torch": [*GRAPHSHARD, "launch", "-n", "2", "--transport", "torch"],
     "mpiexec": [*MPIEXEC, sys.executable],
-    "hydra": [_mpiexec("hydra"), "-n", "2", sys.executable],
+    "hydra": [find_mpi().mpiexec("hydra"), "-n", "2", sys.executable],
     "torchrun": [*TORCHRUN, "--standalone", "--local-addr", "127.0.0.1"],
 }
 
@@ -123,7 +117,7 @@ def test_the_run_command_joins_and_tells_an_error_once(folder, transport):
     def run_on(ids):
         np.savez(folder / "in.npz", **decoder_feed(ids))
         files = ["--inputs", folder / "in.npz", "--outputs", folder / "out.npz"]
-        hydra = [_mpiexec("hydra"), "-n", "2"]
+        hydra = [find_mpi().mpiexec("hydra"), "-n", "2"]
         return run(
             *hydra, *GRAPHSHARD, "run", folder / "out.onnx", *files, "--transport", transport
         )
@@ -134,17 +128,6 @@ def test_the_run_command_joins_and_tells_an_error_once(folder, transport):
     assert run_on([1, 2]).stdout.count("wrote") == 1
     with np.load(folder / "out.npz") as outputs:
         check_decoder(outputs.values(), decoder_feed([1, 2]))
-
-
-@pytest.mark.full
-def test_srun_without_mpi_needs_the_torch_transport(folder):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = f"MASTER_PORT={probe.getsockname()[1]}"
-    np.savez(folder / "in.npz", **decoder_feed([1, 2]))
-    command = [*MPIEXEC, "sh", "-c", AS_SRUN, "sh", port, *GRAPHSHARD, "run", folder / "out.onnx"]
-    command += ["--inputs", folder / "in.npz", "--outputs", folder / "out.npz"]
-    assert "srun started 2 ranks, but MPI sees 1" in run(*command).stderr
-    assert run(*command, "--transport", "torch").stdout.count("wrote") == 1
 
 
 @pytest.mark.full
@@ -236,12 +219,20 @@ def test_launch_refuses_bad_input(tmp_path):
         ("RANK=1 WORLD_SIZE=2", None),
         ("SLURM_PROCID=0 SLURM_NTASKS=8", None),  # a batch script
         ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1", None),  # srun --pty bash
-        ("SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4", ("srun", 3, 4, False, "mpi")),
-        ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1", ("mpiexec", 0, 1, False, "mpi")),
+        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 PMI_RANK=0 PMI_SIZE=1", None),  # with --mpi=pmi2
+        (
+            "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 PMI_RANK=0 PMI_SIZE=2",
+            ("mpiexec", 0, 2, 0, "mpi"),
+        ),
+        (
+            "SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_TASKS_PER_NODE=2(x2)",
+            ("srun", 3, 4, 2, "mpi"),
+        ),
+        ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1", ("mpiexec", 0, 1, 0, "mpi")),
         (
             "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=3 RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 "
             "MASTER_ADDR=a",
-            ("torchrun", 1, 2, True, "torch"),
+            ("torchrun", 1, 2, 2, "torch"),
         ),
     ],
 )

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from graphshard.runtime.launch.job import _mpiexec
+from graphshard.runtime.launch.mpi import find_mpi
 from tests.runtime.samples import GRAPHSHARD
 from tests.runtime.test_launchers import run
 from tests.training.reference import assert_agrees, curve, train_in_torch
@@ -56,7 +56,7 @@ def test_the_command_joins_mpiexec(data, tmp_path):
         "--loss=causal-lm",
         "--no-shuffle",
     ]
-    done = run(_mpiexec("gforker"), "-n", "2", *GRAPHSHARD, "train", *files, *flags)
+    done = run(find_mpi().mpiexec("gforker"), "-n", "2", *GRAPHSHARD, "train", *files, *flags)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("wrote") == done.stderr.count("using dp=2") == 1
     batches = [{name: a[at : at + 8] for name, a in data.items()} for at in (0, 8, 16)]

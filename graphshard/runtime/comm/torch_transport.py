@@ -39,7 +39,8 @@ _LOANS = weakref.WeakValueDictionary[int, Any]()  # the arrays that torch holds
 class TorchTransport(Transport):
     def __init__(self, launcher: Launcher, mpi: Callable[[], Transport]) -> None:
         """`mpi` is called only where a launcher names no place to meet."""
-        store, master = _rendezvous(launcher, mpi)
+        self._mpi = None if _has_meeting_place() else mpi()
+        store, master = _rendezvous(launcher, self._mpi)
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self.store = dist.PrefixStore(f"graphshard/{attempt}", store)
         # Left to itself, gloo listens on whatever the host's name resolves to.
@@ -66,6 +67,11 @@ class TorchTransport(Transport):
             torch.cuda.set_device(provider.device_id)  # else NCCL opens a context on GPU 0
             return TorchMemory(torch.device("cuda", provider.device_id))
         return None
+
+    def take_leave(self) -> None:
+        if self._mpi:
+            self._mpi.timeout = self.timeout
+            self._mpi.take_leave()
 
     def abort(self) -> None:
         os._exit(1)
@@ -221,19 +227,23 @@ def _poll_nccl(work: Any) -> bool:
     return True
 
 
-def _rendezvous(launcher: Launcher, mpi: Callable[[], Transport]) -> tuple[Any, str]:
+def _has_meeting_place() -> bool:
+    return STORE_FILE in os.environ or {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
+
+
+def _rendezvous(launcher: Launcher, mpi: Transport | None) -> tuple[Any, str]:
     """The store where the ranks meet, and the host that serves it."""
     timeout = timedelta(seconds=DEFAULT_TIMEOUT)
     if path := os.environ.get(STORE_FILE):
         store = dist.FileStore(path, -1)
         store.set_timeout(timeout)
         return store, LOOPBACK
-    if {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+    if mpi is None:
         store, _, _ = next(dist.rendezvous("env://", launcher.rank, launcher.size, timeout=timeout))
         return store, os.environ["MASTER_ADDR"]
     host = LOOPBACK if launcher.on_one_host else os.uname().nodename
     with socket.create_server((LOOPBACK if launcher.on_one_host else "", 0)) as listener:
-        host, port = mpi().control.share([host, listener.getsockname()[1]])[0]
+        host, port = mpi.control.share([host, listener.getsockname()[1]])[0]
         serves = launcher.rank == 0
         descriptor = listener.detach() if serves else None
     store = dist.TCPStore(

@@ -1,5 +1,6 @@
 """What the runtime needs of MPI and of torch.distributed. A transport subclasses this and Group."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Protocol
@@ -84,6 +85,10 @@ class Transport(ABC):
         """Take note that all ranks have finished their last call."""
         for group in self.control, *self._groups.values():
             group.records.clear()
+
+    def take_leave(self) -> None:
+        """This process is exiting. The others may work on for any time, so long as they live."""
+        self.timeout = math.inf
 
     def device_memory(self, provider: Provider) -> DeviceMemory | None:
         """None if this transport needs the provider's values in host memory."""

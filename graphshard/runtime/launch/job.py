@@ -11,13 +11,13 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from graphshard.errors import InputError, RunError
+from graphshard.errors import RunError
 from graphshard.runtime.launch.hosts import LOOPBACK, address_towards, is_this_host, place_ranks
-from graphshard.runtime.launch.launcher import ONE_HOST_SETTINGS, STORE_FILE, TRANSPORT
+from graphshard.runtime.launch.launcher import STORE_FILE, TRANSPORT, fresh_environment
+from graphshard.runtime.launch.mpi import ONE_HOST_SETTINGS, find_mpi
 from graphshard.runtime.wire.link import INVITATION, Link, Listener
 
 OnOutput = Callable[[int, str, str], None]  # the rank, "stdout" or "stderr", and a line
@@ -114,21 +114,21 @@ class Job:
         self._folder = Path(tempfile.mkdtemp(prefix="graphshard-", dir=None if short else "/tmp"))
         self._cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
         self._log = self._cleanup.enter_context(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
-        environment = dict(os.environ)
+        mpi, environment = find_mpi(), fresh_environment()
         if self._hosts:
             address = address_towards(next(h for h in self._hosts if not is_this_host(h)))
             listener = Listener(address)
-            slots = ",".join(f"{host}:{count}" for host, count in self._hosts.items())
-            command = [_mpiexec("hydra"), "-localhost", address, "-hosts", slots]
+            names = {*environment, INVITATION, "PYTHONPATH"}
+            command = mpi.command_on(self._hosts, address, sorted(names))
         else:
             listener = Listener(self._folder / "link")
-            command = [_mpiexec("gforker")]  # unlike Hydra, it opens no port
+            command = mpi.command(self._size)
             environment = ONE_HOST_SETTINGS | environment
         self._cleanup.callback(listener.close)
         environment |= {INVITATION: listener.invitation, "PYTHONPATH": module_path()}
         keeper = [sys.executable, "-P", "-m", "graphshard.runtime.launch.keeper"]
         self._mpiexec = subprocess.Popen(
-            [*command, "-n", str(self._size), *keeper],
+            [*command, *keeper],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
@@ -183,7 +183,7 @@ class Job:
             case {"status": status} if status > 0:
                 self._fail(f"rank {rank} exited with status {status}")
             case {"status": status} if status < 0:
-                self._fail(f"rank {rank} was killed by {signal_name(-status)}")
+                self._fail(f"rank {rank} was killed by {signal_name(-status)}{_hint(-status)}")
         return False
 
     def _fail(self, failure: str) -> None:
@@ -222,6 +222,11 @@ def signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
 
+def _hint(number: int) -> str:
+    causes = ": /dev/shm or a disk may be full, or a weight file was changed while in use"
+    return causes if number == signal.SIGBUS else ""
+
+
 def _rank_settings(rank: int, hosts: Sequence[str]) -> dict[str, str]:
     numbers = {
         "RANK": rank,
@@ -230,15 +235,3 @@ def _rank_settings(rank: int, hosts: Sequence[str]) -> dict[str, str]:
         "LOCAL_WORLD_SIZE": hosts.count(hosts[rank]),
     }
     return {name: str(number) for name, number in numbers.items()}
-
-
-def _mpiexec(variant: str) -> str:
-    """The launcher of the MPI that mpi4py will load: the wheel's, unless another is named."""
-    if "MPI4PY_LIBMPI" not in os.environ:
-        with suppress(metadata.PackageNotFoundError):
-            for file in metadata.files("mpich") or []:
-                if file.name == f"mpiexec.{variant}":
-                    return str(file.locate())
-    if found := shutil.which("mpiexec"):
-        return found
-    raise InputError("cannot find mpiexec: run `pip install mpich`, or put your MPI's on PATH")

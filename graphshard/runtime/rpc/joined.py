@@ -24,7 +24,7 @@ from graphshard.errors import GraphshardError, InputError, RunError
 from graphshard.runtime.comm.errors import PeerError, StalledError
 from graphshard.runtime.comm.transport import DEFAULT_TIMEOUT, Transport
 from graphshard.runtime.launch.launcher import Launcher
-from graphshard.runtime.options import MAX_TIMEOUT, Options
+from graphshard.runtime.options import Options
 from graphshard.runtime.rank import Rank, connect
 from graphshard.runtime.rpc.failure import Failure, first_cause
 from graphshard.sharding import Mesh
@@ -104,6 +104,7 @@ class World:
     def _leave(self) -> None:
         """Exit without hanging the others: MPI's finalization waits for every rank."""
         uncaught = getattr(sys, "last_value", None)
+        self.transport.take_leave()
         if self._deserted:
             return
         if self.lost or (uncaught and self._must_take_leave):
@@ -112,7 +113,6 @@ class World:
             _deliver_output()
             self.transport.abort()
         elif self._must_take_leave and not sys.modules["mpi4py.MPI"].Is_finalized():
-            self.transport.timeout = MAX_TIMEOUT
             with suppress(GraphshardError):
                 self._meet(_EXIT)
 
@@ -147,6 +147,7 @@ class JoinedRanks:
         self._world.transport.timeout = max(options.timeout, DEFAULT_TIMEOUT)  # loading is slow
         described = f"{fingerprint} on the mesh {mesh}".strip()
         self._object = self._world.together("open", described, make)
+        self._world.transport.timeout = options.timeout
 
     def call(self, method: Any, *arguments: Any, fingerprint: str = "") -> Any:
         if self.closed:
