@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from graphshard.api.calibrate import calibrate as calibrate
     from graphshard.api.choose_plan import choose_plan as choose_plan
     from graphshard.api.rewrite import rewrite as rewrite
+    from graphshard.dropin.session import Session as Session
     from graphshard.errors import GraphshardError as GraphshardError
     from graphshard.errors import InputError as InputError
     from graphshard.errors import RunError as RunError
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from graphshard.rules.custom import register_rule as register_rule
     from graphshard.rules.rule import Rule as Rule
     from graphshard.runtime.run_script import launch as launch
-    from graphshard.runtime.session import Session as Session
     from graphshard.runtime.session import run as run
     from graphshard.sharding import Mesh as Mesh
     from graphshard.sharding import ShardingSpec as ShardingSpec
@@ -37,7 +37,7 @@ _HOMES = {
     "Trainer": "training.trainer",
     "train": "training.loop",
     "RunError": "errors",
-    "Session": "runtime.session",
+    "Session": "dropin.session",
     "ShardingSpec": "sharding",
     "annotate": "api.annotate",
     "calibrate": "api.calibrate",

@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 
 from graphshard.errors import InputError
 from graphshard.format.files import PathLike
+from graphshard.runtime.arrays import Arrays as Arrays
 from graphshard.runtime.arrays import read_arrays
 
-Arrays = dict[str, NDArray[Any]]
 Inputs = PathLike | Mapping[str, NDArray[Any]]
 Place = tuple[str, int]  # an input, and one of its dimensions
 
 
-def as_arrays(inputs: Inputs) -> Arrays:
-    return dict(inputs) if isinstance(inputs, Mapping) else read_arrays(inputs)
+def as_arrays(inputs: Inputs, names: Sequence[str] = (), role: str = "input") -> Arrays:
+    return dict(inputs) if isinstance(inputs, Mapping) else read_arrays(inputs, names, role)
 
 
 def input_lengths(
@@ -35,7 +35,7 @@ def input_lengths(
     names = {*itertools.chain(*declared.values()), *nameless}
     dims = _checked_dims(dims, sorted(names - {""}), aliases)
     found: dict[Place, int] = {}
-    for name, array in as_arrays(inputs or {}).items():
+    for name, array in as_arrays(inputs or {}, list(declared)).items():
         if name not in declared:
             raise InputError(f"the model has no input {name!r}: it has {', '.join(declared)}")
         if declared[name] and np.ndim(array) != (rank := len(declared[name])):

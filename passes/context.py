@@ -36,6 +36,8 @@ class Context:
     # The names of the weights that change between runs, and of the outputs that stay on the ranks
     # as they are made, sharded or partial.
     resident: set[str] = field(default_factory=set)
+    # The inputs that a typical run feeds. With None, all that have a default become constants.
+    fed: frozenset[str] | None = None
 
 
 @dataclass_transform(eq_default=False)

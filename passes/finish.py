@@ -8,6 +8,7 @@ import onnx_ir as ir
 from graphshard.analysis.dimensions import Dimension
 from graphshard.format import ops
 from graphshard.format.manifest import Manifest, Weight
+from graphshard.graph.defaults import OVERRIDABLE, defaults_of
 from graphshard.graph.facts import values
 from graphshard.graph.publish import is_large, publish
 from graphshard.passes.manager import PassManager
@@ -26,7 +27,13 @@ def finish(manager: PassManager) -> tuple[onnx.ModelProto, Manifest]:
         ends.inputs,
         ends.outputs,
         [
-            Weight(w.name or "", int(w.dtype or 0), layouts.spec(w), staging.holders(w))
+            Weight(
+                w.name or "",
+                int(w.dtype or 0),
+                layouts.spec(w),
+                staging.holders(w),
+                OVERRIDABLE in w.meta,
+            )
             for w in stored_weights(manager)
         ],
         layouts.fallbacks,
@@ -38,6 +45,7 @@ def finish(manager: PassManager) -> tuple[onnx.ModelProto, Manifest]:
         manager[Original].weight_bytes,
         manager[Flops].total,
         staging.batch,
+        frozen=defaults_of(manager.graph).frozen,
     )
     return snapshot(manager), manifest
 
@@ -48,7 +56,10 @@ def stored_weights(manager: PassManager) -> list[ir.Value]:
     return [
         weight
         for weight in manager.graph.initializers.values()
-        if is_large(weight) or (layouts and layouts.spec(weight).splits) or weight.name in resident
+        if is_large(weight)
+        or (layouts and layouts.spec(weight).splits)
+        or weight.name in resident
+        or OVERRIDABLE in weight.meta
         if not weight.is_graph_input()
     ]
 
@@ -59,6 +70,7 @@ def snapshot(manager: PassManager) -> onnx.ModelProto:
     for holder, key, text in notes:
         holder.metadata_props[key] = text
     proto = publish(manager.context.program, stored_weights(manager))
+    proto.graph.initializer.extend(defaults_of(manager.graph).of_inputs)
     for holder, key, _ in notes:
         del holder.metadata_props[key]
     return proto

@@ -24,7 +24,7 @@ from graphshard.planner.goal import checked_ranks
 from graphshard.runtime.launch.cores import available_cores
 from graphshard.runtime.launch.launcher import find_launcher
 from graphshard.runtime.options import Options
-from graphshard.runtime.session import Session
+from graphshard.runtime.session import ShardedSession
 
 _ROUNDS = 9
 _USUAL_RANKS = 2, 8
@@ -119,7 +119,7 @@ def _timed(
         source, sharded = Path(folder, "in.onnx"), Path(folder, "out.onnx")
         onnx.save(model, source)
         rewrite(source, sharded, mesh={"x": ranks}, shard=shard)
-        with Session(sharded, **keywords) as session:
+        with ShardedSession(sharded, **keywords) as session:
 
             def seconds(length: int) -> float:
                 feed = {"length": np.empty((0, length), np.float32)}

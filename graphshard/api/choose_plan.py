@@ -10,7 +10,7 @@ from graphshard.errors import InputError
 from graphshard.format.files import PathLike, check_output
 from graphshard.graph.load import load_model
 from graphshard.graph.program import Program
-from graphshard.input_sizes import Inputs, Place, input_lengths
+from graphshard.input_sizes import Inputs, Place, as_arrays, input_lengths
 from graphshard.passes.context import Context
 from graphshard.plan.annotations import annotated_plan
 from graphshard.plan.syntax import Plan, read_cp_attention
@@ -105,6 +105,8 @@ class PlanRequest:
         if given is None:
             self._warnings.append(f"no plan given: using {DEFAULT_MESH}")
             given = Plan(Mesh(DEFAULT_MESH))
+        inputs = as_arrays(inputs or {}, [value.name or "" for value in self._model.graph.inputs])
+        self._fed = frozenset(inputs)
         self._plan = replace(
             given,
             cp_attention=read_cp_attention(cp_attention or given.cp_attention),
@@ -120,7 +122,7 @@ class PlanRequest:
             self.choice = choose(subject, plan, self._goal, progress)
             plan = self.choice.plan
             self._warnings += self.choice.warnings
-        return Context(Program(model), plan, self._warnings)
+        return Context(Program(model), plan, self._warnings, fed=self._fed)
 
     def save_plan(self) -> None:
         if self.choice and self._save_plan is not None:

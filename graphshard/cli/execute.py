@@ -16,6 +16,9 @@ def run(
     sharded: options.Sharded,
     inputs: Annotated[Path, Option(metavar="FILE", help="The whole inputs, by name (.npz).")],
     outputs: Annotated[Path, Option(metavar="FILE", help="Where to write the whole outputs.")],
+    adapter: Annotated[
+        Path | None, Option(metavar="FILE", help="Feed this .onnx_adapter's parameters too.")
+    ] = None,
     profile: Annotated[
         Path | None, Option(metavar="FILE", help="Write a Chrome trace of what each rank does.")
     ] = None,
@@ -23,7 +26,9 @@ def run(
 ) -> None:
     """Run a sharded model on its ranks."""
     with on_ranks("running"):
-        arrays = graphshard.run(sharded, inputs, outputs, profile=profile, **shared)
+        arrays = graphshard.run(
+            sharded, inputs, outputs, adapter=adapter, profile=profile, **shared
+        )
     if is_writer():
         show(f"wrote {outputs}: {', '.join(arrays)}")
         if profile:

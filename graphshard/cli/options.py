@@ -106,4 +106,5 @@ TRANSPORT = Flag("transport", Literal["mpi", "torch"], None, "How ranks communic
 THREADS = Flag("threads", int, "N", "Threads for each rank.")
 TIMEOUT = Flag("timeout", float, "SECONDS", "How long a rank waits for others.")
 HOSTFILE = Flag("hostfile", Path, "FILE", "Start the ranks on these hosts.")
-RUNTIME = PROVIDER, TRANSPORT, THREADS, TIMEOUT, HOSTFILE
+CUSTOM_OPS = Flag("custom_ops", list[Path], "LIBRARY", "Custom ops for the ranks. Repeatable.")
+RUNTIME = PROVIDER, TRANSPORT, THREADS, TIMEOUT, HOSTFILE, CUSTOM_OPS

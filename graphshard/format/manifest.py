@@ -6,6 +6,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import msgspec
+
 from graphshard.errors import InputError
 from graphshard.format.stages import Stages
 from graphshard.sharding import Mesh, ShardingSpec, Split
@@ -22,6 +24,7 @@ class Weight:
     dtype: int
     spec: ShardingSpec
     stages: Stages = ()  # the pipeline stages that hold it, unless all do
+    overridable: bool = False  # the original has it as an input with a default, so it may be fed
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,15 @@ class Boundary:
     spec: ShardingSpec | None = None
     shard: str | None = None
     shape: str | None = None
+
+
+@dataclass(frozen=True)
+class FrozenInput:
+    """An input of the original whose default has become a constant."""
+
+    name: str
+    dtype: int
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -67,6 +79,7 @@ class Manifest:
     digest: str = ""
     # Of each weight file's data, by its share. Version 1 has none.
     checksums: dict[str, str] = field(default_factory=dict)
+    frozen: list[FrozenInput] = field(default_factory=list)
     version: int = FORMAT_VERSION
 
     def to_json(self) -> str:
@@ -79,6 +92,7 @@ class Manifest:
             "outputs": list(map(entry, self.outputs)),
             "weights": list(map(entry, self.weights)),
             "fallbacks": list(map(asdict, self.fallbacks)),
+            "frozen": list(map(asdict, self.frozen)),
             "flops": str(self.flops),
         }
         return json.dumps({"version": self.version} | document, ensure_ascii=False)
@@ -103,7 +117,8 @@ class Manifest:
             "inputs": [Boundary(**fields(entry)) for entry in document["inputs"]],
             "outputs": [Boundary(**fields(entry)) for entry in document["outputs"]],
             "weights": [Weight(**fields(entry)) for entry in document["weights"]],
-            "fallbacks": [Fallback(**entry) for entry in document["fallbacks"]],
+            "fallbacks": msgspec.convert(document["fallbacks"], list[Fallback]),
+            "frozen": msgspec.convert(document.get("frozen", []), list[FrozenInput]),
             "symbols": {name: tuple(place) for name, place in document["symbols"].items()},
             "flops": parse(document["flops"]),
             "checksums": dict(document["checksums"]) if version > 1 else {},

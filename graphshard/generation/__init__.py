@@ -19,7 +19,7 @@ from graphshard.generation.requests import FinishReason, Logprobs, Request, Upda
 from graphshard.generation.sampling import Sampling
 from graphshard.generation.text import TextStream, stop_texts
 from graphshard.runtime.rpc.ranks import checking
-from graphshard.runtime.session import Session
+from graphshard.runtime.session import ShardedSession
 
 if TYPE_CHECKING:
     from graphshard.generation.template import Message
@@ -45,7 +45,7 @@ class Generation:
 
 
 def generate(
-    model: PathLike | Session,
+    model: PathLike | ShardedSession,
     prompt: Prompt | Sequence[Prompt] | None = None,
     *,
     messages: Sequence[Message] | Sequence[Sequence[Message]] | None = None,
@@ -109,7 +109,9 @@ def generate(
         before = sampling.decoder_start_token_id if decoder.has_encoder else request.prompt
         drafts.append(_Draft(request, vocabulary.text_after(before, stops) if vocabulary else None))
     with (
-        nullcontext(model) if isinstance(model, Session) else Session(model, **options) as session,
+        nullcontext(model)
+        if isinstance(model, ShardedSession)
+        else ShardedSession(model, **options) as session,
         _batcher(session, decoder, min(max_batch, len(requests)), max_batch) as batcher,
     ):
         _write(drafts, batcher, on_text)
@@ -168,12 +170,12 @@ def _write(drafts: Sequence[_Draft], batcher: Batcher, on_text: Callable[[str], 
 
 
 # An open Session's last model description and Batcher, whose caches the next call can go on from.
-_described = weakref.WeakKeyDictionary[Session, tuple[dict[str, int], Decoder]]()
-_idle = weakref.WeakKeyDictionary[Session, tuple[Decoder, Batcher]]()
+_described = weakref.WeakKeyDictionary[ShardedSession, tuple[dict[str, int], Decoder]]()
+_idle = weakref.WeakKeyDictionary[ShardedSession, tuple[Decoder, Batcher]]()
 
 
-def _describe(model: PathLike | Session, dims: Mapping[str, int]) -> Decoder:
-    if not isinstance(model, Session):
+def _describe(model: PathLike | ShardedSession, dims: Mapping[str, int]) -> Decoder:
+    if not isinstance(model, ShardedSession):
         return describe(ShardedModel.load(model), dims)
     if model not in _described or _described[model][0] != dims:
         _described[model] = dict(dims), describe(ShardedModel.load(model.path), dims)
@@ -181,7 +183,7 @@ def _describe(model: PathLike | Session, dims: Mapping[str, int]) -> Decoder:
 
 
 @contextmanager
-def _batcher(session: Session, decoder: Decoder, least: int, most: int) -> Iterator[Batcher]:
+def _batcher(session: ShardedSession, decoder: Decoder, least: int, most: int) -> Iterator[Batcher]:
     described, batcher = _idle.pop(session, (None, None))
     if not (batcher and described == decoder and least <= batcher.max_batch <= most):
         batcher = Batcher(session, max_batch=max(least, 1), decoder=decoder)
@@ -190,15 +192,15 @@ def _batcher(session: Session, decoder: Decoder, least: int, most: int) -> Itera
     _idle[session] = decoder, batcher
 
 
-def _check_options(options: Mapping[str, Any], model: PathLike | Session) -> None:
-    known = inspect.signature(Session).parameters
+def _check_options(options: Mapping[str, Any], model: PathLike | ShardedSession) -> None:
+    known = inspect.signature(ShardedSession).parameters
     is_open_ended = any(each.kind is each.VAR_KEYWORD for each in known.values())
     for name in sorted(options):
         if name not in known and not is_open_ended:
             near = difflib.get_close_matches(name, inspect.signature(generate).parameters, 1)
             guess = f": did you mean {near[0]!r}?" if near else ""
             raise InputError(f"generate has no keyword {name!r}{guess}")
-        if options[name] and isinstance(model, Session):
+        if options[name] and isinstance(model, ShardedSession):
             raise InputError(f"an open Session has its options already: leave out {name}")
 
 

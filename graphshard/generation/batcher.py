@@ -16,7 +16,7 @@ from graphshard.generation.decoder import Decoder, describe
 from graphshard.generation.loop import Answer, Loops, Order, Setup
 from graphshard.generation.requests import Request, Update
 from graphshard.generation.sampling import Sampling
-from graphshard.runtime.session import Session
+from graphshard.runtime.session import ShardedSession
 
 MAX_BATCH = 8
 MAX_LOGPROBS = 100
@@ -32,7 +32,7 @@ class _Roster:
         self.closed: list[int] = []
 
 
-_rosters = weakref.WeakKeyDictionary[Session, _Roster]()
+_rosters = weakref.WeakKeyDictionary[ShardedSession, _Roster]()
 
 
 class Batcher:
@@ -44,7 +44,7 @@ class Batcher:
 
     def __init__(
         self,
-        session: Session,
+        session: ShardedSession,
         *,
         max_batch: int = MAX_BATCH,
         max_context: int | None = None,
@@ -62,7 +62,7 @@ class Batcher:
         self.vocabulary_size = decoder.vocabulary_size
         self.has_encoder = decoder.has_encoder
         self._extend = weakref.WeakMethod(session._extend)
-        self._session: Session | None = session
+        self._session: ShardedSession | None = session
         self._roster = _rosters.setdefault(session, _Roster())
         self._number = next(self._roster.numbers)
         weakref.finalize(self, self._roster.closed.append, self._number)

@@ -18,7 +18,7 @@ from graphshard.generation.scheduler import UNLIMITED, Traits
 from graphshard.generation.switches import Lengths, flows_from
 from graphshard.lowering.appends import LAST_POSITIONS, PASTS, is_attention, window_of
 from graphshard.lowering.logits import logits_among
-from graphshard.runtime.signature import Argument, Signature
+from graphshard.runtime.signature import Argument, ModelSignature
 from graphshard.runtime.values import Array, parse_type
 from graphshard.sharding.size import evaluate, symbols
 
@@ -102,7 +102,7 @@ class Decoder:
 
 def describe(model: ShardedModel, dims: Mapping[str, int]) -> Decoder:
     """Refuses a model that is no decoder. `dims` gives sizes of the cache that it leaves open."""
-    signature, graph, manifest = Signature(model), model.proto.graph, model.manifest
+    signature, graph, manifest = ModelSignature(model), model.proto.graph, model.manifest
     inputs = {argument.name: argument for argument in signature.inputs}
     presents = find_caches(inputs, signature.outputs)
     if lone := [past for past, present in presents.items() if present is None]:

@@ -44,10 +44,10 @@ def readers_of(graph: onnx.GraphProto, names: Iterable[str]) -> dict[str, list[o
 def add_weights(graph: onnx.GraphProto, shards: Sequence[StoredShard], accelerated: bool) -> None:
     stored = {shard.weight.name: shard for shard in shards}
     tensors = {name: shard.as_external_tensor() for name, shard in stored.items()}
-    shared = set()
+    shared = {name for name, shard in stored.items() if shard.weight.overridable}
     for name, readers in () if accelerated else readers_of(graph, stored).items():
         kind = holding(readers, stored[name].weight.dtype, stored[name].length)
-        if kind is Holding.SHARED:
+        if kind is Holding.SHARED or name in shared:
             shared.add(name)  # it stays an input, with a default, and so is no constant
         elif kind is Holding.TIED:
             # Packing touches every page of a mapping, and a look-up would keep them all resident.
@@ -55,19 +55,22 @@ def add_weights(graph: onnx.GraphProto, shards: Sequence[StoredShard], accelerat
             tensors[rows] = _alias(tensors[name], rows, tensors[name].dims)
             for node in filter(_looks_up_rows, readers):
                 node.input[:] = [rows if each == name else each for each in node.input]
-    _map_reshaped(graph, tensors)
+    _map_reshaped(graph, tensors, {n for n in shared if stored[n].weight.overridable})
     discard(graph.input, lambda info: info.name in stored and info.name not in shared)
     graph.initializer.extend(tensors.values())
     prune(graph)
 
 
-def _map_reshaped(graph: onnx.GraphProto, tensors: dict[str, onnx.TensorProto]) -> None:
+def _map_reshaped(
+    graph: onnx.GraphProto, tensors: dict[str, onnx.TensorProto], fed: set[str]
+) -> None:
     """onnxruntime would fold a table's Reshape into a copy."""
     infos, stored = declarations(graph), set(tensors)
     reshapes = {
         node.output[0]: tensors[node.input[0]]
         for node in graph.node
         if (node.domain, node.op_type) == ("", "Reshape") and node.input[0] in tensors
+        if node.input[0] not in fed
     }
     for name, readers in readers_of(graph, reshapes).items():
         dims = declared_shape(infos.get(name)) or [""]

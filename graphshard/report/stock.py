@@ -1,6 +1,8 @@
 """Running a standard model in stock onnxruntime, on the CPU."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,21 @@ from graphshard.errors import InputError
 from graphshard.format.external import byte_count, external_tensors, read_external
 from graphshard.format.files import read_model
 from graphshard.input_sizes import Arrays
+from graphshard.runtime.engine import register_custom_ops
 
 _FATAL_ONLY = 4
 _TINY_BYTES = 1024
+_libraries = ContextVar[Sequence[str]]("libraries", default=())
+
+
+@contextmanager
+def with_custom_ops(libraries: Sequence[str]) -> Iterator[None]:
+    """Each Stock within loads these."""
+    token = _libraries.set(libraries)
+    try:
+        yield
+    finally:
+        _libraries.reset(token)
 
 
 class Stock:
@@ -25,6 +39,7 @@ class Stock:
         self.path = path
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
+        register_custom_ops(options, _libraries.get())
         if not fuse:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         own = variant or read_model(path)

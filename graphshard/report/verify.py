@@ -27,11 +27,12 @@ from graphshard.report.judge import (
     judge,
 )
 from graphshard.report.mismatch import feeding
-from graphshard.report.stock import Stock
+from graphshard.report.stock import Stock, with_custom_ops
 from graphshard.report.stored import compare_weights
+from graphshard.runtime.options import find_libraries
 from graphshard.runtime.rpc.ranks import checking
-from graphshard.runtime.session import Session
-from graphshard.runtime.signature import Signature
+from graphshard.runtime.session import ShardedSession
+from graphshard.runtime.signature import ModelSignature
 
 MIN_BATCH = 4
 
@@ -89,7 +90,10 @@ def verify(
     def say(label: str) -> None:
         progress(label, 0, 0)
 
-    with checking(options.get("transport"), options.get("provider")):
+    with (
+        checking(options.get("transport"), options.get("provider")),
+        with_custom_ops(libraries := find_libraries(options.get("custom_ops"))),
+    ):
         if inputs is None and expected is not None:
             raise InputError("--expected needs the --inputs that those outputs came from")
         if inputs is not None and dims:
@@ -121,7 +125,7 @@ def verify(
             references.append((feed, Stock(source).run(feed)))
 
     say("running the ranks")
-    with Session(sharded, **options) as session:
+    with ShardedSession(sharded, **options) as session:
         trials = [
             Trial(feed, dict(zip(wanted, session.run(list(wanted), feed), strict=True)), wanted)
             for feed, wanted in references
@@ -129,7 +133,8 @@ def verify(
     verdicts = []
     for trial in trials:
         if expected is None:
-            verdict = judge(source, model, trial, tolerance, quantized, say)
+            with with_custom_ops(libraries):
+                verdict = judge(source, model, trial, tolerance, quantized, say)
         else:
             verdict = compare_outputs(trial, tolerance)
         if verdict.wrong:
@@ -168,7 +173,8 @@ def _check_pair(source: Path, original: onnx.ModelProto, model: ShardedModel) ->
 
 def _checked_feed(model: ShardedModel, inputs: Inputs) -> Arrays:
     """The inputs as the ranks will get them: onnxruntime would misread big-endian ones."""
-    signature, given = Signature(model), as_arrays(inputs)
+    signature = ModelSignature(model)
+    given = as_arrays(inputs, [each.name for each in signature.inputs])
     signature.check_names(given)
     feed = {name: item for name, item in signature.convert(given).items() if name in given}
     signature.check_shapes({n: item.shape for n, item in feed.items() if hasattr(item, "shape")})
@@ -176,7 +182,8 @@ def _checked_feed(model: ShardedModel, inputs: Inputs) -> Arrays:
 
 
 def _expected_outputs(expected: Inputs, graph: onnx.GraphProto) -> Arrays:
-    arrays, names = as_arrays(expected), [value.name for value in graph.output]
+    names = [value.name for value in graph.output]
+    arrays = as_arrays(expected, names, "output")
     if arrays.keys() != set(names):
         raise InputError(f"--expected holds {list(arrays)}, but the model's outputs are {names}")
     return {name: np.asarray(arrays[name]) for name in names}

@@ -17,7 +17,7 @@ from graphshard.rules.rule import RULES, Rule, RuleFunction, rule
 
 _TENSOR = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
 _EQUATION = re.compile(rf"{_TENSOR}(,{_TENSOR})*->{_TENSOR}(,{_TENSOR})*")
-_USERS_RULES: set[RuleFunction] = set()
+_USERS_RULES: dict[RuleFunction, str | None] = {}  # with its equation, if it has one
 
 
 @overload
@@ -37,7 +37,8 @@ def register_rule(
         raise InputError(f"bad op name {op!r}: write DOMAIN.TYPE, as in com.example.Scale")
 
     def register(function: RuleFunction) -> RuleFunction:
-        _USERS_RULES.add(checked := partial(_checked, op, function))
+        checked = partial(_checked, op, function)
+        _USERS_RULES[checked] = equation and f"{equation}, reduced {reduced}, whole {whole}"
         # ONNX infers the sizes of its own ops.
         (sized_rule if "." in op else rule)(op)(checked)
         return function
@@ -51,6 +52,11 @@ def register_rule(
 def has_users_rule(op: str) -> bool:
     """Such a rule holds for every node of its op."""
     return RULES.get(op) in _USERS_RULES
+
+
+def users_equations() -> dict[str, str | None]:
+    """By op, the equation of each rule that is registered, or None for a function."""
+    return {op: _USERS_RULES[RULES[op]] for op in sorted(RULES) if has_users_rule(op)}
 
 
 def load_rules(path: PathLike) -> None:

@@ -1,8 +1,10 @@
 """A rank's onnxruntime: sessions on one provider that share an arena and a thread pool."""
 
 import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -10,6 +12,7 @@ import onnxruntime as ort
 from onnx import helper
 
 from graphshard.errors import InputError
+from graphshard.format.files import PathLike
 from graphshard.lowering import calls
 from graphshard.lowering.kernels import optimizers_to_avoid
 from graphshard.runtime import native
@@ -19,14 +22,33 @@ from graphshard.runtime.values import Value, borrow, capi, is_numeric, parse_typ
 # Node metadata by which onnxruntime keeps a node on the CPU.
 KEEP_ON_HOST = {"key": "layer_ann", "value": "host"}
 _NO_KERNEL = re.compile(r"\S+ is not a registered function/op|Could not find an implementation .*")
+_OF_THREADS = re.compile("_op\\.|spinning|denormal|dynamic_block")
 _FATAL_ONLY = 4  # failures are raised; logging them too would show them twice
+SHRINKAGE = "memory.enable_memory_arena_shrinkage"
+DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
+
+
+class SessionSettings(NamedTuple):
+    """What a user has changed in onnxruntime's SessionOptions."""
+
+    attributes: Mapping[str, int] = {}
+    entries: Mapping[str, str] = {}
 
 
 class Engine:
-    def __init__(self, provider: Provider, threads: int, *, owns_process: bool = False) -> None:
+    def __init__(
+        self,
+        provider: Provider,
+        threads: int,
+        custom_ops: Sequence[str] = (),
+        settings: SessionSettings | None = None,
+        *,
+        owns_process: bool = False,
+    ) -> None:
         """Once the process-wide pool exists, every session must use it: hence `owns_process`."""
         self.provider = provider
         self.threads = threads
+        self._custom_ops, self._settings = custom_ops, settings or SessionSettings()
         self.accelerated = provider.name != Provider.name
         #: Whether sessions run nodes in the given order, and free each value at its last use.
         self.frugal = False
@@ -34,6 +56,8 @@ class Engine:
         self.run_options.log_severity_level = _FATAL_ONLY
         can_share = hasattr(ort, "set_global_thread_pool_sizes")  # onnxruntime-training cannot
         self._global_pool = owns_process and threads > 1 and can_share
+        # A session has its say on its threads only if they are its own.
+        self._global_pool &= not any(map(_OF_THREADS.search, self._settings.entries))
         if self._global_pool:
             ort.set_global_thread_pool_sizes(threads, 1)
 
@@ -43,8 +67,10 @@ class Engine:
         """A session for `model`, whose external data lies in `folder`."""
         provider = Provider() if on_host else self.provider
         options = self._options(folder)
-        avoided = ";".join(optimizers_to_avoid(model.graph, self.accelerated))
-        options.add_session_config_entry("optimization.disable_specified_optimizers", avoided)
+        avoided = [*optimizers_to_avoid(model.graph, self.accelerated)]
+        avoided += filter(None, [self._settings.entries.get(DISABLED_OPTIMIZERS)])
+        options.add_session_config_entry(DISABLED_OPTIMIZERS, ";".join(avoided))
+        register_custom_ops(options, self._custom_ops)
         if any(entry.domain == calls.DOMAIN for entry in model.opset_import):
             options.register_custom_ops_library(str(native.PATH))
         if self.accelerated and not on_host:
@@ -63,7 +89,10 @@ class Engine:
         except (capi.Fail, capi.NotImplemented) as error:
             if not (lacking := _NO_KERNEL.search(str(error))):
                 raise
-            raise InputError(f"onnxruntime cannot run this model: {lacking[0]}") from None
+            raise InputError(
+                f"onnxruntime cannot run this model: {lacking[0]}; if it is a custom op, name its "
+                "library with --custom-ops, or custom_ops= in Python"
+            ) from None
         if provider.ort_name not in session.get_providers():
             raise InputError(f"onnxruntime could not start the {provider.name} provider")
         return session
@@ -86,7 +115,30 @@ class Engine:
         if folder:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, str(folder))
+        for name, number in self._settings.attributes.items():
+            setattr(options, name, type(getattr(options, name))(number))
+        for key, text in self._settings.entries.items():
+            if key != DISABLED_OPTIMIZERS:
+                options.add_session_config_entry(key, text)
+        if not options.enable_cpu_mem_arena:
+            options.add_session_config_entry("session.use_env_allocators", "0")
         return options
+
+    def shrink_arenas(self, kinds: Sequence[str]) -> None:
+        """Give their free memory back to the system, as onnxruntime does at the end of a run."""
+        devices = (f"{kind}:{0 if kind == 'cpu' else self.provider.device_id}" for kind in kinds)
+        options = ort.RunOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.add_run_config_entry(SHRINKAGE, ";".join(devices))
+        try:
+            self._idle.run(None, {"value": np.zeros(1, np.float32)}, options)
+        except capi.InvalidArgument as error:
+            raise InputError(f"onnxruntime refuses {SHRINKAGE}: {error}") from None
+
+    @cached_property
+    def _idle(self) -> ort.InferenceSession:
+        info = helper.make_tensor_value_info("value", onnx.TensorProto.FLOAT, [1])
+        return self._converter([], [info], info, on_host=False)
 
     def from_python(self, item: Any, kind: onnx.TypeProto) -> Value:
         """The value for what a user gives. Only a graph can make strings and sequences."""
@@ -130,7 +182,16 @@ class Engine:
         nodes: list[onnx.NodeProto],
         inputs: list[onnx.ValueInfoProto],
         output: onnx.ValueInfoProto,
+        on_host: bool = True,
     ) -> ort.InferenceSession:
         graph = helper.make_graph(nodes, "convert", inputs, [output])
         model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)])
-        return self.open(model, on_host=True)
+        return self.open(model, on_host=on_host)
+
+
+def register_custom_ops(options: ort.SessionOptions, libraries: Iterable[PathLike]) -> None:
+    for library in libraries:
+        try:
+            options.register_custom_ops_library(str(library))
+        except capi.Fail as error:
+            raise InputError(f"cannot load the custom ops in {library}: {error}") from None

@@ -1,16 +1,20 @@
 """How ranks are run: the keyword arguments that Session, Trainer and the commands share."""
 
 import numbers
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 
 from graphshard.errors import InputError
 from graphshard.format.files import PathLike
 from graphshard.runtime.comm.transport import DEFAULT_TIMEOUT
+from graphshard.runtime.engine import SessionSettings
 from graphshard.runtime.launch.launcher import find_launcher
 from graphshard.runtime.providers import PROVIDERS, Cuda
 
+Libraries = PathLike | Sequence[PathLike]
 TRANSPORTS = ("mpi", "torch")
 MAX_THREADS = 4096
 MAX_TIMEOUT = 2_000_000  # seconds; poll takes its milliseconds in 32 bits
@@ -23,6 +27,8 @@ class Options:
     transport: str
     timeout: float
     hostfile: str | None
+    custom_ops: tuple[str, ...] = ()  # libraries, by their absolute paths
+    session_settings: SessionSettings | None = None
 
     @classmethod
     def checked(
@@ -33,6 +39,8 @@ class Options:
         transport: str | None = None,
         timeout: float | None = None,
         hostfile: PathLike | None = None,
+        custom_ops: Libraries | None = None,
+        session_settings: SessionSettings | None = None,
     ) -> "Options":
         """The options that a user gave, with the default for each None."""
         if threads is not None and not (
@@ -53,7 +61,19 @@ class Options:
             transport,
             float(min(timeout or DEFAULT_TIMEOUT, MAX_TIMEOUT)),
             str(hostfile) if hostfile else None,
+            find_libraries(custom_ops, here=not hostfile),
+            session_settings,
         )
+
+
+def find_libraries(given: Libraries | None, *, here: bool = True) -> tuple[str, ...]:
+    """Absolute paths, so that no search path has a say in what is loaded."""
+    listed = [given] if isinstance(given, str | os.PathLike) else given or ()
+    paths = dict.fromkeys(Path(each).expanduser().absolute() for each in listed)
+    for path in paths:
+        if here and not path.is_file():
+            raise InputError(f"cannot load the custom ops in {path}: there is no such file")
+    return tuple(map(str, paths))
 
 
 def choose_transport(transport: str | None, provider: str | None) -> str:

@@ -19,12 +19,13 @@ import numpy as np
 from graphshard.errors import InputError
 from graphshard.format.files import PathLike, check_output
 from graphshard.format.sharded import ShardedModel
-from graphshard.runtime.arrays import read_arrays, write_arrays
+from graphshard.runtime.arrays import check_room, read_arrays, write_arrays
+from graphshard.runtime.engine import SessionSettings
 from graphshard.runtime.execute.inference import Inference, RunRequest, identify
 from graphshard.runtime.launch.launcher import find_launcher, is_writer
-from graphshard.runtime.options import Options
+from graphshard.runtime.options import Libraries, Options
 from graphshard.runtime.rpc.ranks import Ranks, checking, open_ranks
-from graphshard.runtime.signature import Argument, Signature
+from graphshard.runtime.signature import Argument, ModelSignature
 from graphshard.runtime.timeline import write_trace
 from graphshard.runtime.values import Array
 
@@ -83,17 +84,14 @@ class Handle:
 class _Holding:
     """Shared by all live handles on the same ranks. Once they are gone, a message frees them."""
 
-    def __init__(self, session: Session, ranks: Ranks[Inference]) -> None:
+    def __init__(self, session: ShardedSession, ranks: Ranks[Inference]) -> None:
         self.session = session
         self.ranks = ranks
         weakref.finalize(self, session._free_dropped).atexit = False
 
 
-class Session:
-    """Runs a sharded model, where `onnxruntime.InferenceSession` would run the original.
-
-    It starts its own ranks. Under a launcher it joins those, and every rank makes the same calls.
-    """
+class ShardedSession:
+    """Runs a sharded model on ranks that it starts or joins. `Session` is its public form."""
 
     def __init__(
         self,
@@ -104,8 +102,9 @@ class Session:
         transport: str | None = None,
         timeout: float | None = None,
         hostfile: PathLike | None = None,
+        custom_ops: Libraries | None = None,
+        session_settings: SessionSettings | None = None,
     ) -> None:
-        """`threads` is per rank. `timeout` is the seconds that a rank waits for the others."""
         with checking(transport, provider):
             self._options = Options.checked(
                 threads=threads,
@@ -113,10 +112,12 @@ class Session:
                 transport=transport,
                 timeout=timeout,
                 hostfile=hostfile,
+                custom_ops=custom_ops,
+                session_settings=session_settings,
             )
             model = ShardedModel.load(path)
         self.path, self._mesh, self._identity = model.path, model.manifest.mesh, identify(model)
-        self._signature, self._files = Signature(model), model.files
+        self._signature, self._files = ModelSignature(model), model.files
         self._joined = find_launcher() is not None
         self._running = threading.Lock()
         self._numbers = itertools.count()
@@ -169,6 +170,14 @@ class Session:
                     write_trace(profile, self._mesh, timelines)
         return [results[name] for name in names]
 
+    def holds(self, handle: Handle) -> bool:
+        return handle._holding.session is self
+
+    def shrink_arenas(self, kinds: Sequence[str]) -> None:
+        """Have the ranks give back the free memory of these kinds of device."""
+        with self._running:
+            self._ranks.call(Inference.shrink_arenas, kinds)
+
     def close(self) -> None:
         """End the ranks that this Session started, and free the model."""
         self._closed = True
@@ -212,7 +221,7 @@ class Session:
 
     def _check_handle(self, handle: Handle) -> None:
         self._check_open()
-        if handle._holding.session is not self:
+        if not self.holds(handle):
             raise InputError(f"{handle} is another Session's: give its .numpy() instead")
         if handle._holding.ranks.closed:
             raise InputError(f"{handle} was lost when its ranks ended: compute it again")
@@ -245,25 +254,31 @@ def run(
     inputs: Mapping[str, Any] | PathLike,
     outputs: PathLike | None = None,
     *,
+    adapter: PathLike | None = None,
     profile: PathLike | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Run a sharded model once, with the options of Session. Returns its outputs by name.
 
-    `inputs` may be, and `outputs` is, an .npz or .safetensors file. `profile` is a file for a
-    Chrome trace. Only rank 0 writes.
+    `inputs` may be, and `outputs` is, an array file. `adapter` is one with more inputs, such as an
+    .onnx_adapter. `profile` is a file for a Chrome trace. Only rank 0 writes.
     """
     with checking(options.get("transport"), options.get("provider")):
         sharded = ShardedModel.load(model)
-        signature = Signature(sharded)
-        feed = inputs if isinstance(inputs, Mapping) else read_arrays(inputs)
+        signature = ModelSignature(sharded)
+        names = [each.name for each in signature.inputs]
+        feed = inputs if isinstance(inputs, Mapping) else read_arrays(inputs, names)
+        feed = {**feed, **read_arrays(adapter)} if adapter is not None else feed
+        if outputs is not None:
+            check_room(outputs, signature.outputs)
         _check_feed(signature, feed)  # before the ranks take their time to load
         taken: list[PathLike] = [*sharded.files, *([] if isinstance(inputs, Mapping) else [inputs])]
+        taken += filter(None, [adapter])
         for path in outputs, profile:
             if path is not None and is_writer():
                 check_output(path, *taken)
                 taken.append(path)
-    with Session(model, **options) as session:
+    with ShardedSession(model, **options) as session:
         arrays = session.run(None, feed, profile=profile)
     results = dict(zip(signature.outputs, arrays, strict=True))
     if outputs is not None and is_writer():
@@ -272,7 +287,7 @@ def run(
 
 
 def _check_feed(
-    signature: Signature,
+    signature: ModelSignature,
     feed: Mapping[str, Any],
     check_handle: Callable[[Handle], None] = lambda handle: None,
 ) -> tuple[dict[str, Array], dict[str, Handle], dict[str, int]]:

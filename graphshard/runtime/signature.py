@@ -4,17 +4,17 @@ import difflib
 import fnmatch
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
 import onnx
 
-from graphshard.errors import InputError
+from graphshard.errors import AssumptionError, InputError
 from graphshard.format.element_types import DTYPES
 from graphshard.format.sharded import ShardedModel
 from graphshard.runtime.values import Array, dtype_name, type_name
-from graphshard.sharding.size import Size, evaluate, symbols
+from graphshard.sharding.size import Size, evaluate, static, symbols
 
 Shape = tuple[int, ...]
 _LISTED_NAMES = 10
@@ -29,12 +29,17 @@ class Argument:
     shape: list[int | str | None]
 
 
-class Signature:
+class ModelSignature:
     def __init__(self, model: ShardedModel) -> None:
         graph, manifest = model.proto.graph, model.manifest
         kinds = {info.name: info.type for info in graph.input}
         defaults = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
         self._kinds = {b.name: kinds[b.name] for b in manifest.inputs}
+        self._frozen = {each.name for each in manifest.frozen}
+        held = [(w.name, w.dtype, static(w.spec.shape)) for w in manifest.weights if w.overridable]
+        for name, dtype, shape in (*held, *map(astuple, manifest.frozen)):
+            self._kinds[name] = onnx.helper.make_tensor_type_proto(dtype, shape)
+            defaults[name] = shape
         self._arguments = {name: _argument(name, kind) for name, kind in self._kinds.items()}
         self._defaults = {name: defaults[name] for name in self._kinds if name in defaults}
         self._symbols = manifest.symbols
@@ -49,12 +54,20 @@ class Signature:
             if self._kinds[name].tensor_type.HasField("shape")
         }
         self.inputs = [a for name, a in self._arguments.items() if name not in self._defaults]
+        self.overridable = [self._arguments[name] for name in self._defaults]
         self.outputs = {info.name: _argument(info.name, info.type) for info in graph.output}
 
-    def check_names(self, names: Collection[str]) -> None:
+    def check_known(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self._kinds:
                 raise InputError(f"the model has no input {name!r}; {_hint(name, self._kinds)}")
+
+    def check_names(self, names: Collection[str]) -> None:
+        self.check_known(names)
+        for name in self._frozen.intersection(names):
+            raise AssumptionError(
+                f"the default of input {name!r} has become a constant; {AssumptionError.ADVICE}"
+            )
         required = (a.name for a in self.inputs if not a.type.startswith("optional"))
         if missing := [name for name in required if name not in names]:
             raise InputError(f"these inputs are missing: {_listed(missing)}")
@@ -63,6 +76,9 @@ class Signature:
         """`feed` as arrays of the inputs' types, with None for each optional input left out."""
         absent = {a.name: None for a in self.inputs if a.type.startswith("optional")}
         return absent | {name: _convert(name, v, self._kinds[name]) for name, v in feed.items()}
+
+    def is_tensor(self, name: str) -> bool:
+        return self._kinds[name].HasField("tensor_type")
 
     def check_type(self, name: str, given: str) -> None:
         if (expected := self._arguments[name].type) not in (given, f"optional({given})"):
@@ -82,9 +98,9 @@ class Signature:
             expected = evaluate(size, sizes, 0) if used <= sizes.keys() else None
             for name, dim in places if expected is not None else ():
                 if dim < len(shape := shapes.get(name, ())) and shape[dim] != expected:
-                    raise InputError(
+                    raise AssumptionError(
                         f"input {name!r} has shape {list(shape)}, but its dimension {dim} "
-                        f"must be {expected}{self._reason(size, shapes)}"
+                        f"must be {expected}{self._reason(size, shapes)}; {AssumptionError.ADVICE}"
                     )
         return sizes
 

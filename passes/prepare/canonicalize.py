@@ -15,6 +15,7 @@ from graphshard.analysis.structure import weight_bytes
 from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.graph.builder import Draft
+from graphshard.graph.defaults import open_defaults
 from graphshard.graph.facts import all_nodes, foreign_graphs, values
 from graphshard.graph.op import Op, op_name
 from graphshard.graph.program import remove_node
@@ -51,12 +52,8 @@ class Canonicalize(Pass):
                 common.InlinePass()(model)
         except (ValueError, ir.passes.PassError) as error:
             raise InputError(f"the model is not valid: {error.__cause__ or error}") from None
-        defaults = [value.name for value in self.graph.inputs if value.is_initializer()]
-        if defaults and model.ir_version >= 4:  # earlier, every weight had to be listed
-            self.warn(
-                f"inputs with a default value, such as {defaults[0]!r}, become weights and can "
-                "no longer be fed"
-            )
+        if self.context.fed is not None and model.ir_version >= 4:  # before, none could be fed
+            open_defaults(self.graph, self.context.fed)
         common.RemoveInitializersFromInputsPass()(model)
         self.program.reserve_names()
         self._foreign = set(foreign_graphs(self.graph))

@@ -7,6 +7,8 @@ Sizes that an op needs equal become one. Whatever is assumed on the way is recor
 `fold_sizes` has it checked at run time.
 """
 
+from collections import defaultdict
+
 from graphshard.graph.inference import GraphInference
 from graphshard.graph.shapes.schemas import is_known
 from graphshard.graph.shapes.symbols import Origin
@@ -24,6 +26,7 @@ class InferSizes(Pass):
 
     def run(self) -> None:
         self.program.symbols.is_split = self._is_split
+        self.program.symbols.typical = self._typical
         self._name_input_sizes()
         self.program.inference.undeclared = {  # onnxruntime only warns if these are wrong
             value
@@ -42,8 +45,15 @@ class InferSizes(Pass):
         is_input = origin.value.is_graph_input() and origin.value.graph is self.graph
         return is_input and may_split(self.mesh, origin)
 
+    def _typical(self, origin: Origin) -> int | None:
+        if origin.dim is None or origin.value.graph is not self.graph:
+            return None
+        return self.plan.input_sizes.get((origin.value.name or "", origin.dim))
+
     def _name_input_sizes(self) -> None:
+        """Dimensions of one name are one size, unless they differ in the typical inputs."""
         inference, symbols = self.program.inference, self.program.symbols
+        namesakes = defaultdict[str, list[Size]](list)
         for value in list(self.graph.inputs):
             if value.shape is None:
                 continue
@@ -56,6 +66,11 @@ class InferSizes(Pass):
                 hint = f"{value.name}_{dim}" if name in _NAMELESS else name
                 size = symbols.new(Origin(value, dim), hint)
                 if name and name not in _NAMELESS:
-                    size = symbols.equate(inference.named.setdefault(name, size), size, always=True)
+                    inference.named.setdefault(name, size)
+                    alike = (each for each in namesakes[name] if not symbols.differ(each, size))
+                    if (first := next(alike, None)) is None:
+                        namesakes[name].append(size)
+                    else:
+                        size = symbols.equate(first, size, always=True)
                 shape.append(size)
             inference.give(value, shape)

@@ -2,6 +2,7 @@ import zipfile
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 from graphshard import InputError
@@ -43,9 +44,39 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     assert read_arrays(path)["x"] == 1
 
 
+def test_a_file_of_one_array_is_named_by_itself_or_by_the_model(tmp_path):
+    def read(path, *arguments):
+        return {name: array.item() for name, array in read_arrays(path, *arguments).items()}
+
+    np.save(tmp_path / "mask.npy", np.array(1))
+    for file, number, name in (
+        ("input_0.pb", 2, ""),
+        ("input_1.pb", 3, "a/b"),
+        ("output_0.pb", 4, ""),
+    ):
+        onnx.save_tensor(onnx.numpy_helper.from_array(np.array(number), name), tmp_path / file)
+    assert read(tmp_path / "mask.npy", ["ids"]) == {"ids": 1}
+    assert read(tmp_path, ["ids", "a/b", "mask"]) == {"ids": 2, "a/b": 3, "mask": 1}
+    (tmp_path / "mask.npy").unlink()
+    assert read(tmp_path, ["y", "z"], "output") == {"y": 4}
+
+    for file in "out.NPY", "out.pb":
+        write_arrays(tmp_path / file, {"y": np.array(5)})
+        with pytest.raises(InputError, match="can hold one array"):
+            write_arrays(tmp_path / file, {"y": np.ones(1), "z": np.ones(1)})
+    tensor = onnx.load_tensor(tmp_path / "out.pb")
+    assert (tensor.name, onnx.numpy_helper.to_array(tensor), np.load(tmp_path / "out.NPY")) == (
+        "y",
+        5,
+        5,
+    )
+
+
 def test_bad_files_are_named(tmp_path):
     np.savez(tmp_path / "objects.npz", x=np.array([{}]))
-    np.save(tmp_path / "single.npy", np.ones(1))
+    np.save(tmp_path / "objects.npy", np.array([{}]))
+    (tmp_path / "junk.pb").write_text("junk")
+    (tmp_path / "junk.onnx_adapter").write_text("junk")
     (tmp_path / "empty.npz").touch()
     (tmp_path / "junk.safetensors").write_text("junk")
     with zipfile.ZipFile(tmp_path / "other.npz", "w") as archive:
@@ -53,7 +84,9 @@ def test_bad_files_are_named(tmp_path):
     for name, cause in {
         "absent.npz": "No such file",
         "objects.npz": "'x': it holds Python objects",
-        "single.npy": "not an .npz file",
+        "objects.npy": "it holds Python objects",
+        "junk.pb": "",
+        "junk.onnx_adapter": "",
         "empty.npz": "truncated",
         "junk.safetensors": "header",
         "other.npz": "notes.txt",

@@ -16,7 +16,7 @@ from graphshard.runtime import providers
 from graphshard.runtime.options import Options
 from graphshard.runtime.rpc.ranks import open_ranks
 from graphshard.runtime.session import _check_feed
-from graphshard.runtime.signature import Signature
+from graphshard.runtime.signature import ModelSignature
 from tests.format.handmade import parse, run_stock
 from tests.runtime.residents import Probe
 from tests.runtime.samples import ROOT
@@ -70,7 +70,7 @@ def check_on_ranks(source, path, mesh, provider, feeds):
     """Check the numbers and the placement. Returns the ops that ran on the accelerator."""
     graphshard.rewrite(source, path, mesh=mesh)
     model = ShardedModel.load(path)
-    graph, signature = model.proto.graph, Signature(model)
+    graph, signature = model.proto.graph, ModelSignature(model)
     locations = {i.name: ops.metadata(i)[ops.LOCATION] for i in (*graph.value_info, *graph.output)}
     ranks = open_ranks(Probe, mesh=Mesh(mesh), options=Options.checked(provider=provider))
     try:

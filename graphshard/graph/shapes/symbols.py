@@ -44,6 +44,8 @@ class Symbols:
         self.node: ir.Node | None = None
         # Whether a strategy splits a symbol. Two such that broadcast are taken to be equal.
         self.is_split: Callable[[Origin], bool] = lambda origin: False
+        # A symbol's size in the typical inputs. Nothing is assumed that those belie.
+        self.typical: Callable[[Origin], int | None] = lambda origin: None
         self._ages: dict[str, int] = {}
         self._known: dict[str, Size] = {}
         self._seen: set[str] = set()
@@ -100,11 +102,20 @@ class Symbols:
         for small, other in (left, right), (right, left):
             if small == sizes.minimum(other, 1):
                 return other
+        if self.differ(left, right):
+            return exact
         if self._follows(left) and self._follows(right):
             self.equate(left, right)
         elif not self.unclamp(left, right):
             self.equate_if_alike(left, right)
         return sizes.broadcast(self.resolve(left), self.resolve(right))
+
+    def differ(self, left: Size, right: Size) -> bool:
+        """Whether two sizes are known to differ for the typical inputs."""
+        names = sizes.symbols(left - right) & self.origins.keys()
+        given = {n: size for n in names if (size := self.typical(self.origins[n])) is not None}
+        gap = sizes.substitute(left - right, given) if given else 0
+        return isinstance(gap, int) and gap != 0
 
     def _follows(self, size: Size) -> bool:
         """A size that is measured inside the model is no batch: it may be 1, and broadcast."""

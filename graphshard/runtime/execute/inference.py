@@ -59,6 +59,7 @@ class Inference:
         manifest, graph = model.manifest, model.proto.graph
         self._rank = rank
         self._types = {info.name: info.type for info in graph.input}
+        self._overridable = {w.name: w.spec for w in manifest.weights if w.overridable}
         self._kept: dict[int, Held] = {}
         self._extensions: dict[str, Any] = {}
         self._stream = Stream(manifest)
@@ -132,6 +133,9 @@ class Inference:
             part = whole.take([index], dim).squeeze(dim)
         return self._from(held.stage, part)
 
+    def shrink_arenas(self, kinds: Sequence[str]) -> None:
+        self._rank.engine.shrink_arenas(kinds)
+
     def drop(self, numbers: Sequence[int]) -> None:
         for number in numbers:
             self._kept.pop(number, None)
@@ -174,6 +178,8 @@ class Inference:
     def _feed(self, name: str, whole: Value, sizes: Sizes) -> dict[str, Value]:
         """What the program takes of a whole input: that, its shard, both or neither."""
         taken, end = self.executor.inputs, self._inputs.get(name)
+        if (spec := self._overridable.get(name)) and spec.splits:  # the graph takes its shard
+            whole = own_shard(spec, {}, to_host(whole), self._rank.number)
         feeds = {name: read_only(whole)} if name in taken else {}
         if end and end.spec and end.shard in taken:
             shard = own_shard(end.spec, sizes, to_host(whole), self._rank.number)

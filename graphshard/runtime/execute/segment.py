@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from graphshard.errors import GraphshardError, InputError, RunError
+from graphshard.errors import AssumptionError, GraphshardError, InputError, RunError
 from graphshard.format import ops
 from graphshard.format.element_types import DTYPES, NUMPY_OWN
 from graphshard.lowering.calls import DOMAIN, DRAW
@@ -207,7 +207,8 @@ class Segment:
 
 
 def unmet(requirement: str) -> InputError:
-    return InputError(f"the inputs do not fit the model, which requires that {requirement}")
+    cause = f"the inputs do not fit the model, which requires that {requirement}"
+    return AssumptionError(f"{cause}; {AssumptionError.ADVICE}")
 
 
 def _last_label(nodes: Sequence[onnx.NodeProto]) -> Label | None:

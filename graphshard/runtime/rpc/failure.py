@@ -5,20 +5,22 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from graphshard.errors import GraphshardError, InputError, RunError
+from graphshard.errors import AssumptionError, GraphshardError, InputError, RunError
 from graphshard.runtime.comm.errors import PeerError, StalledError
 
 
 class FailureKind(IntEnum):
     """Causes come before their consequences."""
 
-    INPUT = 0
-    RUN = 1
-    STALLED = 2
-    PEER = 3
+    ASSUMPTION = 0
+    INPUT = 1
+    RUN = 2
+    STALLED = 3
+    PEER = 4
 
 
 _KINDS = {
+    AssumptionError: FailureKind.ASSUMPTION,
     InputError: FailureKind.INPUT,
     StalledError: FailureKind.STALLED,
     PeerError: FailureKind.PEER,
@@ -47,9 +49,10 @@ class Failure(NamedTuple):
 def first_cause(failures: Sequence[Failure], ranks: int) -> GraphshardError:
     cause = min(failures)
     error: GraphshardError = RunError(f"rank {cause.rank}: {cause.message}")
-    if cause.kind == FailureKind.INPUT:
+    if cause.kind <= FailureKind.INPUT:
+        kind = InputError if cause.kind == FailureKind.INPUT else AssumptionError
         everywhere = sum(other.message == cause.message for other in failures) == ranks
-        error = InputError(cause.message if everywhere else f"{cause.message} (rank {cause.rank})")
+        error = kind(cause.message if everywhere else f"{cause.message} (rank {cause.rank})")
     if cause.trace:
         error.add_note(cause.trace)
     return error

@@ -1,0 +1,1 @@
+"""What lets a Session stand in for an `onnxruntime.InferenceSession`."""
