@@ -25,7 +25,7 @@ test: .venv/installed
 	$(BIN)/pytest -n 2
 
 # The tests that need real models or extra environments. Those of time-outs and signals run alone.
-test-full: .venv/installed .venv-ort-training/installed .venv-openmpi/installed
+test-full: .venv/installed .venv-ort-training/installed .venv-openmpi/installed .venv-optimum/installed
 	$(BIN)/pytest -m full --durations=10 -n 2 --dist worksteal --ignore tests/runtime
 	$(BIN)/pytest -m full --durations=10 tests/runtime
 
@@ -46,11 +46,14 @@ bench: .venv-bench/installed
 	touch $@
 
 # onnxruntime-training takes the place of onnxruntime, and Open MPI that of MPICH: mpi4py looks for
-# MPI in the running environment. All else comes from .venv, later on the path.
+# MPI in the running environment. optimum-onnx needs an older transformers. All else comes from
+# .venv, later on the path.
 SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 .venv-ort-training/installed: PACKAGES := onnxruntime-training-cpu==1.19.2 mpich
 .venv-openmpi/installed: PACKAGES := 'openmpi==5.*'
-.venv-ort-training/installed .venv-openmpi/installed: .venv/installed
+.venv-optimum/installed: PACKAGES := optimum-onnx==0.1.0 optimum==2.1.0 transformers==4.57.6 \
+	huggingface_hub==0.36.2 tokenizers==0.22.2 requests urllib3 charset-normalizer mpich
+.venv-ort-training/installed .venv-openmpi/installed .venv-optimum/installed: .venv/installed
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps $(PACKAGES)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(@D)/bin/python $(SITE))/shared.pth"

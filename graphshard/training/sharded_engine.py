@@ -84,7 +84,7 @@ class ShardedEngine:
             fingerprint=f"the program {fingerprint([shipped.model])} and {settings}",
         )
         self._load(self.compiled, self._progress)
-        self.ranks.call("reserve")
+        self.ranks.call(Learner.reserve)
 
     def step(self, parts: Sequence[MicroBatch], lr: float, step: int, seed: int) -> StepOutcome:
         shares = self._task.weighing.shares(part.counts for part in parts)
@@ -99,7 +99,7 @@ class ShardedEngine:
             for number, part in enumerate(parts)
         ]
         losses, norm, finite = self.ranks.call(
-            "step", requests, scale, lr, self._updates + 1, fingerprint=describe(parts, lr)
+            Learner.step, requests, scale, lr, self._updates + 1, fingerprint=describe(parts, lr)
         )
         self._updates += finite
         if self._scaler:
@@ -111,18 +111,17 @@ class ShardedEngine:
         if not self._evaluates:
             self._add_evaluation()
         arguments = part.inputs, part.labels
-        sums: list[float] = self.ranks.call("evaluate", *arguments, fingerprint=describe([part]))
-        return sums
+        return self.ranks.call(Learner.evaluate, *arguments, fingerprint=describe([part]))
 
     def fetch(self, name: str) -> Iterator[Array]:
         for piece in pieces_of(self.compiled.weights[name].tensor.size):
-            yield self.ranks.call("fetch", name, piece.start, piece.stop, fingerprint=name)
+            yield self.ranks.call(Learner.fetch, name, piece.start, piece.stop, fingerprint=name)
 
     def wait(self) -> None:
-        self.ranks.call("wait")
+        self.ranks.call(Learner.wait)
 
     def write_state(self, folder: Path) -> dict[str, Any]:
-        written = self.ranks.call("write_shards", str(folder))
+        written = self.ranks.call(Learner.write_shards, str(folder))
         return {
             "contents": {"mesh": dict(self._task.plan.mesh), "ranks": written},
             "updates": self._updates,
@@ -130,7 +129,7 @@ class ShardedEngine:
         }
 
     def read_state(self, folder: Path, state: Mapping[str, Any]) -> None:
-        self.ranks.call("read_shards", str(folder), state["contents"])
+        self.ranks.call(Learner.read_shards, str(folder), state["contents"])
         self._updates = state["updates"]
         if self._scaler and state["scaler"]:
             self._scaler = Scaler(**state["scaler"])
@@ -166,7 +165,7 @@ class ShardedEngine:
                     "its layer on one in the [stage] table"
                 )
         self._load(compiled, lambda label, done, total: None)
-        self.ranks.call("add_evaluation", compiled.shipped)
+        self.ranks.call(Learner.add_evaluation, compiled.shipped)
         self._evaluates = True
 
     def _load(self, compiled: Compiled, progress: Progress) -> None:
@@ -176,11 +175,11 @@ class ShardedEngine:
             if dtype not in DTYPES:
                 raise InputError(f"training cannot hold {key!r}, which is of type {dtype}")
             declared.append((key, spec_to_json(spec), compiled.holders[key], int(dtype)))
-        self.ranks.call("declare", declared)
+        self.ranks.call(Learner.declare, declared)
         done, total = 0, sum(weight.tensor.size for weight in weights.values())
         for message in _messages(weights):
             arrays = [piece for _, piece, _ in message]
-            self.ranks.call("load", message, fingerprint=f"weights {fingerprint(arrays)}")
+            self.ranks.call(Learner.load, message, fingerprint=f"weights {fingerprint(arrays)}")
             progress("load weights", done := done + sum(map(len, arrays)), total)
 
 

@@ -149,11 +149,11 @@ class JoinedRanks:
         self._object = self._world.together("open", described, make)
         self._world.transport.timeout = options.timeout
 
-    def call(self, method: Any, *arguments: Any, fingerprint: str = "") -> Any:
+    def call(self, method: Callable[..., Any], *arguments: object, fingerprint: str = "") -> Any:
         if self.closed:
             raise RunError("the ranks are closed")
         self._world.transport.timeout = self._timeout
-        name = getattr(method, "__name__", str(method))
+        name = method.__name__
         bound = getattr(self._object, name)
         try:
             result = self._world.together(name, fingerprint, lambda: bound(*arguments))

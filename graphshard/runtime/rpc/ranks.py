@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar, TypeVarTuple, overload
+from typing import Protocol, TypeVar, TypeVarTuple
 
 from graphshard.runtime.launch.launcher import find_launcher
 from graphshard.runtime.options import Options, choose_transport
@@ -27,10 +27,6 @@ class Ranks(Protocol[Resident]):
 
     closed: bool
 
-    @overload
-    def call(self, method: str, *arguments: Any, fingerprint: str = "") -> Any: ...
-
-    @overload
     def call(
         self,
         method: Callable[[Resident, *Arguments], Result],
@@ -57,8 +53,8 @@ def open_ranks(
 ) -> Ranks[Resident]:
     """Make `factory(rank, *arguments)` on every rank. It is a class that they can import."""
     if launcher := find_launcher():
-        return JoinedRanks(launcher, factory, arguments, mesh, options, fingerprint)  # type: ignore
-    return StartedRanks(factory, arguments, mesh, options)  # type: ignore
+        return JoinedRanks(launcher, factory, arguments, mesh, options, fingerprint)
+    return StartedRanks(factory, arguments, mesh, options)
 
 
 @contextmanager

@@ -66,13 +66,13 @@ class StartedRanks:
             self.close()
             raise
 
-    def call(self, method: Any, *arguments: Any, fingerprint: str = "") -> Any:
+    def call(self, method: Callable[..., Any], *arguments: object, fingerprint: str = "") -> Any:
         with self._calling:
             if self.closed:
                 raise RunError("the ranks are closed")
-            name = getattr(method, "__name__", str(method))
+            name = method.__name__
             result = self._ask(name, [name, arguments, self._resets], self._timeout)
-        return result_of(method, result) if callable(method) else result
+        return result_of(method, result)
 
     def tell(self, method: Callable[..., None], *arguments: object) -> None:
         with self._calling, suppress(OSError):  # the next call reports a broken link

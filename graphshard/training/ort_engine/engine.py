@@ -42,7 +42,7 @@ class OrtEngine:
             options=self._options,
             fingerprint=f"the model {task.identity} and {task.settings}",
         )
-        self._ranks.call("load", artifacts.files)
+        self._ranks.call(OrtLearner.load, artifacts.files)
         artifacts.files.clear()
 
     def step(self, parts: Sequence[MicroBatch], lr: float, step: int, seed: int) -> StepOutcome:
@@ -54,26 +54,26 @@ class OrtEngine:
             self._task.settings.clip_norm,
             [seed, step],
         )
-        return StepOutcome(*self._ranks.call("step", *arguments, fingerprint=describe(parts, lr)))
+        return StepOutcome(*self._ranks.call(OrtLearner.step, *arguments, fingerprint=describe(parts, lr)))
 
     def evaluate(self, part: MicroBatch) -> Sequence[float]:
         """The graph gives one number, so it runs for each term."""
         feed, terms = self._feed(part), np.eye(len(self._task.weighing.weights))
-        return [self._ranks.call("evaluate", feed, t, fingerprint=describe([part])) for t in terms]
+        return [self._ranks.call(OrtLearner.evaluate, feed, t, fingerprint=describe([part])) for t in terms]
 
     def fetch(self, name: str) -> Iterator[Array]:
-        yield self._ranks.call("fetch", name, fingerprint=name).ravel()
+        yield self._ranks.call(OrtLearner.fetch, name, fingerprint=name).ravel()
 
     def wait(self) -> None:
-        self._ranks.call("wait")
+        self._ranks.call(OrtLearner.wait)
 
     def write_state(self, folder: Path) -> dict[str, Any]:
-        return {"checksum": self._ranks.call("write_state", str(folder)), "weights": self.changing}
+        return {"checksum": self._ranks.call(OrtLearner.write_state, folder), "weights": self.changing}
 
     def read_state(self, folder: Path, state: Mapping[str, Any]) -> None:
         if state["weights"] != self.changing:
             raise InputError(f"the checkpoint {folder} trains other weights: freeze as its run did")
-        self._ranks.call("read_state", str(folder), state["checksum"])
+        self._ranks.call(OrtLearner.read_state, folder, state["checksum"])
 
     def close(self) -> None:
         if hasattr(self, "_ranks"):

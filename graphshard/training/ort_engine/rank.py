@@ -73,16 +73,16 @@ class OrtLearner:
     def wait(self) -> None:
         """Under a launcher, lets rank 0 finish its writing before the others go on."""
 
-    def write_state(self, folder: str) -> int:
+    def write_state(self, folder: Path) -> int:
         """All ranks have the same state, so rank 0 writes it. Returns the file's checksum."""
-        checksum, path = 0, Path(folder, STATE_FILE)
+        checksum, path = 0, folder / STATE_FILE
         if self._rank.number == 0:
             self._state.save_checkpoint(self._state, path, include_optimizer_state=True)
             checksum = zlib.crc32(path.read_bytes())
         return int(self._rank.share(checksum)[0])
 
-    def read_state(self, folder: str, checksum: int) -> None:
-        path = Path(folder, STATE_FILE)
+    def read_state(self, folder: Path, checksum: int) -> None:
+        path = folder / STATE_FILE
         if not path.is_file() or zlib.crc32(content := path.read_bytes()) != checksum:
             raise InputError(f"{path} is missing or damaged: resume from an earlier checkpoint")
         self._open(content)
