@@ -6,6 +6,14 @@ import pytest
 import models
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Keeps the tests' rewrites out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRAPHSHARD_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def corpus(pytestconfig):
     """Gives a real model's folder by name, and builds it if need be. For tests marked `full`."""

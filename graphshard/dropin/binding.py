@@ -131,4 +131,5 @@ def _array_at(name: str, address: int, element_type: Any, shape: Sequence[int]) 
         return np.empty(shape, dtype)
     if not address:
         raise InputError(f"the buffer of {name!r} is a null pointer")
-    return np.frombuffer((ctypes.c_char * length).from_address(address), dtype).reshape(shape)
+    memory = memoryview((ctypes.c_char * length).from_address(address))
+    return np.frombuffer(memory, dtype).reshape(shape)

@@ -31,7 +31,6 @@ from graphshard.runtime.session import Handle, ShardedSession
 from graphshard.runtime.signature import Argument
 from graphshard.sharding import Mesh
 
-_OURS = "graphshard."  # the start of the keys that a rewrite adds to the metadata
 _NO_VERSION = 2**63 - 1  # what onnxruntime reports
 
 
@@ -56,7 +55,7 @@ class ModelMetadata:
             model.doc_string,
             model.graph.doc_string,
             model.model_version if model.HasField("model_version") else _NO_VERSION,
-            {k: text for k, text in ops.metadata(model).items() if not k.startswith(_OURS)},
+            {k: text for k, text in ops.metadata(model).items() if k.split(".")[0] != ops.MANIFEST},
         )
 
 
@@ -114,7 +113,9 @@ class Session(ShardedSession):
             "dims": dims,
             "inputs": inputs,
         }
-        self._request = {key: value for key, value in request.items() if value is not None}
+        self._request: dict[str, Any] = {
+            key: value for key, value in request.items() if value is not None
+        }
         self._sess_options = ort.SessionOptions() if sess_options is None else sess_options
         with checking(transport, provider):
             provider = ort_options.choose_provider(providers, provider_options, provider)

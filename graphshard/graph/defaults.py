@@ -48,7 +48,9 @@ def open_defaults(graph: ir.Graph, fed: Container[str]) -> None:
             del graph.initializers[name]
             value.const_value = None
         else:
-            defaults.frozen.append(FrozenInput(name, int(tensor.dtype), tensor.shape.numpy()))
+            defaults.frozen.append(
+                FrozenInput(name, int(tensor.dtype), tuple(tensor.shape.numpy()))
+            )
 
 
 def _decides_shapes(value: ir.Value) -> bool:

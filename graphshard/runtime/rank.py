@@ -45,7 +45,9 @@ class Rank:
         # The threads of gloo and of an accelerator's driver would crowd a pinned rank's cores.
         if started and (options.transport, options.provider) == ("mpi", "cpu"):
             cores.pin(on_host, self.local_number, threads)
-        self.engine = Engine(provider, threads, options.custom_ops, options.session_settings, owns_process=started)
+        self.engine = Engine(
+            provider, threads, options.custom_ops, options.session_settings, owns_process=started
+        )
 
     def commit(self) -> None:
         """All ranks have finished the last call."""

@@ -54,12 +54,17 @@ class OrtEngine:
             self._task.settings.clip_norm,
             [seed, step],
         )
-        return StepOutcome(*self._ranks.call(OrtLearner.step, *arguments, fingerprint=describe(parts, lr)))
+        return StepOutcome(
+            *self._ranks.call(OrtLearner.step, *arguments, fingerprint=describe(parts, lr))
+        )
 
     def evaluate(self, part: MicroBatch) -> Sequence[float]:
         """The graph gives one number, so it runs for each term."""
         feed, terms = self._feed(part), np.eye(len(self._task.weighing.weights))
-        return [self._ranks.call(OrtLearner.evaluate, feed, t, fingerprint=describe([part])) for t in terms]
+        return [
+            self._ranks.call(OrtLearner.evaluate, feed, t, fingerprint=describe([part]))
+            for t in terms
+        ]
 
     def fetch(self, name: str) -> Iterator[Array]:
         yield self._ranks.call(OrtLearner.fetch, name, fingerprint=name).ravel()
@@ -68,7 +73,10 @@ class OrtEngine:
         self._ranks.call(OrtLearner.wait)
 
     def write_state(self, folder: Path) -> dict[str, Any]:
-        return {"checksum": self._ranks.call(OrtLearner.write_state, folder), "weights": self.changing}
+        return {
+            "checksum": self._ranks.call(OrtLearner.write_state, folder),
+            "weights": self.changing,
+        }
 
     def read_state(self, folder: Path, state: Mapping[str, Any]) -> None:
         if state["weights"] != self.changing:
