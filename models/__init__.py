@@ -10,6 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
+_ARCHITECTURES = """
+    bitnet clip convnext deepseek detr dit dlrm dlrm_60 falcon flux gemma2 llava lora mamba mixtral
+    mobilenet phi3 swin t5 unet vae wav2vec2
+"""
 # The module of each recipe, imported on demand: `published` needs no torch.
 RECIPES = {
     "minilm": "published",
@@ -29,6 +33,7 @@ RECIPES = {
     "genai_fp32": "decoders",
     "genai_int4": "decoders",
     "genai_llama1b": "decoders",
+    **dict.fromkeys(_ARCHITECTURES.split(), "architectures"),
 }
 
 

@@ -29,8 +29,8 @@ class BoundRules:
     op_shardings: list[OpSharding]
     dimensions: Dimensions
 
-    def structure(self, graph: ir.Graph) -> Structure:
-        return Structure(graph, self.op_shardings, self.dimensions)
+    def structure(self, graph: ir.Graph, sizes: Mapping[str, int] | None = None) -> Structure:
+        return Structure(graph, self.op_shardings, self.dimensions, sizes)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from graphshard.graph.facts import shape_of
 from graphshard.rules.op_sharding import Kind, OpSharding
 from graphshard.sharding.size import Size, divide, product
 
@@ -24,6 +25,14 @@ class Dimension:
     resized: bool = False
     repeated: bool = False  # some value has it twice
     holders: dict[ir.Value, list[int]] = field(default_factory=dict)
+
+
+def is_matrix(value: ir.Value) -> bool:
+    return sum(size != 1 for size in shape_of(value) or ()) > 1
+
+
+def _is_constant_vector(value: ir.Value) -> bool:
+    return value.is_initializer() and sum(size != 1 for size in shape_of(value) or ()) == 1
 
 
 def _leaves(classes: Iterable[Dimension]) -> list[Dimension]:
@@ -50,6 +59,8 @@ class Dimensions:
     def __init__(self, op_shardings: Sequence[OpSharding]) -> None:
         self._of_value: dict[ir.Value, list[list[Dimension]]] = {}
         self._of_label: dict[OpSharding, list[list[Dimension]]] = {}
+        # Exporters merge equal constants, such as all norms' ones. That joins no dimensions.
+        self.shared_vectors: set[ir.Value] = set()
         for sharding in op_shardings:
             self._join_op(sharding)
         self._join_equal_symbols()
@@ -88,6 +99,9 @@ class Dimensions:
 
         for port in sharding.operands + sharding.results:
             table = self._of_value.setdefault(port.value, [])
+            if table and _is_constant_vector(port.value):
+                self.shared_vectors.add(port.value)
+                continue
             for dim, (size, numbers) in enumerate(zip(port.shape or (), port.dims, strict=True)):
                 tied = numbers and sharding.kinds[numbers[0]] is not Kind.RESIZED
                 # Mostly a dimension is one label, and one of the two can take the other's classes.

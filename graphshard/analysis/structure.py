@@ -1,15 +1,15 @@
 """What strategies read in a graph: its weights, its products and its attention."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import onnx_ir as ir
 
-from graphshard.analysis.dimensions import Dimension, Dimensions
-from graphshard.graph.facts import is_arithmetic
-from graphshard.rules.op_sharding import OpSharding
+from graphshard.analysis.dimensions import Dimension, Dimensions, is_matrix
+from graphshard.graph.facts import is_arithmetic, is_floating
+from graphshard.rules.op_sharding import OpSharding, Port
 
 
 def weight_bytes(value: ir.Value) -> int:
@@ -19,32 +19,53 @@ def weight_bytes(value: ir.Value) -> int:
 
 @dataclass
 class Usage:
-    """What the graph does with one dimension. Ops go by their place in the graph."""
+    """What the graph does with one dimension. A layer has the place of its weight's first use."""
 
     produced_at: list[int] = field(default_factory=list)  # by a product with a weight
     contracted_at: list[int] = field(default_factory=list)
-    contracted_with: set[ir.Value | None] = field(default_factory=set)  # None: an activation
     tables: set[ir.Value] = field(default_factory=set)  # weights looked up along it
-    reduced: bool = False  # other than by a product or a look-up
+    # Weights make it and weights sum over it, be it within one fused op.
+    is_width: bool = False
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether layers add to it after others have read it."""
+        return self.is_width and max(self.produced_at, default=0) > self.contracted_at[0]
 
 
 class Structure:
+    """`typical_sizes` gives the dynamic sizes that the user expects."""
+
     def __init__(
-        self, graph: ir.Graph, op_shardings: Sequence[OpSharding], dimensions: Dimensions
+        self,
+        graph: ir.Graph,
+        op_shardings: Sequence[OpSharding],
+        dimensions: Dimensions,
+        typical_sizes: Mapping[str, int] | None = None,
     ) -> None:
         self.graph, self.op_shardings, self.dimensions = graph, op_shardings, dimensions
+        self.typical_sizes = typical_sizes or {}
         # For each value that depends on weights alone, the largest of them.
         self.weight_behind = {value: value for value in graph.initializers.values()}
-        self.usage: defaultdict[Dimension, Usage] = defaultdict(Usage)
-        self._bytes_along: dict[Dimension, int] = {}
-        for place, sharding in enumerate(op_shardings):
-            self._note(place, sharding)
+        # The same for weights of several dimensions, even if the run picks them from a stack, as
+        # it picks a token's experts or a Loop's layer.
+        self.matrices = {weight: weight for weight in self.weight_behind if is_matrix(weight)}
+        # The products with such a weight and the look-ups in one, with the weights' operands.
+        self.layers: dict[OpSharding, list[Port]] = {}
+        for sharding in op_shardings:
+            self._follow_weights(sharding)
 
-    def bytes_along(self, factor: Dimension) -> int:
-        """The size of the weights that have this factor."""
-        if factor not in self._bytes_along:
-            self._bytes_along[factor] = sum(map(weight_bytes, factor.holders))
-        return self._bytes_along[factor]
+    @cached_property
+    def usage(self) -> defaultdict[Dimension, Usage]:
+        usage: defaultdict[Dimension, Usage] = defaultdict(Usage)
+        firsts: dict[frozenset[ir.Value], int] = {}
+        for place, sharding in enumerate(self.op_shardings):
+            if ports := self.layers.get(sharding):
+                weights = frozenset(self.matrices[port.value] for port in ports)
+                self._note_usage(usage, firsts.setdefault(weights, place), sharding)
+            elif sharding.rule.flops:
+                self._note_usage(usage, place, sharding)
+        return usage
 
     @cached_property
     def heads(self) -> set[Dimension]:
@@ -74,30 +95,54 @@ class Structure:
                 first, second = (port.labels & sharding.results[0].labels for port in activations)
                 yield sharding, first & second, first - second
 
-    def _note(self, place: int, sharding: OpSharding) -> None:
-        weights = {p: self.weight_behind.get(p.value) for p in sharding.operands}
-        constant = {port: weight for port, weight in weights.items() if weight is not None}
-        varying = [p for p in weights if p not in constant and not _is_size(p.value)]
+    def _follow_weights(self, sharding: OpSharding) -> None:
+        behind, results = self.weight_behind, [port.value for port in sharding.results]
+        constant = [behind[port.value] for port in sharding.operands if port.value in behind]
+        varying = [p for p in sharding.operands if p.value not in behind and not _is_size(p.value)]
         if constant and not varying:
-            largest = max(constant.values(), key=weight_bytes)
-            self.weight_behind |= {port.value: largest for port in sharding.results}
+            behind |= dict.fromkeys(results, max(constant, key=weight_bytes))
+        ports = [port for port in sharding.operands if port.value in self.matrices]
+        if not ports or not results:
             return
-        from_activations = {label for port in varying for label in port.labels}
+        weight = max((self.matrices[port.value] for port in ports), key=weight_bytes)
+        if sharding.rule.flops:
+            is_layer = any(port not in ports for port in varying)
+        elif any(is_floating(port.value) for port in varying if port not in ports):
+            return
+        else:
+            is_layer = _looks_up_vectors(sharding, ports[0], fixed=not varying)
+        if is_layer:
+            self.layers[sharding] = ports
+        else:
+            self.matrices |= dict.fromkeys(filter(is_matrix, results), weight)
+
+    def _note_usage(
+        self, usages: defaultdict[Dimension, Usage], place: int, sharding: OpSharding
+    ) -> None:
+        weights = self.layers.get(sharding, [])
+        others = [p for p in sharding.operands if p not in weights]
+        given = {label for p in others if p.value not in self.weight_behind for label in p.labels}
         for label in sharding.numbers.values():
-            having = [weight for port, weight in constant.items() if label in port.labels]
-            weight = max(having, key=weight_bytes) if len(having) > 1 else next(iter(having), None)
+            having = [port.value for port in weights if label in port.labels]
             for factor in self.dimensions.of_label(sharding, label):
-                usage = self.usage[factor]
+                usage = usages[factor]
                 if label not in sharding.reduced:
-                    if sharding.rule.flops and weight and label not in from_activations:
+                    if sharding.rule.flops and having and label not in given:
                         usage.produced_at.append(place)
                 elif sharding.rule.flops:
                     usage.contracted_at.append(place)
-                    usage.contracted_with.add(weight)
-                elif weight and label not in from_activations:
-                    usage.tables.add(weight)
-                else:
-                    usage.reduced = True
+                    usage.is_width |= bool(having and (usage.produced_at or label not in given))
+                elif sharding.results[0].value not in self.weight_behind:
+                    usage.tables.update(self.matrices[value] for value in having)
+
+
+def _looks_up_vectors(sharding: OpSharding, table: Port, *, fixed: bool) -> bool:
+    """As an embedding does. With `fixed` indices, a result of fixed shape is a weight itself."""
+    result = sharding.results[0]
+    kept = [dim for dim in table.dims if result.labels.intersection(dim)]
+    if not table.labels & sharding.reduced or len(kept) > 1 or result.labels <= table.labels:
+        return False
+    return not fixed or not all(isinstance(size, int) for size in result.shape or ())
 
 
 def _is_size(value: ir.Value) -> bool:

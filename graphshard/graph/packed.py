@@ -1,17 +1,20 @@
-"""Cutting a packed projection where it starts: in its weights."""
+"""Cutting a packed projection in its weights."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 
 import onnx_ir as ir
 
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import shape_of
 from graphshard.graph.op import NoRule, Op, op_name
-from graphshard.graph.program import Program
+from graphshard.graph.program import Program, replace_value
 from graphshard.graph.stored import SlicedTensor
 from graphshard.sharding.size import Shape, product, with_length
 
 PART_OF = "part of"  # on a piece of a packed value, the name of that value
+_MAX_JOINED = 4  # more parts would make products too thin to be fast
 _MAX_DEPTH = 16  # nodes between a weight and the cut
 
 # Builds the elements from a start to a stop of one dimension of a value.
@@ -48,6 +51,27 @@ class Unpacker:
 
         return piece
 
+    def project_parts(self, concat: Op) -> None:
+        """Turn each `Concat (a, b) @ w` into `a @ w[:n] + b @ w[n:]`, if all its readers allow."""
+        joined, lengths = concat.outputs[0], [_length(shape, -1) for shape in concat.shapes()]
+        unequal = len(set(lengths)) > 1  # equal parts are a factor of the dimension
+        if concat.axis() != concat.rank() - 1 or not unequal or len(lengths) > _MAX_JOINED:
+            return
+        products = list(_projections(joined))
+        cuts = [self.pieces(op.input(1), _summed_dim(op)) for op in products]
+        spans = list(itertools.pairwise(itertools.accumulate(lengths, initial=0)))
+        for op, cut in zip(products, cuts, strict=True):
+            b, terms = Builder(self._program, op.node, op.outputs[0].name), []
+            for at, (start, stop) in enumerate(spans):
+                part = concat.input(at)
+                part.meta.setdefault(PART_OF, joined.name)
+                if op.input() is not joined:
+                    part = b.reshape(part, [*op.shape()[:-1], stop - start])
+                bias = op.inputs[2:] if at == 0 else ()
+                inputs = [part, cut(b, start, stop), *bias]
+                terms.append(_rebuild(b, op, inputs, op.result_shape()))
+            replace_value(op.outputs[0], reduce(b.Add, terms))
+
     def _slice(self, weight: ir.Value, dim: int, start: int, stop: int) -> ir.Value:
         if (key := (weight, dim, start, stop)) not in self._slices:
             assert weight.const_value is not None
@@ -55,6 +79,32 @@ class Unpacker:
             self._slices[key] = self._program.initializer(f"{weight.name}/{start}:{stop}", tensor)
             self._slices[key].meta[PART_OF] = weight.name
         return self._slices[key]
+
+
+def _projections(value: ir.Value) -> Iterator[Op]:
+    """The products with a weight that sum over the last dimension. NoRule if others read it."""
+    if value.is_graph_output():
+        raise NoRule("it is needed whole")
+    for node, position in value.uses():
+        op, name = Op(node), op_name(node)
+        if not position and name == "Reshape" and op.result_shape()[-1:] == op.shape()[-1:]:
+            yield from _projections(op.outputs[0])
+        elif position or name not in ("MatMul", "Gemm") or op.attribute("transA"):
+            raise NoRule("it is needed whole")
+        elif op.rank(1) != 2 or not op.dtype().is_floating_point() or not _is_weight(op.input(1)):
+            raise NoRule("it is no projection")
+        else:
+            yield op
+
+
+def _is_weight(value: ir.Value) -> bool:
+    source = value.producer()
+    is_flipped = source is not None and op_name(source) == "Transpose"
+    return (Op(source).input() if source and is_flipped else value).is_initializer()
+
+
+def _summed_dim(product: Op) -> int:
+    return 1 if product.attribute("transB") else 0
 
 
 def _length(shape: Shape, dim: int) -> int:

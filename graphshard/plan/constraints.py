@@ -24,6 +24,12 @@ class Constraints:
     at_rest: dict[ir.Value, ShardingSpec] = field(default_factory=dict)
     # Splits of an op's labels that its layout must have.
     layouts: dict[OpSharding, ShardingSpec] = field(default_factory=dict)
+    # Values that are gathered along an axis where they are made. It does not spread past them.
+    gathered: set[tuple[ir.Value, str]] = field(default_factory=set)
+    # The axes on which a strategy has split single layers, and those on which it must not, since
+    # the plan's entries go another way.
+    topped_up: set[str] = field(default_factory=set)
+    overridden: frozenset[str] = frozenset()
     # For `explain`: why each split is asked for, and what asks for a whole spec or for a layout.
     causes: dict[tuple[ir.Value, Split], Cause] = field(default_factory=dict)
     asked: dict[ir.Value, Cause] = field(default_factory=dict)
@@ -41,15 +47,30 @@ class Constraints:
         self.specs[value] = spec
         self.pinned.add(value)
         self.at_rest.pop(value, None)
+        self.gathered -= {(value, axis) for axis in self.mesh}
+
+    def leave_whole(self, value: ir.Value, axis: str) -> None:
+        """Neither ask for `axis` on a value, nor let it spread there."""
+        self.gathered.add((value, axis))
+        if value in self.specs:
+            self.specs[value] = self.specs[value].without([axis])
+
+    def spreading(self, value: ir.Value, spec: ShardingSpec) -> ShardingSpec:
+        """`spec`, without the splits that stop at `value`."""
+        stopped = [split.axis for split in spec.splits if (value, split.axis) in self.gathered]
+        return spec.without(stopped) if stopped else spec
 
     def seed(self, dimensions: Dimensions, run: Sequence[Dimension], axes: Sequence[str]) -> None:
         """Ask for `axes` on a run of adjacent factors, taken as one, wherever it stands."""
         units = product(factor.size for factor in run)
         for value, dim, outer in dimensions.places(run) if run else ():
-            splits = make_splits(self.mesh, dim, axes, outer, units)
-            self.specs[value] = self.of(value).merging(splits)
-            for split in splits:
-                self.seeds.setdefault((value, split), run[0])
+            self.add(value, make_splits(self.mesh, dim, axes, outer, units), run[0])
+
+    def add(self, value: ir.Value, splits: Sequence[Split], factor: Dimension) -> None:
+        """Ask for splits that a strategy means for `factor`."""
+        self.specs[value] = self.of(value).merging(splits)
+        for split in splits:
+            self.seeds.setdefault((value, split), factor)
 
     def cause(self, value: ir.Value, axis: str) -> Cause:
         """Why a constraint has `axis`. What nothing else has claimed is its strategy's doing."""

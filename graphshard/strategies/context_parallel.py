@@ -10,6 +10,7 @@ from graphshard.plan.constraints import Constraints
 from graphshard.sharding.size import product
 
 AXIS = "cp"
+ADVICE = "dp or tp, or a plan entry that names the dimension to split"
 Run = tuple[Dimension, ...]
 
 

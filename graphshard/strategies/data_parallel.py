@@ -6,6 +6,8 @@ from graphshard.analysis.dimensions import Dimension
 from graphshard.analysis.structure import Structure
 from graphshard.plan.constraints import Constraints
 
+ADVICE = "an export with a dynamic batch, or tp or pp, which need no batch"
+
 
 def seed(structure: Structure, constraints: Constraints, axes: Sequence[str]) -> None:
     constraints.seed(structure.dimensions, find_batch(structure), axes)

@@ -14,10 +14,13 @@ from graphshard.graph.facts import is_arithmetic
 from graphshard.sharding import Mesh
 from graphshard.sharding.size import Size
 
+ADVICE = "tp, which splits within layers, or a [stage] table"
 Floats = NDArray[np.floating[Any]]
 _CANDIDATES = 512  # places for a cut that are weighed, at least
 # Cuts of the median width cost as much as stages that are 17% off their fair share.
 _WIDTH_COST = 0.03
+# Where the work cannot be balanced as well, no stage should hold nearly all the weights.
+_CROWDED, _CROWDING_COST = 0.75, 10
 _MESSAGE_BYTES = 4096  # what a message costs, beside its contents
 _IMPASSABLE = 1e6
 
@@ -47,6 +50,7 @@ class Cutter:
         bounds = _candidates(work, uses, widths, max(_CANDIDATES, 4 * count))
         shares = work[bounds] - work[bounds, None], _weight_shares(uses, bounds)
         costs = count * sum(share**2 for share in shares) / 2
+        costs += _CROWDING_COST * np.maximum(shares[1] - _CROWDED, 0)
         costs += _WIDTH_COST / (count - 1) * widths[bounds] / (np.median(widths[1:-1]) or 1)
         costs[np.tril_indices(len(bounds))] = np.inf
         starts = bounds[_cheapest_path(costs, count)]

@@ -11,7 +11,13 @@ from graphshard.graph.shapes.symbols import Origin
 from graphshard.plan.constraints import Constraints
 from graphshard.plan.syntax import Plan
 from graphshard.sharding import Mesh
-from graphshard.strategies import context_parallel, data_parallel, tensor_parallel, tesseract
+from graphshard.strategies import (
+    context_parallel,
+    data_parallel,
+    pipeline_parallel,
+    tensor_parallel,
+    tesseract,
+)
 
 Seed = Callable[[Structure, Constraints, Sequence[str]], None]
 
@@ -22,22 +28,40 @@ class Strategy:
     splits: str | Callable[[Structure, Dimension], str]
     #: Asks for its splits. Rows that share one are seeded together, their axes nested in order.
     seed: Seed | None
+    #: What to try where it leaves a rank much more than its share.
+    advice: str = "a plan's entries"
     #: Whether a rank then holds a part of a weight.
     cuts_weights: bool = False
     #: When the planner tries it unasked. It tries the axes of `GRID` only with one another.
     planned: Literal["always", "in training", "in a grid"] = "always"
 
+    @property
+    def shares_weights(self) -> bool:
+        """Whether each rank is meant to compute with its own part of every weight."""
+        return self.cuts_weights and self.splits != "batch"
+
 
 # In the planner's order, outermost first: by and large, the later an axis, the more it sends.
 STRATEGIES = {
-    "dp": Strategy("batch", data_parallel.seed),
-    "pp": Strategy("layers", None),  # `assign_stages` asks `pipeline_parallel` where to cut
-    "fsdp": Strategy("batch", data_parallel.seed, cuts_weights=True, planned="in training"),
-    "depth": Strategy("batch", data_parallel.seed, cuts_weights=True, planned="in a grid"),
-    "row": Strategy("batch", data_parallel.seed, cuts_weights=True, planned="in a grid"),
-    "cp": Strategy("tokens", context_parallel.seed),
-    "col": Strategy("features", tesseract.seed, cuts_weights=True, planned="in a grid"),
-    "tp": Strategy(tensor_parallel.purpose, tensor_parallel.seed, cuts_weights=True),
+    "dp": Strategy("batch", data_parallel.seed, data_parallel.ADVICE),
+    # `assign_stages` asks it where to cut.
+    "pp": Strategy("layers", None, pipeline_parallel.ADVICE),
+    "fsdp": Strategy(
+        "batch", data_parallel.seed, data_parallel.ADVICE, cuts_weights=True, planned="in training"
+    ),
+    "depth": Strategy(
+        "batch", data_parallel.seed, data_parallel.ADVICE, cuts_weights=True, planned="in a grid"
+    ),
+    "row": Strategy(
+        "batch", data_parallel.seed, data_parallel.ADVICE, cuts_weights=True, planned="in a grid"
+    ),
+    "cp": Strategy("tokens", context_parallel.seed, context_parallel.ADVICE),
+    "col": Strategy(
+        "features", tesseract.seed, tensor_parallel.ADVICE, cuts_weights=True, planned="in a grid"
+    ),
+    "tp": Strategy(
+        tensor_parallel.purpose, tensor_parallel.seed, tensor_parallel.ADVICE, cuts_weights=True
+    ),
 }
 GRID = ("depth", "pp", "row", "col")
 

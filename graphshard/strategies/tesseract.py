@@ -6,6 +6,7 @@ For `y = MatMul (x, w)` a rank gathers x along `col` and w along `row`, and make
 """
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 import onnx_ir as ir
 
@@ -17,7 +18,7 @@ from graphshard.rules.op_sharding import Kind, OpSharding, Port
 from graphshard.sharding import ShardingSpec, Split
 from graphshard.sharding.size import product, static
 from graphshard.sharding.spec import make_splits
-from graphshard.strategies.tensor_parallel import VOCABULARY_SHARE, heads
+from graphshard.strategies.tensor_parallel import VOCABULARY_SHARE
 
 ROW, COL = "row", "col"
 
@@ -26,11 +27,31 @@ def seed(structure: Structure, constraints: Constraints, axes: Sequence[str]) ->
     _Tesseract(structure, constraints).seed()
 
 
+def _best_heads(structure: Structure, ranks: int) -> Iterator[Dimension]:
+    """For each attention, the factor of its heads that takes most weights off the fullest rank."""
+
+    @cache
+    def saving(factor: Dimension) -> float:
+        assert isinstance(factor.size, int)
+        return sum(map(weight_bytes, factor.holders)) * (1 - -(-factor.size // ranks) / factor.size)
+
+    for sharding, labels, _ in structure.attention_ops():
+        factors = [
+            factor
+            for label in sorted(labels)
+            for factor in structure.dimensions.of_label(sharding, label)
+            if factor in structure.heads and isinstance(factor.size, int)
+            if not (factor.whole or factor.resized or factor.repeated)
+        ]
+        if factors:
+            yield max(factors, key=saving)
+
+
 class _Tesseract:
     def __init__(self, structure: Structure, constraints: Constraints) -> None:
         self._structure, self._constraints = structure, constraints
         self._dimensions, self._mesh = structure.dimensions, constraints.mesh
-        self._heads = dict.fromkeys(heads(structure, self._mesh[COL]))
+        self._heads = dict.fromkeys(_best_heads(structure, self._mesh[COL]))
         # The factors that `col` splits in activations, and the one that it splits in each weight.
         self._features = dict(self._heads)
         self._columns: dict[ir.Value, Dimension] = {}

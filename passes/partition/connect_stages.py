@@ -11,7 +11,6 @@ A shard or a partial sum goes as it is, to the rank that has the same place on e
 import onnx_ir as ir
 
 from graphshard.analysis.phasing import Phasing
-from graphshard.analysis.structure import weight_bytes
 from graphshard.analysis.trunk import nested, readers_by_value
 from graphshard.errors import InputError
 from graphshard.format import ops
@@ -19,18 +18,14 @@ from graphshard.format.stages import AXIS, Stages, write_stages
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import shape_of, values
 from graphshard.graph.phases import PHASES, backward_phase, stage_in
-from graphshard.graph.publish import is_large
 from graphshard.passes.context import GraphState, Pass
-from graphshard.passes.results import Layouts, Original, Staging
-
-_CROWDED = 0.9  # of the weights on one stage
+from graphshard.passes.results import Layouts, Staging
 
 
 class ConnectStages(Pass):
     name = "connect_stages"
     requires, ensures = GraphState.PLACED, GraphState.CONNECTED
 
-    original: Original
     staging: Staging
     layouts: Layouts
 
@@ -61,17 +56,10 @@ class ConnectStages(Pass):
         return {stage_in(phase, self._count) for node in nodes for phase in self._phases[node]}
 
     def _holders(self, readers: dict[ir.Value, list[ir.Node]]) -> dict[ir.Value, Stages]:
-        holders, held = dict(self.staging.weights), [0] * self._count
+        holders = dict(self.staging.weights)
         for weight in self.graph.initializers.values():
             own = tuple(sorted(self._stages(*readers.get(weight, ())))) or (0,)
-            for stage in own:
-                held[stage] += weight_bytes(weight) * is_large(weight)
             holders.setdefault(weight, own)
-        if max(held) > _CROWDED * self.original.weight_bytes and not self.plan.stages:
-            self.warn(
-                f"stage {held.index(max(held))} holds nearly all the weights: a cut cannot part "
-                "one weight, the uses of a shared one, or the inside of an If or a Loop"
-            )
         return holders
 
     def _connect(self, value: ir.Value, source: ir.Node, readers: list[ir.Node]) -> None:

@@ -4,7 +4,8 @@
     q, k, v = Split (qkv, [576, 192, 192])  →  k = MatMul (x, w/576:768)
                                                v = MatMul (x, w/768:960)
 
-The same goes for Slices, and for the packed input of a GroupQueryAttention. The look-ups leave an
+The same goes for Slices, and for the packed input of a GroupQueryAttention. A projection of
+unequal parts that are concatenated becomes the sum of their projections. The look-ups leave an
 EmbedLayerNormalization, since a split vocabulary must be summed before the normalization.
 """
 
@@ -45,6 +46,9 @@ class Unpack(Pass):
         for packed in dict.fromkeys(Op(node).input() for node in cutting):
             with suppress(NoRule):
                 self._cut_at_the_weights(unpacker, packed)
+        for node in [node for node in all_nodes(self.graph) if op_name(node) == "Concat"]:
+            with suppress(NoRule):
+                unpacker.project_parts(Op(node))
         self.program.remove_unused()
         self.program.sort()
 

@@ -16,7 +16,7 @@ from graphshard.passes.context import GraphState, Pass
 from graphshard.passes.results import BoundRules, Original, TypicalSizes
 from graphshard.plan.constraints import Constraints, caused
 from graphshard.plan.names import Names
-from graphshard.plan.requests import resolve
+from graphshard.plan.requests import Request, resolve
 from graphshard.plan.syntax import Annotation
 from graphshard.rules.op_sharding import OpSharding, shardable_shape
 from graphshard.sharding import ShardingSpec
@@ -32,24 +32,43 @@ class Annotate(Pass):
     bound: BoundRules
 
     def run(self) -> tuple[Constraints, TypicalSizes]:
-        self.constraints = Constraints(self.mesh)
-        structure = self.bound.structure(self.graph)
-        seed_strategies(self.plan, structure, self.constraints)
-        self._note_seeds(structure)
-        # The values that the plan itself asks for, and not through a strategy.
-        self._asked: dict[ir.Value, ShardingSpec] = {}
+        sizes = self._typical_sizes()
+        structure = self.bound.structure(self.graph, sizes.given)
+        self._requests: dict[ir.Value, Request] = {}
         if self.plan.entries or self.plan.annotations:
-            names = Names(self.graph, self.original.names)
-            self._follow_annotations(names)
-            requests = resolve(self.plan, names, Layers(structure), style_axis, self.warn)
-            for value, request in requests.items():
-                self._ask(value, self._spec(value, request.axes), Why.ENTRY, str(request.entry))
+            self._names = Names(self.graph, self.original.names)
+            layers = Layers(structure)
+            self._requests = resolve(self.plan, self._names, layers, style_axis, self.warn)
+        self._gather_requests(structure)
+        if overridden := frozenset(filter(self._contradicts, self.constraints.topped_up)):
+            self._gather_requests(structure, overridden)
         for value, spec in self._asked.items():
             self.constraints.pin(value, spec)
             self.constraints.causes |= {
                 (value, split): self.constraints.asked[value] for split in spec.splits
             }
-        return self.constraints, self._typical_sizes()
+        return self.constraints, sizes
+
+    def _gather_requests(
+        self, structure: Structure, overridden: frozenset[str] = frozenset()
+    ) -> None:
+        self.constraints = Constraints(self.mesh, overridden=overridden)
+        seed_strategies(self.plan, structure, self.constraints)
+        self._note_seeds(structure)
+        # The values that the plan itself asks for, and not through a strategy.
+        self._asked: dict[ir.Value, ShardingSpec] = {}
+        if self.plan.annotations:
+            self._follow_annotations(self._names)
+        for value, request in self._requests.items():
+            self._ask(value, self._spec(value, request.axes), Why.ENTRY, str(request.entry))
+
+    def _contradicts(self, axis: str) -> bool:
+        """Whether the plan uses an axis otherwise than its strategy does."""
+        return any(
+            split.axis == axis
+            for value, spec in self._asked.items()
+            for split in spec.splits ^ self.constraints.of(value).splits
+        )
 
     def _ask(self, value: ir.Value, spec: ShardingSpec, why: Why, detail: str = "") -> None:
         self._asked[value] = spec

@@ -22,6 +22,7 @@ from graphshard.plan.names import Names
 from graphshard.plan.stage_table import ALL, StageTable
 from graphshard.strategies.micro_batches import free_batch
 from graphshard.strategies.pipeline_parallel import Cutter
+from graphshard.strategies.shortfall import stage_warnings
 
 MAX_STAGES = 256
 
@@ -61,7 +62,12 @@ class AssignStages(Pass):
             set_phases(node, phases[node])
         if ALL not in stages.values() and (idle := set(range(count)) - set(stages.values())):
             self.warn(f"the plan puts nothing on stage {min(idle)} of {AXIS}={count}")
-        batch = None if random else free_batch(self.bound.structure(self.graph))
+        structure = self.bound.structure(self.graph, self.sizes.given)
+        if not self.plan.stages:
+            ops = self.trunk.op_shardings
+            stages_of = {op: phases[node] for node in self.trunk.nodes for op in ops.get(node, ())}
+            self.context.warnings.extend(stage_warnings(structure, stages_of, count))
+        batch = None if random else free_batch(structure)
         return Staging(count, dict.fromkeys(table.everywhere, tuple(range(count))), batch)
 
     def _choose(self, table: StageTable, count: int) -> dict[ir.Node, int]:

@@ -9,10 +9,11 @@ Weights, masks and whatever else any rank can make by itself come last, as their
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 import onnx_ir as ir
 
-from graphshard.format import stages
+from graphshard.analysis.workload import Workload
 from graphshard.format.manifest import Fallback
 from graphshard.graph.facts import all_nodes, is_arithmetic, is_floating, subgraphs
 from graphshard.passes.context import GraphState, Pass
@@ -20,6 +21,7 @@ from graphshard.passes.results import BoundRules, Layouts, TypicalSizes
 from graphshard.plan.constraints import Constraints
 from graphshard.rules.op_sharding import Kind, OpSharding, Port, uses_by_value
 from graphshard.sharding import ShardingSpec, Split, reshard_cost
+from graphshard.strategies.shortfall import Shortfalls
 
 
 class ChooseLayouts(Pass):
@@ -47,7 +49,7 @@ class ChooseLayouts(Pass):
         for weight in self.graph.initializers.values():
             stored = constraints.at_rest.get(weight) or self._arrives.get(weight)
             self.layouts.specs[weight] = stored or self._common_need(weight)
-        self._warn_of_idle_axes()
+        self._warn_of_shortfalls()
         return self.layouts
 
     def _on_demand(self) -> dict[OpSharding, None]:
@@ -152,8 +154,8 @@ class ChooseLayouts(Pass):
             if port.slot:
                 self.layouts.needs[port.slot] = sharding.spec(port, layout)
             else:
-                self.layouts.specs[port.value] = sharding.spec(port, layout)
-                self._arrives.setdefault(port.value, self.layouts.specs[port.value])
+                made = self.layouts.specs[port.value] = sharding.spec(port, layout)
+                self._arrives.setdefault(port.value, self.constraints.spreading(port.value, made))
 
     def _note_fallback(self, sharding: OpSharding) -> None:
         for port in sharding.operands:
@@ -168,12 +170,13 @@ class ChooseLayouts(Pass):
                 )
                 return
 
-    def _warn_of_idle_axes(self) -> None:
-        specs = (*self.layouts.ops.values(), *self.layouts.specs.values(), *self._arrives.values())
-        used = {axis for spec in specs for axis in spec.axes}
-        for axis, size in self.mesh.items():
-            if size > 1 and axis not in used and axis != stages.AXIS:
-                self.warn(f"mesh axis {axis!r} splits nothing in this model")
+    def _warn_of_shortfalls(self) -> None:
+        workload = Workload(self.graph, self.bound.op_shardings, self.sizes.given)
+        structure = partial(self.bound.structure, self.graph)
+        shortfalls = Shortfalls(
+            workload, structure, self.constraints, self.layouts.ops, self.layouts.specs
+        )
+        self.context.warnings.extend(shortfalls.warnings())
 
 
 def _within(spec: ShardingSpec, need: ShardingSpec | None) -> bool:

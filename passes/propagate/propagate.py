@@ -50,13 +50,14 @@ class Propagate(Pass):
                 queued.update(waiting)
 
     def _spread(self, sharding: OpSharding, held_back: frozenset[ir.Value]) -> Iterator[ir.Value]:
-        constraints = self.constraints
-        ports = [
-            p for p in sharding.ports if p.value in constraints.specs and p.value not in held_back
-        ]
+        constraints, specs = self.constraints, self.constraints.specs
+        ports = [p for p in sharding.ports if p.value in specs and p.value not in held_back]
         if not ports:
             return
-        offers = {port: sharding.project(port, constraints.of(port.value)) for port in ports}
+        offers = {
+            port: sharding.project(port, constraints.spreading(port.value, specs[port.value]))
+            for port in ports
+        }
         layout = constraints.layout(sharding)
         for splits in offers.values():
             layout = layout.merging(s for s in splits if sharding.kinds[s.dim] is Kind.FREE)
@@ -70,7 +71,10 @@ class Propagate(Pass):
         for port in sharding.ports if forwards.splits else ():
             if port.shape is not None and port.value not in constraints.pinned:
                 implied = sharding.lift(port, layout if port.slot else forwards)
-                old = constraints.of(port.value)
+                old, implied = (
+                    constraints.of(port.value),
+                    constraints.spreading(port.value, implied),
+                )
                 if (new := old.merging(implied.ordered_splits)) != old:
                     for split in new.splits - old.splits:
                         taken = {each for each in forwards.splits if each.axis == split.axis}

@@ -31,8 +31,11 @@ class InheritConstraints(Pass):
             for port in sharding.ports
         }
         for value, gradient in self.backward.gradients.items():
+            if not value.is_initializer():
+                stopped = [axis for axis in self.mesh if (value, axis) in constraints.gathered]
+                constraints.gathered |= {(gradient, axis) for axis in stopped}
             if value in constraints.specs:
-                inherited = constraints.of(value).ordered_splits
+                inherited = constraints.spreading(value, constraints.of(value)).ordered_splits
                 constraints.specs[gradient] = constraints.of(gradient).merging(inherited)
         # Where the plan has a value change its form for a node, its gradient changes back.
         for sharding, layout in constraints.layouts.items():

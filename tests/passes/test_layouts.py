@@ -143,12 +143,6 @@ def test_outputs_that_are_weights_constants_or_inputs():
     check(text, "x=2", "w=x,_", "a=_,x", weights="w")
 
 
-def test_tp_leaves_alone_what_is_joined_to_something_of_another_length():
-    text = """g (float[2,8] a, float[8,6] v, float[8,4] w, float[10,8] down) => (float[2,8] out) {
-        p = MatMul (a, v) q = MatMul (a, w) both = Concat <axis = 1> (p, q) out = MatMul (both, down) }"""
-    assert check(text, "tp=2", weights="v w down").collectives == ["AllGather"]
-
-
 @pytest.mark.parametrize("narrow", ["FLOAT8E4M3FN", "FLOAT8E5M2", "INT4", "UINT4"])
 def test_the_narrowest_types_cross_a_reshard(narrow):
     text = f"""g (float[5,3] a) => (float[5,3] out) {{

@@ -144,7 +144,7 @@ def test_stages_that_share_nothing_are_reported(tmp_path):
     assert "nothing on stage 1" in warning
     text = "g (float[2, 16] x, float[16, 16] w) => (float[2, 16] y) { h = MatMul(x, w) y = MatMul(h, w) }"
     (warning,) = check(text, "pp=2", weights="w").warnings
-    assert "holds nearly all the weights" in warning
+    assert "pp=2 leaves 100% of the weights on one rank" in warning and "'w'" in warning
 
 
 @pytest.mark.parametrize("table", [{}, {"wide1": "all", "active1": 1, "up3": "all"}])

@@ -16,10 +16,10 @@ def streaming(rows):
 
 def test_a_caches_layers_are_no_batch():
     sharded = check(streaming(1), "dp=2", weights="w")
-    assert (sharded.collectives, sharded.warnings) == (
-        [],
-        ["mesh axis 'dp' splits nothing in this model"],
-    )
+    (warning,) = sharded.warnings
+    assert sharded.collectives == []
+    assert warning.startswith("mesh axis 'dp' splits nothing in this model")
+    assert "no batch dimension of more than 1" in warning and "a dynamic batch" in warning
     sharded = check(streaming(4), "dp=2", weights="w")
     assert (sharded.flop_share({}), sharded.collectives) == (0.5, ["AllGather"] * 2)
 

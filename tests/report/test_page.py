@@ -105,12 +105,12 @@ def test_the_page_replaces_nothing_that_it_is_made_from(tmp_path):
 
 
 def test_the_heat_map_starts_at_zero_and_replicas_count_in_the_mean(tmp_path):
-    def page(mesh):
-        path = write(shard(stack(1), mesh), tmp_path / "page.html", dims={"n": 16})
+    def page(*plan):
+        path = write(shard(stack(1), *plan), tmp_path / "page.html", dims={"n": 16})
         return path.read_text(encoding="utf-8")
 
     # Six columns over four ranks: one has twice the work of another, but none has none.
-    flops = re.findall(r'<i class="s(\d)" title', page("tp=4"))[4:]
+    flops = re.findall(r'<i class="s(\d)" title', page("a=4", "up0=_,a"))[4:]
     assert flops[0] == "7"
     assert "3" <= min(flops) < "7"
     weights = r"Weights on the largest rank.*?</b> ([\d.]+%).*?the mean over ranks is ([\d.]+%)"

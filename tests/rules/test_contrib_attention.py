@@ -51,7 +51,8 @@ def test_grouped_heads_and_their_cache_are_split(packed, ranks):
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_one_kv_head_splits_its_group(ranks):
     sharded = check_grouped(grouped(3, 1), f"tp={ranks}")
-    assert (sharded.collectives, sharded.fallbacks) == (["AllReduce"], [])
+    assert sharded.spec("heads") == "[batch, seq, (3:tp)(16)]"
+    assert (sharded.collectives.count("AllReduce"), sharded.fallbacks) == (1, [])
 
 
 @pytest.mark.parametrize("mesh", ["dp=4", "dp=2,tp=3"])
