@@ -13,7 +13,14 @@ from typing import TYPE_CHECKING, Any
 from graphshard.errors import InputError
 from graphshard.format.files import PathLike
 from graphshard.format.sharded import ShardedModel
-from graphshard.generation.batcher import MAX_BATCH, Batcher, check_limits, checked, limited
+from graphshard.generation.batcher import (
+    MAX_BATCH,
+    Batcher,
+    check_limits,
+    checked,
+    describe_open,
+    limited,
+)
 from graphshard.generation.decoder import Decoder, describe
 from graphshard.generation.requests import FinishReason, Logprobs, Request, Update
 from graphshard.generation.sampling import Sampling
@@ -178,7 +185,7 @@ def _describe(model: PathLike | ShardedSession, dims: Mapping[str, int]) -> Deco
     if not isinstance(model, ShardedSession):
         return describe(ShardedModel.load(model), dims)
     if model not in _described or _described[model][0] != dims:
-        _described[model] = dict(dims), describe(ShardedModel.load(model.path), dims)
+        _described[model] = dict(dims), describe_open(model, dims)
     return _described[model][1]
 
 
@@ -194,9 +201,8 @@ def _batcher(session: ShardedSession, decoder: Decoder, least: int, most: int) -
 
 def _check_options(options: Mapping[str, Any], model: PathLike | ShardedSession) -> None:
     known = inspect.signature(ShardedSession).parameters
-    is_open_ended = any(each.kind is each.VAR_KEYWORD for each in known.values())
     for name in sorted(options):
-        if name not in known and not is_open_ended:
+        if name not in known:
             near = difflib.get_close_matches(name, inspect.signature(generate).parameters, 1)
             guess = f": did you mean {near[0]!r}?" if near else ""
             raise InputError(f"generate has no keyword {name!r}{guess}")

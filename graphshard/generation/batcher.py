@@ -16,6 +16,7 @@ from graphshard.generation.decoder import Decoder, describe
 from graphshard.generation.loop import Answer, Loops, Order, Setup
 from graphshard.generation.requests import Request, Update
 from graphshard.generation.sampling import Sampling
+from graphshard.runtime.execute.inference import identify
 from graphshard.runtime.session import ShardedSession
 
 MAX_BATCH = 8
@@ -55,7 +56,7 @@ class Batcher:
         tokens, with its prompt. `dims` gives sizes of the cache that the model leaves open.
         """
         check_limits(max_batch, max_context)
-        decoder = decoder or describe(ShardedModel.load(session.path), dims or {})
+        decoder = decoder or describe_open(session, dims or {})
         self._decoder = limited(decoder, max_context)
         self.max_batch = max_batch
         self.context_length = self._decoder.context_length
@@ -162,6 +163,12 @@ class Batcher:
             refusal = InputError(f"the model cannot go on from {length} tokens: {error}")
             return [Update(ran[0], error=refusal)]
         return []
+
+
+def describe_open(session: ShardedSession, dims: Mapping[str, int]) -> Decoder:
+    if identify(model := ShardedModel.load(session.path)) != session._identity:
+        raise InputError(f"{session.path} has changed since this Session opened it: open another")
+    return describe(model, dims)
 
 
 def check_limits(max_batch: int, max_context: int | None) -> None:

@@ -29,6 +29,7 @@ _LONGEST = 1 << 20  # tokens, for a model that has no table of positions
 # These take one scale over all rows and tokens of a run.
 _MIXING = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "QAttention"}
 
+Rows = Sequence[Sequence[int]]
 Padding = Literal["left", "right"]
 
 
@@ -40,9 +41,15 @@ class CacheTensor:
     shape: tuple[int, ...]  # of one sequence's at the start
     axis: int | None  # along which it grows
     appends: bool  # a step adds its tokens there, and changes no others
+    of_source: bool  # an encoder's: the first step makes it, as long as the source
     window: int  # if it has room for a sliding window only, how many tokens that is
     stage: int | None  # the pipeline stage that makes it
     travels: bool  # other stages read it
+
+    @property
+    def is_foreseen(self) -> bool:
+        """Whether its shape follows from the numbers of tokens."""
+        return self.appends or self.of_source or bool(self.window) or self.axis is None
 
 
 @dataclass(frozen=True)
@@ -66,12 +73,10 @@ class Decoder:
     def has_encoder(self) -> bool:
         return self.ids == DECODER_IDS
 
-    def feed(
-        self, tokens: Sequence[Sequence[int]], pasts: Sequence[int], source: Sequence[int] = ()
-    ) -> dict[str, Array]:
+    def feed(self, tokens: Rows, pasts: Sequence[int], sources: Rows) -> dict[str, Array]:
         """All inputs but the cache, for rows of new `tokens` behind `pasts` cached ones.
 
-        `source` is what an encoder reads.
+        `sources` are what an encoder reads.
         """
         width, longest, feed = len(tokens[0]), max(pasts), {}
         for name, code in self.inputs.items():
@@ -79,7 +84,9 @@ class Decoder:
             if name == self.ids:
                 content = tokens
             elif self.has_encoder and name in (IDS, MASK):
-                content = [source] if name == IDS else np.ones((1, len(source)))
+                content = np.zeros((len(sources), max(map(len, sources))), DTYPES[code])
+                for row, source in enumerate(sources):
+                    content[row, : len(source)] = source if name == IDS else 1
             elif name in (MASK, _DECODER_MASK):
                 content = np.ones((len(pasts), longest + width), DTYPES[code])
                 for row, past in enumerate(pasts):
@@ -124,8 +131,10 @@ def describe(model: ShardedModel, dims: Mapping[str, int]) -> Decoder:
         window = window_of(attentions[past]) if past in attentions else 0
         appends = past in attentions or _appends(starts[past], ends[present], axis, ids, manifest)
         travels = not readers.get(past, set()) <= {stage(present)}
-        facts = shape, axis, appends and not window, window, stage(present), travels
-        return CacheTensor(past, present, _element_type(inputs[past]), *facts)
+        of_source = ids.name == DECODER_IDS and axis is not None and "encoder" in past
+        facts = shape, axis, appends and not (window or of_source), of_source, window
+        kind = _element_type(inputs[past])
+        return CacheTensor(past, present, kind, *facts, stage(present), travels)
 
     caches = tuple(cache(past, str(present)) for past, present in presents.items())
     decoder = Decoder(
@@ -146,20 +155,21 @@ def describe(model: ShardedModel, dims: Mapping[str, int]) -> Decoder:
         not isinstance(each.shape[0], int) and ids.shape[0] not in each.shape[1:]
         for each in (ids, *(inputs[past] for past in presents))
     )
+    reads_sources = not decoder.has_encoder or logits.name in flows_from(graph, [MASK])
     traits = Traits(
         has_cache=bool(caches),
-        batches=bool(caches) and rows_first and not mixes and not decoder.has_encoder,
-        pads=_can_pad(decoder, graph, attentions),
+        batches=bool(caches) and rows_first and reads_sources and not mixes,
+        pads=not decoder.has_encoder and _can_pad(decoder, graph, attentions),
         rewinds_until=min((UNLIMITED if c.appends else c.window for c in caches), default=0),
         switches=tuple(sorted(length for length in lengths.switches() if length > 1)),
-        steady_until=0 if mixes or decoder.has_encoder else lengths.steady_until() or UNLIMITED,
+        steady_until=0 if mixes else lengths.steady_until() or UNLIMITED,
     )
     return replace(decoder, traits=traits, context_length=lengths.limit() or _LONGEST)
 
 
 def _example(decoder: Decoder, positions: range) -> dict[str, Array]:
     """Inputs with the shapes of a step."""
-    feed = decoder.feed([[0] * len(positions)], [positions.start], [0])
+    feed = decoder.feed([[0] * len(positions)], [positions.start], [[0]])
     for cache in decoder.caches:
         feed[cache.past] = np.broadcast_to(np.nan, [n or positions.start for n in cache.shape])
     return feed

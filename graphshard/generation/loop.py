@@ -78,7 +78,7 @@ class Loop:
         self._rank, self._decoder = rank, decoder
         self._runner = Runner(rank, executor, decoder)
         self._scheduler = Scheduler(decoder.traits, max_batch, self._runner.lanes)
-        self._running: dict[int, _Running] = {}
+        self._running: dict[int | None, _Running] = {}
         ranks = range(rank.mesh.size)
         self._choosers = [n for n in ranks if decoder.stage in (None, stage_of(rank.mesh, n))]
         self._updates: dict[int, Update] = {}
@@ -98,13 +98,14 @@ class Loop:
         return Answer(list(self._updates.values()), self._failures)
 
     def _add(self, number: int, request: Request, got: Sequence[int]) -> None:
-        start = request.sampling.decoder_start_token_id
-        sampler = Sampler(request.sampling, start if self._decoder.has_encoder else request.prompt)
+        source = request.prompt if self._decoder.has_encoder else ()
+        start = request.sampling.decoder_start_token_id if source else request.prompt
+        sampler = Sampler(request.sampling, start)
         for token in got:
             sampler.append(token)
         scored = request.score_prompt and not got
         self._running[number] = _Running(request, sampler, [] if scored else None)
-        self._scheduler.add(number, sampler.tokens, reuses=not scored)
+        self._scheduler.add(number, sampler.tokens, source, reuses=not scored)
 
     def _remove(self, number: int, *, spoiled: bool = False) -> None:
         del self._running[number]
@@ -113,9 +114,8 @@ class Loop:
     def _step(self, step: Step, deadline: float) -> bool:
         """Returns whether the caller is due an answer."""
         runner, running, width = self._runner, self._running, step.width
-        scored = any(running[s.request].scores is not None for s in step.slots)  # type: ignore[index]
-        source = running[step.slots[0].request].request.prompt  # type: ignore[index]
-        logits = runner.run(step, source, scored)
+        scored = any(running[slot.request].scores is not None for slot in step.slots)
+        logits = runner.run(step, scored)
         rows = [
             (n, s, running[s.request]) for n, s in enumerate(runner.rows) if s.request in running
         ]
@@ -140,7 +140,7 @@ class Loop:
         shared = [struct.unpack(layout, b) for b in self._rank.transport.everyone.share_bytes(own)]
         answers = bool(shared[0][-1])
 
-        chosen = {}
+        chosen: dict[int | None, list[Logprobs]] = {}
         if scored or any(each.request.logprobs is not None for _, _, each in due):
             for number, of_prompt, found in (r for part in self._rank.share(reports) for r in part):
                 entries = [Logprobs(own, [tuple(pair) for pair in top]) for own, top in found]

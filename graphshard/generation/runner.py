@@ -10,7 +10,7 @@ import numpy as np
 from graphshard.format.manifest import Boundary
 from graphshard.generation.decoder import CacheTensor, Decoder
 from graphshard.generation.scheduler import Slot, Step
-from graphshard.generation.storage import CacheShard, Pool, Shelf
+from graphshard.generation.storage import CacheShard, Extent, Pool, Shelf
 from graphshard.lowering.appends import shared_buffers
 from graphshard.lowering.logits import FIRST_POSITION
 from graphshard.runtime.execute.channel import broadcast
@@ -26,6 +26,7 @@ from graphshard.sharding.spec import Factor
 Shapes = dict[str, tuple[int, ...]]
 Place = tuple[int, int, ShardingSpec | None]
 _WHOLE: Place = 0, 0, None
+_EMPTY = Extent(0, 0)
 _WINDOW_SLACK = 64  # tokens: a full window is shifted once in so many steps
 
 
@@ -68,7 +69,7 @@ class Runner:
         own = (c for c in decoder.caches if c not in self._whole and c.stage in (None, rank.stage))
         shards = list(map(self._shard, own))
         pooled = [s for s in shards if shared.get(s.past) == s.present and s.shape[1]]
-        wholes = [CacheShard(c, c.past, c.present, self._shape(c, 1, 0)) for c in self._whole]
+        wholes = [CacheShard(c, c.past, c.present, self._shape(c, 1)) for c in self._whole]
         self._pool = Pool(pooled, decoder.context_length)
         self._shelf = Shelf([s for s in shards if s not in pooled] + wholes, decoder.padding)
         self._pools = bool(pooled)
@@ -80,13 +81,14 @@ class Runner:
         self._expected: list[tuple[Slot, int | None, int]] = []
         self._steady: dict[str, Value] = {}
         self._growing: list[tuple[Array, Array]] = []  # a size, and what a step adds to it
+        self._checks, self._checks_grow = executor.side_graph(program.sizes.checks), False
         self._buffers: Buffers | None = None
         self._sizes: dict[str, int] = {}
         end = self._outputs.get(decoder.logits)
         self._block = end if end and end.spec and self._is_block(end.spec) else None
         self._place: tuple[tuple[int, ...], Place] = (), _WHOLE  # for logits of this shape
 
-    def run(self, step: Step, source: Sequence[int], every_position: bool) -> Logits | None:
+    def run(self, step: Step, every_position: bool) -> Logits | None:
         """Of the last position at least. None on a pipeline stage that has no logits."""
         decoder, width = self._decoder, step.width
         for copy in step.copies:
@@ -100,15 +102,19 @@ class Runner:
         least = min([slot.cached for slot in step.slots])
         pasts = [least if slot.request is None else slot.cached for slot in self.rows]
         tokens = [s.tokens[s.cached : s.cached + width] or [0] * width for s in self.rows]
-        given, longest = decoder.feed(tokens, pasts, source), max(pasts)
+        sources = [slot.source for slot in self.rows]
+        given, longest = decoder.feed(tokens, pasts, sources), max(pasts)
 
         if goes_on and not (self._pools and longest == self._pool.capacity):
             for size, growth in self._growing:
                 size += growth
+            if self._checks and self._checks_grow:
+                self._checks.run(dict(self._steady))
             feeds, repeats = self._shelf.again(), True
         else:
-            feeds = self._shelf.batch(self._own, longest)
-            repeats = self._begin(given, feeds, longest, width, every_position)
+            extent = Extent(longest, max(map(len, sources)) if longest else 0)
+            feeds = self._shelf.batch(self._own, extent)
+            repeats = self._begin(given, feeds, extent, width, every_position)
         for cache in self._whole:
             given[cache.past] = feeds.pop(cache.past)
         for name, whole in given.items():
@@ -121,7 +127,7 @@ class Runner:
             if cache.stage is not None:
                 whole = broadcast(self._rank, cache.stage, whole)
             values[cache.present] = whole
-        self._shelf.put(self._own, [slot.cached + width for slot in self._own], values)
+        self._shelf.put(self._own, width, values)
         self._expected = [(s, request, n + 1) for s, request, n in state] if repeats else []
         return self._logits(values) if self._has(decoder.stage) else None
 
@@ -145,14 +151,14 @@ class Runner:
         self,
         given: Mapping[str, Array],
         pasts: Mapping[str, Value],
-        longest: int,
+        longest: Extent,
         width: int,
         every_position: bool,
     ) -> bool:
         """Bind what the steps of this batch share. Returns whether the next can use it too."""
         executor, decoder, rows = self._executor, self._decoder, len(self.rows)
 
-        def shapes(given: Mapping[str, Array], longest: int) -> Shapes:
+        def shapes(given: Mapping[str, Array], longest: Extent) -> Shapes:
             found = {cache.past: self._shape(cache, rows, longest) for cache in decoder.caches}
             found |= {cache.past: shape_of(pasts[cache.past]) for cache in self._whole}
             return found | {name: array.shape for name, array in given.items()}
@@ -164,10 +170,13 @@ class Runner:
             self._steady[FIRST_POSITION] = np.array([0 if every_position else -1], np.int64)
         self._buffers = None
         if self._pools:
-            self._buffers = Buffers(self._pool.batch(self._own, longest + width) | self._steady)
-        if width > 1 or self._whole or decoder.has_encoder:
+            self._buffers = Buffers(
+                self._pool.batch(self._own, longest.text + width) | self._steady
+            )
+        if width > 1 or self._whole or (decoder.has_encoder and not longest.text):
             return False
-        later = shapes(decoder.feed([[0]] * rows, [longest + 1] * rows), longest + 1)
+        longer, sources = longest._replace(text=longest.text + 1), [s.source for s in self.rows]
+        later = shapes(decoder.feed([[0]] * rows, [longer.text] * rows, sources), longer)
         sizes = executor.program.sizes
         growths = {n: m(later[m.source]) - self._steady[n] for n, m in sizes.measures.items()}
         growths = {name: growth for name, growth in growths.items() if growth.any()}
@@ -175,7 +184,8 @@ class Runner:
         splits_grow = any(
             now[name][dim] != later[name][dim] for name, dim in self._symbols.values()
         )
-        return not splits_grow and growths.keys().isdisjoint(i.name for i in sizes.checks.input)
+        self._checks_grow = any(info.name in growths for info in sizes.checks.input)
+        return not splits_grow
 
     def _feed(self, feeds: dict[str, Value], name: str, whole: Array) -> None:
         taken, end = self._executor.inputs, self._inputs.get(name)
@@ -216,7 +226,7 @@ class Runner:
     def _stays(self, cache: CacheTensor) -> bool:
         """Whether this rank's present, as it is, can be its next past."""
         past, present = self._inputs.get(cache.past), self._outputs.get(cache.present)
-        if cache.travels or not (cache.appends or cache.window or cache.axis is None):
+        if cache.travels or not cache.is_foreseen:
             return False
         if not (past and past.spec and present and present.spec):
             return not (past or present)
@@ -229,18 +239,20 @@ class Runner:
             for split in past.spec.splits
         )
 
-    def _shape(self, cache: CacheTensor, rows: int, tokens: int) -> tuple[int, ...]:
+    def _shape(self, cache: CacheTensor, rows: int, extent: Extent = _EMPTY) -> tuple[int, ...]:
         shape = [rows * cache.shape[0], *cache.shape[1:]]
         if cache.axis is not None:
-            shape[cache.axis] = cache.window + self._slack if cache.window else tokens
+            shape[cache.axis] = (
+                cache.window + self._slack if cache.window else extent.of(cache) or 0
+            )
         return tuple(shape)
 
     def _shard(self, cache: CacheTensor) -> CacheShard:
         past, present = self._inputs.get(cache.past), self._outputs.get(cache.present)
         if not (past and past.spec and present):
-            return CacheShard(cache, cache.past, cache.present, self._shape(cache, 1, 0))
+            return CacheShard(cache, cache.past, cache.present, self._shape(cache, 1))
         splits = frozenset(split for split in past.spec.splits if split.dim)
-        spec = replace(past.spec, shape=self._shape(cache, 1, 0), splits=splits)
+        spec = replace(past.spec, shape=self._shape(cache, 1), splits=splits)
         shape = static(spec.local_shape(self._rank.number))
         return CacheShard(cache, str(past.shard), str(present.shard), shape)
 

@@ -12,6 +12,8 @@ from graphshard.errors import InputError
 
 Tokens = tuple[int, ...]
 Scores = NDArray[np.float32]
+_FLOAT = np.finfo(np.float32)
+_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -99,8 +101,7 @@ class Sampler:
             return None
         if not self.sampling.temperature:
             return int(scores.argmax())
-        sums = probabilities(scores, self.sampling).cumsum()
-        return int((sums / sums[-1]).searchsorted(self._draw, side="right"))
+        return _token_at(probabilities(scores, self.sampling), self._draw)
 
     def append(self, token: int) -> None:
         """Go on with `token`, whichever rank has picked it."""
@@ -181,20 +182,34 @@ class Sampler:
         self.tokens.append(token)
 
 
-def probabilities(scores: Scores, sampling: Sampling) -> NDArray[np.float64]:
+def probabilities(scores: Scores, sampling: Sampling) -> Scores:
     """Each token's chance at a temperature above 0, after top-k, top-p and min-p."""
+    temperature = min(max(sampling.temperature, float(_FLOAT.tiny)), float(_FLOAT.max))
     with np.errstate(over="ignore"):
-        weights = np.exp((scores.astype(np.float64) - scores.max()) / sampling.temperature)
+        weights: Scores = np.exp((scores - scores.max()) / np.float32(temperature))
     if (k := sampling.top_k) and k < len(scores):
-        weights[scores < np.partition(scores, -k)[-k]] = 0
+        weights *= scores >= np.partition(scores, -k)[-k]
     if sampling.top_p < 1:
-        left = np.flatnonzero(weights)
-        rising = left[np.argsort(weights[left], kind="stable")]
-        mass = np.cumsum(weights[rising])
-        weights[rising[:-1][mass[:-1] <= (1 - sampling.top_p) * mass[-1]]] = 0
-    weights[weights < sampling.min_p] = 0  # the likeliest token weighs 1
-    chances: NDArray[np.float64] = weights / weights.sum()
-    return chances
+        rising = np.sort(weights)  # many times faster than sorting the tokens
+        mass = rising.cumsum(dtype=np.float64)
+        dropped = int(mass[:-1].searchsorted((1 - sampling.top_p) * mass[-1], side="right"))
+        least = rising[dropped]
+        weights *= weights >= least
+        weights[np.flatnonzero(weights == least)[: dropped - rising.searchsorted(least)]] = 0
+    if sampling.min_p:
+        weights *= weights >= sampling.min_p  # the likeliest token weighs 1
+    weights /= weights.sum()
+    return weights
+
+
+def _token_at(chances: Scores, share: float) -> int:
+    """Where the running sum of `chances` passes `share`. Summing blocks first is faster."""
+    starts = np.arange(0, len(chances), _BLOCK)
+    ends = np.add.reduceat(chances, starts).cumsum(dtype=np.float64)
+    block = int(ends.searchsorted(target := share * ends[-1], side="right"))
+    inside = chances[starts[block] :][:_BLOCK].cumsum(dtype=np.float64)
+    rest = min(target - (ends[block - 1] if block else 0), np.nextafter(inside[-1], 0))
+    return int(starts[block] + inside.searchsorted(rest, side="right"))
 
 
 def no_choice(length: int, *, finite: bool) -> str:

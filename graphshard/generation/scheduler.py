@@ -38,7 +38,8 @@ class Slot:
     lane: int  # the data-parallel replica that holds it
     request: int | None = None
     tokens: list[int] = field(default_factory=list)
-    cached: int = 0  # how many of them are in the cache
+    source: Sequence[int] = (0,)  # what an encoder reads
+    cached: int = 0  # how many tokens are in the cache
     reused: int = 0  # how many were there when the request came
     last_step: int = 0
 
@@ -50,7 +51,7 @@ class Slot:
 class Copy(NamedTuple):
     source: Slot
     target: Slot
-    count_tokens: int
+    length: int
 
 
 class Step(NamedTuple):
@@ -64,6 +65,7 @@ class Step(NamedTuple):
 class Waiting(NamedTuple):
     request: int
     tokens: list[int]  # whoever chooses the next token appends it to this list
+    source: Sequence[int]
     reuses: bool  # whether it may start from a cached prefix
 
 
@@ -80,8 +82,10 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._running or self._waiting)
 
-    def add(self, request: int, tokens: list[int], *, reuses: bool = True) -> None:
-        self._waiting.append(Waiting(request, tokens, reuses))
+    def add(
+        self, request: int, tokens: list[int], source: Sequence[int] = (), *, reuses: bool = True
+    ) -> None:
+        self._waiting.append(Waiting(request, tokens, source, reuses and not source))
 
     def remove(self, request: int, *, spoiled: bool = False) -> None:
         """Its cache stays as a prefix for others, unless it is `spoiled`."""
@@ -168,7 +172,7 @@ class Scheduler:
             target = min((slot for slot in idle if slot.lane == source.lane), key=_last_step)
         if target is not source and shared[source]:
             copies.append(Copy(source, target, shared[source]))
-        target.request, target.tokens = new.request, new.tokens
+        target.request, target.tokens, target.source = new.request, new.tokens, new.source
         target.cached = target.reused = shared[source]
         target.last_step = 0
         self._running.append(target)

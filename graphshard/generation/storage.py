@@ -23,6 +23,17 @@ class CacheShard(NamedTuple):
     shape: tuple[int, ...]  # of one sequence's at the start
 
 
+class Extent(NamedTuple):
+    """How many tokens a cache holds, of the text and of an encoder's source."""
+
+    text: int
+    source: int
+
+    def of(self, cache: CacheTensor) -> int | None:
+        """None for a tensor that is no row of tokens."""
+        return self.text if cache.appends else self.source if cache.of_source else None
+
+
 class Pool:
     """Tensors that attention extends in place. A slot is a row of each, and a batch some rows."""
 
@@ -35,10 +46,10 @@ class Pool:
         self.capacity = 0
 
     def copy(self, copy: Copy) -> None:
-        self._reserve([copy.target], 0)
+        self._reserve([copy.source, copy.target], 0)
         source, target = map(self._rows.index, (copy.source, copy.target))
         for array in self._arrays:
-            array[target, :, : copy.count_tokens] = array[source, :, : copy.count_tokens]
+            array[target, :, : copy.length] = array[source, :, : copy.length]
 
     def batch(self, slots: Sequence[Slot], total: int) -> dict[str, Array]:
         """Pasts and presents with room for `total` tokens. Rows move, to lie side by side."""
@@ -82,65 +93,63 @@ class Shelf:
     """Tensors that each step makes anew. They are taken apart only when the batch changes."""
 
     def __init__(self, shards: Sequence[CacheShard], padding: Padding) -> None:
-        self.shards, self._padding = shards, padding
+        self._shards, self._padding = shards, padding
         self._pasts, self._presents = [s.past for s in shards], [s.present for s in shards]
         self._kept: dict[Slot, list[Array]] = {}
         self._slots: Sequence[Slot] = ()
-        self._lengths: Sequence[int] = ()
+        self._lengths: Sequence[Extent] = ()
         self._latest: list[Value] = []
 
     def copy(self, copy: Copy) -> None:
         self._take_apart()
-        self._kept[copy.target] = self._kept[copy.source]  # they are never written to
+        self._kept[copy.target] = self._kept.get(copy.source, [])  # they are never written to
 
-    def batch(self, slots: Sequence[Slot], longest: int) -> dict[str, Value]:
-        """Pasts, padded to `longest` tokens."""
+    def batch(self, slots: Sequence[Slot], longest: Extent) -> dict[str, Value]:
+        """Pasts, padded to `longest`."""
         self._take_apart()
-        return {s.past: self._join(at, slots, longest) for at, s in enumerate(self.shards)}
+        return {s.past: self._join(at, slots, longest) for at, s in enumerate(self._shards)}
 
     def again(self) -> dict[str, Value]:
         """The pasts of the same batch, a step later."""
         return dict(zip(self._pasts, self._latest, strict=True))
 
-    def put(
-        self, slots: Sequence[Slot], lengths: Sequence[int], values: Mapping[str, Value]
-    ) -> None:
-        self._slots, self._lengths = slots, lengths
-        self._latest = [values[name] for name in self._presents]
+    def put(self, slots: Sequence[Slot], width: int, values: Mapping[str, Value]) -> None:
+        """Keep the presents of a step that has fed `width` tokens."""
+        if self._shards:
+            self._slots, self._latest = slots, [values[name] for name in self._presents]
+            self._lengths = [Extent(slot.cached + width, len(slot.source)) for slot in slots]
 
-    def _join(self, at: int, slots: Sequence[Slot], longest: int) -> Array:
-        cache, _, _, shape = self.shards[at]
+    def _join(self, at: int, slots: Sequence[Slot], longest: Extent) -> Array:
+        cache, _, _, shape = self._shards[at]
         rows = {n: self._kept[slot][at] for n, slot in enumerate(slots) if slot.cached}
-        if cache.appends:
-            rows = {n: row[_along(cache, slice(slots[n].cached))] for n, row in rows.items()}
-            shape = tuple(longest if dim == cache.axis else n for dim, n in enumerate(shape))
+        extents = [Extent(slot.cached, len(slot.source)) for slot in slots]
+        if (length := longest.of(cache)) is not None:
+            rows = {n: row[_along(cache, slice(extents[n].of(cache)))] for n, row in rows.items()}
+            shape = tuple(length if dim == cache.axis else n for dim, n in enumerate(shape))
         elif rows:
             shape = next(iter(rows.values())).shape
         if len(slots) == 1 and rows and rows[0].shape == shape:
             return np.ascontiguousarray(rows[0])
         whole = np.zeros((len(slots) * shape[0], *shape[1:]), DTYPES[cache.element_type])
         for n, row in rows.items():
-            self._own(whole[n : n + 1], cache, slots[n].cached)[...] = row
+            self._unpadded(whole[n : n + 1], cache, extents[n])[...] = row
         return whole
 
     def _take_apart(self) -> None:
-        latest = list(map(to_host, self._latest))
-        for n, (slot, length) in enumerate(zip(self._slots, self._lengths, strict=True)):
-            alone = len(self._slots) == 1
+        latest, alone = list(map(to_host, self._latest)), len(self._slots) == 1
+        for n, (slot, extent) in enumerate(zip(self._slots, self._lengths, strict=True)):
             rows = (
-                self._own(whole if alone else whole[n : n + 1], shard.cache, length)
-                for shard, whole in zip(self.shards, latest, strict=True)
+                self._unpadded(whole if alone else whole[n : n + 1], shard.cache, extent)
+                for shard, whole in zip(self._shards, latest, strict=True)
             )
             self._kept[slot] = [row if alone else row.copy() for row in rows]
         self._slots, self._lengths, self._latest = (), (), []
 
-    def _own(self, row: Array, cache: CacheTensor, length: int) -> Array:
-        """The part of a padded row that holds its `length` tokens."""
-        if not cache.appends:
+    def _unpadded(self, row: Array, cache: CacheTensor, extent: Extent) -> Array:
+        if (length := extent.of(cache)) is None:
             return row
-        return row[
-            _along(cache, slice(-length, None) if self._padding == "left" else slice(length))
-        ]
+        at_end = self._padding == "left" and not cache.of_source
+        return row[_along(cache, slice(-length, None) if at_end else slice(length))]
 
 
 def _along(cache: CacheTensor, tokens: slice) -> tuple[slice, ...]:

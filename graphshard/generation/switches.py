@@ -7,7 +7,7 @@ that, its arithmetic on sizes and positions is worked out for two lengths, and e
 
 import math
 import operator
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -36,6 +36,7 @@ _ROTARY_TABLES = {
     ("com.microsoft", "RotaryEmbedding"): 2,
     ("", "RotaryEmbedding"): 1,
 }
+_CHECKING = {"Cast", "Equal", "Gather", "Not", "Or", "ReduceSum"}
 _SAME_TABLE = {"AllGather", "Cast", "Identity", ops.SEND, ops.RECV}
 # With one sequence, a value's numbers can be kept flat, and whole instead of in shards.
 _UNCHANGED = {"Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Squeeze"}
@@ -82,7 +83,7 @@ class Lengths:
         """Where dynamic rope begins to take its angles, by a power, from the last position."""
         nodes = list(ops.walk(self._graph.node))
         lasts = [n.output[0] for n in nodes if n.op_type == "ReduceMax" and self._last(n.output[0])]
-        reached = flows_from(self._graph, lasts, {*_COMPARISONS, "Range"})
+        reached = flows_from(self._graph, lasts, lambda op: op not in (*_COMPARISONS, "Range"))
         powers = (node for node in nodes if node.op_type == "Pow")
         # Any other way from the last position to the logits would reach a norm's square.
         if not any(reached.intersection(node.input) for node in powers):
@@ -103,7 +104,17 @@ class Lengths:
                 along_rows = not any(each.name == "axis" and each.i for each in node.attribute)
                 if along_rows and (last := self._last(node.input[1])):
                     limits.append(rows[node.input[0]] - (last + 1 - _LENGTH))
+            elif node.op_type == "GreaterOrEqual" and self._last(node.input[0]):
+                end = self._first.get(node.input[1], ())
+                if len(end) == 1 and self._is_refusal(node):
+                    limits.append(int(end[0] - self._first[node.input[0]][-1]) - 1 + _LENGTH)
         return min(limits, default=None)
+
+    def _is_refusal(self, comparison: onnx.NodeProto) -> bool:
+        """A table whose rows are split has a check of its own that no index is past its end."""
+        reached = flows_from(self._graph, comparison.output, _CHECKING.__contains__)
+        checks = (node for node in ops.walk(self._graph.node) if ops.REQUIRES in ops.metadata(node))
+        return any(node.output[0] in reached for node in checks)
 
     def _line(self, sides: Sequence[str]) -> tuple[float, float]:
         """The left side less the right, and what a token more adds to that."""
@@ -142,16 +153,16 @@ class Lengths:
 
 
 def flows_from(
-    graph: onnx.GraphProto, sources: Iterable[str], barriers: Container[str] = ()
+    graph: onnx.GraphProto, sources: Iterable[str], passes: Callable[[str], bool] = bool
 ) -> set[str]:
-    """The values that depend on the numbers in `sources`, by other nodes than `barriers`."""
+    """The values that depend on the numbers in `sources`, by the types of op that it `passes`."""
     reached = set(sources)
     for node in graph.node:
         bodies = list(ops.subgraphs(node))
         for body in bodies:
-            reached = flows_from(body, reached, barriers)
+            reached = flows_from(body, reached, passes)
         read = [*node.input, *(info.name for body in bodies for info in body.output)]
-        blocks = node.op_type in ("Shape", "Size") or node.op_type in barriers
+        blocks = node.op_type in ("Shape", "Size") or not passes(node.op_type)
         if not blocks and not reached.isdisjoint(read):
             reached.update(filter(None, node.output))
     return reached

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -55,7 +56,8 @@ def test_only_tokens_travel(session, traffic):
     graphshard.generate(session, PROMPT, max_new_tokens=1)
     traffic.clear()
     graphshard.generate(session, PROMPT, max_new_tokens=400)
-    assert sum(traffic) < 400 * VOCABULARY / 4  # logits have 4 bytes for each word
+    # Half of the logits, which holds even on a machine so slow that each token takes a call.
+    assert sum(traffic) < 400 * 2 * VOCABULARY
 
 
 def test_sampling_follows_the_seed_and_the_models_odds(session):
@@ -114,6 +116,45 @@ def test_the_chat_template_takes_the_prompt_as_text(folder):
     assert vocabulary.end_tokens() == set(vocabulary.encode("!", chat=False))
 
 
+def test_a_chat_and_a_list_of_chats(session, folder):
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+    (folder / "chat_template.jinja").write_text(template)
+    hello = [{"role": "user", "content": "hi"}]
+    longer = [*hello, {"role": "assistant", "content": "yes"}, *hello]
+    ask = partial(graphshard.generate, session, tokenizer=folder, max_new_tokens=9)
+    assert ask(messages=[hello, longer]) == ask(["user:hi;", "user:hi;assistant:yes;user:hi;"])
+    assert ask("hi", system="be") == ask(messages=hello, system="be") == ask("system:be;user:hi;")
+
+
+@pytest.mark.parametrize(
+    ("stop", "pieces"),
+    [
+        (["c d"], ["a", "b", "", "", "c a", "b", "", "", ""]),
+        (["é", "bc a"], ["a", "", "", "", ""]),
+        (["d!"], [*"abc abc ", "", "d"]),
+    ],
+)
+def test_what_may_begin_a_stop_text_is_held_back(folder, stop, pieces):
+    vocabulary = Vocabulary(folder)
+    stream = vocabulary.text_after([0], stop)
+    found = [
+        stream.step(t) for t in vocabulary.encode("abc abc d", chat=False) if not stream.stopped
+    ]
+    assert found + ([] if stream.stopped else [stream.finish()]) == pieces
+
+
+def test_a_stop_text_ends_only_its_own_prompt(session, folder):
+    seen = []
+    ask = partial(graphshard.generate, session, ["one", "other"], tokenizer=folder, logprobs=0)
+    whole, other = ask(max_new_tokens=40)
+    stop = next(c for c in whole.text[5:] if c not in other.text)
+    cut, same = ask(max_new_tokens=40, stop=stop, on_text=seen.append)
+    assert (cut.text, cut.finish_reason, cut.ended) == (whole.text.split(stop)[0], "stop", False)
+    assert len(cut.logprobs) == len(cut.tokens) < 40
+    assert (same.text, same.finish_reason) == (other.text, "length")
+    assert "".join(seen) == cut.text + same.text
+
+
 def test_the_command_prints_what_follows_the_prompt(session, folder):
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_truncation()
@@ -148,6 +189,12 @@ def test_the_command_prints_what_follows_the_prompt(session, folder):
         ({"min_p": 2, "temperature": 1}, "--min-p is 2"),
         ({"repetition_penalty": 0}, "--repetition-penalty is 0"),
         ({"max_new_tokens": -1}, "--max-new-tokens is -1"),
+        ({"max_tokens": 5}, "no keyword 'max_tokens': did you mean 'max_new_tokens'"),
+        ({"messages": [{"role": "user"}]}, "either a prompt or messages"),
+        ({"prompt": None, "messages": "hi"}, "give messages as a list"),
+        ({"stop": [""]}, "--stop takes texts"),
+        ({"logprobs": 1.5}, "logprobs is 1.5"),
+        ({"max_batch": 0}, "--max-batch is 0"),
         ({"threads": 2}, "leave out threads"),
     ],
 )

@@ -45,7 +45,7 @@ def fifty_tokens(corpus):
 
 
 @pytest.mark.parametrize("mesh", ["tp=2", "tp=3"])
-def test_fifty_greedy_tokens_at_a_steady_traffic(corpus, mesh, fifty_tokens, traffic):
+def test_fifty_greedy_tokens_and_only_they_travel(corpus, mesh, fifty_tokens, traffic):
     folder, totals = corpus("genai_fp32"), []
     sharded = shard(folder / "model.onnx", mesh, strict=True)
     result = graphshard.generate(
@@ -58,10 +58,7 @@ def test_fifty_greedy_tokens_at_a_steady_traffic(corpus, mesh, fifty_tokens, tra
         on_text=lambda text: totals.append(sum(traffic)),
     )
     assert (result.tokens, result.text) == fifty_tokens
-    # One token's cache is 46,080 bytes, and its logits are 196,608.
-    early, late = np.median(np.diff(totals[:10])), np.median(np.diff(totals[-10:]))
-    assert late - early < 2000
-    assert 196_608 < late < 196_608 + 46_080
+    assert totals[-1] - totals[0] < 46_080  # the bytes of one token's cache
 
 
 def test_verify_needs_no_inputs(corpus):
