@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from graphshard.api.annotate import annotate as annotate
     from graphshard.api.calibrate import calibrate as calibrate
     from graphshard.api.choose_plan import choose_plan as choose_plan
+    from graphshard.api.doctor import doctor as doctor
     from graphshard.api.rewrite import rewrite as rewrite
     from graphshard.dropin.session import Session as Session
     from graphshard.errors import GraphshardError as GraphshardError
@@ -43,6 +44,7 @@ _HOMES = {
     "calibrate": "api.calibrate",
     "choose_plan": "api.choose_plan",
     "diff": "report.diff",
+    "doctor": "api.doctor",
     "explain": "report.explain",
     "register_rule": "rules.custom",
     "export": "exporting",

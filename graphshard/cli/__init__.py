@@ -10,6 +10,7 @@ import typer
 from graphshard.cli import (
     calibrate,
     describe,
+    doctor,
     execute,
     export,
     generate,
@@ -40,6 +41,7 @@ app.command()(plans.inspect)
 app.command()(plans.annotate)
 app.command()(plans.plan)
 app.command()(calibrate.calibrate)
+app.command()(doctor.doctor)
 app.command()(export.export)
 app.command(context_settings=launch.SETTINGS)(launch.launch)
 

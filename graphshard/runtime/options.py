@@ -49,7 +49,7 @@ class Options:
             raise InputError(f"--threads is {threads!r}: give a number from 1 to {MAX_THREADS:,}")
         if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout > 0):
             raise InputError(f"--timeout is {timeout!r}: give a number of seconds above 0")
-        provider = _choice("--provider", provider or "cpu", PROVIDERS)
+        provider = checked_choice("--provider", provider or "cpu", PROVIDERS)
         if not hostfile:  # the provider need be only on the hosts of the ranks
             PROVIDERS[provider]()
         transport = choose_transport(transport, provider)
@@ -80,7 +80,7 @@ def choose_transport(transport: str | None, provider: str | None) -> str:
     launcher = find_launcher()
     on_cuda = str(provider).strip().lower() == Cuda.name
     usual = "torch" if on_cuda else launcher.transport if launcher else "mpi"
-    transport = _choice("--transport", transport or usual, TRANSPORTS)
+    transport = checked_choice("--transport", transport or usual, TRANSPORTS)
     if transport == "torch" and not find_spec("torch"):
         raise InputError(
             "the torch transport needs torch: run `pip install torch`, or use --transport mpi"
@@ -88,7 +88,7 @@ def choose_transport(transport: str | None, provider: str | None) -> str:
     return transport
 
 
-def _choice(flag: str, given: str, choices: Collection[str]) -> str:
+def checked_choice(flag: str, given: str, choices: Collection[str]) -> str:
     if (name := str(given).strip().lower()) not in choices:
         raise InputError(f"{flag} is {given!r}: choose one of {', '.join(choices)}")
     return name

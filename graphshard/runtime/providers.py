@@ -1,16 +1,17 @@
 """The execution providers: how to find each, and how a session is given to it."""
 
-import ctypes
 from contextlib import suppress
 from functools import cache
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import Any
 
 import onnxruntime as ort
 from onnx import TensorProto
 
 from graphshard.errors import InputError
-from graphshard.runtime.values import Array, capi, to_host
+from graphshard.format.element_types import ELEMENT_TYPES
+from graphshard.runtime import cuda_driver
+from graphshard.runtime.values import Array, Value, borrow, capi, to_host
 
 HOST_DEVICE = ort.OrtDevice.make("cpu", 0)._get_c_device()
 _ARENA = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
@@ -21,7 +22,6 @@ class Provider:
 
     name = "cpu"
     ort_name = "CPUExecutionProvider"
-    empty_launch: str  # what an accelerator says of a kernel that was started on no elements
 
     def __init__(self, local_rank: int = 0) -> None:
         self.device_id = 0
@@ -36,19 +36,24 @@ class Provider:
         _share_host_arena()
         return [self.ort_name]
 
+    def upload(self, array: Array) -> Value:
+        """`array` in this provider's memory."""
+        if self.name == Provider.name or not array.size:
+            return array
+        code = ELEMENT_TYPES[array.dtype]
+        value = capi.OrtValue.ortvalue_from_shape_and_onnx_type(array.shape, code, self.device)
+        value.update_inplace(borrow(array))
+        return value
+
 
 class Cuda(Provider):
     name = "cuda"
     ort_name = "CUDAExecutionProvider"
-    empty_launch = "invalid configuration argument"
 
     def __init__(self, local_rank: int = 0) -> None:
         if self.ort_name not in ort.get_available_providers():
-            raise InputError(
-                "the cuda provider is not installed: run "
-                "`pip uninstall onnxruntime && pip install 'onnxruntime-gpu[cuda,cudnn]'`"
-            )
-        if not (count := _count_cuda_devices()):
+            raise InputError(_missing_cuda())
+        if not (count := cuda_driver.count_devices()):
             raise InputError("the cuda provider finds no GPU: check `nvidia-smi`")
         ort.preload_dlls()
         # A scheduler may show each rank only its own GPU.
@@ -58,13 +63,15 @@ class Cuda(Provider):
         _share_host_arena()
         _share_cuda_arena(self.device_id)
         # TF32 rounds float32 operands to 10 bits, far outside what `verify` accepts.
-        return [(self.ort_name, {"device_id": self.device_id, "use_tf32": 0})]
+        settings = {"device_id": self.device_id, "use_tf32": 0}
+        # Else each session makes a stream, and a second set of cuBLAS and cuDNN handles for it.
+        settings["user_compute_stream"] = cuda_driver.compute_stream(self.device_id)
+        return [(self.ort_name, settings)]
 
 
 class WebGpu(Provider):
     name = "webgpu"
     ort_name = "WebGpuExecutionProvider"
-    empty_launch = "Invalid dispatch group size"
 
     def __init__(self, local_rank: int = 0) -> None:
         super().__init__(local_rank)
@@ -120,10 +127,14 @@ def _share_cuda_arena(device_id: int) -> None:
         ort.create_and_register_allocator_v2(Cuda.ort_name, memory, {}, ort.OrtArenaCfg({}))
 
 
-def _count_cuda_devices() -> int:
-    count = ctypes.c_int(0)
-    with suppress(OSError):
-        driver = ctypes.CDLL("libcuda.so.1")
-        if driver.cuInit(0) == 0:
-            driver.cuDeviceGetCount(ctypes.byref(count))
-    return count.value
+def _missing_cuda() -> str:
+    """The two builds share their files. The CPU's must stay on pip's books, beneath the GPU's:
+    else the next install of anything that needs it would put it on top."""
+    version = ort.__version__
+    try:
+        metadata.version("onnxruntime-gpu")
+    except metadata.PackageNotFoundError:
+        command = f"pip install 'onnxruntime-gpu[cuda,cudnn]=={version}'"
+        return f"the cuda provider is not installed: run `{command}`"
+    command = f"pip install --force-reinstall --no-deps onnxruntime-gpu=={version}"
+    return f"onnxruntime's CPU build was installed over its GPU build: run `{command}`"

@@ -43,6 +43,10 @@ def shape_of(value: Value) -> tuple[int, ...]:
     return tuple(value.shape if isinstance(value, np.ndarray) else value.shape())
 
 
+def element_type(value: Value) -> int:
+    return ELEMENT_TYPES[value.dtype] if isinstance(value, np.ndarray) else value.element_type()
+
+
 def borrow(array: Array) -> Value:
     """An OrtValue on the memory of `array`, which must outlive it."""
     return capi.OrtValue.ortvalue_from_numpy_with_onnx_type(array, ELEMENT_TYPES[array.dtype])
@@ -59,7 +63,7 @@ def to_host(value: Value) -> Array:
         return memory_of(value).view(DTYPES[code]).reshape(value.shape())
     array = np.empty(value.shape(), DTYPES[code])
     if array.size:
-        capi.copy_tensors([value], [borrow(array)], None)
+        borrow(array).update_inplace(value)  # copy_tensors knows only plug-in providers
     return array
 
 

@@ -26,8 +26,8 @@ def _device(value):
 
 
 def _record(ran, step, values, *buffers):
-    ran.append({name: _device(value) for name, value in values.items()})
     type(step).run(step, values, *buffers)
+    ran.append({name: _device(value) for name, value in values.items()})
 
 
 class Counting(Inference):
@@ -117,7 +117,7 @@ class Probe:
         self.inference = Inference(self.rank, path, identify(ShardedModel.load(path)))
 
     def infer(self, *arguments):
-        """Run the open model. Returns its results, and then where each value lived before each step."""
+        """Run the open model. Returns its results, and then where each value lived after each step."""
         ran = []
         for step in self.inference.executor.steps:
             step.run = partial(_record, ran, step)

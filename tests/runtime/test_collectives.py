@@ -54,7 +54,8 @@ def check(ranks, op, axes, attributes, inputs, expected, results=1):
         ]
         for rank, group in enumerate(groups)
     ]
-    on_device = ranks.transport == "torch" and given[0][0].dtype in (*FLOATS, "int32", "int64")
+    lent = (*FLOATS, "int8", "uint8", "int32", "int64")
+    on_device = ranks.transport == "torch" and given[0][0].dtype in lent
     for torch_tensors in {False, on_device}:
         found = ranks.call(Probe.collective, op, axes, attributes, given, results, torch_tensors)
         for got, want in zip(found, wanted, strict=True):

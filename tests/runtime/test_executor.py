@@ -302,7 +302,11 @@ def test_a_collective_of_unknown_type_runs_between_two_sessions(ranks, tmp_path)
     ranks.call(Probe.open, str(save_unweighted(tmp_path / "out.onnx", text)))
     y, ran = ranks.call(Probe.infer, {"x": X}, {}, {}, ["y"], {}, [])
     np.testing.assert_array_equal(y, -X)
-    assert [sorted(live.keys() - {TOKEN}) for live in ran] == [["x"], ["a", "x"], ["b", "x"]]
+    assert [sorted(live.keys() - {TOKEN}) for live in ran] == [
+        ["a", "x"],
+        ["a", "b", "x"],
+        ["b", "x", "y"],
+    ]
 
 
 def test_a_transposed_matrix_times_a_vector_is_not_fused(load):

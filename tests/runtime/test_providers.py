@@ -3,21 +3,24 @@
 import shutil
 import subprocess
 import sys
+from functools import cache
 
 import numpy as np
 import onnxruntime
 import pytest
 
 import graphshard
-from graphshard import InputError, Mesh
+from graphshard import InputError, Mesh, RunError
 from graphshard.format import ops
+from graphshard.format.element_types import DTYPES
 from graphshard.format.sharded import ShardedModel
-from graphshard.runtime import providers
+from graphshard.runtime import cuda_driver, providers
 from graphshard.runtime.options import Options
 from graphshard.runtime.rpc.ranks import open_ranks
 from graphshard.runtime.session import _check_feed
 from graphshard.runtime.signature import ModelSignature
 from tests.format.handmade import parse, run_stock
+from tests.runtime.on_device import OnDevice
 from tests.runtime.residents import Probe
 from tests.runtime.samples import ROOT
 from tests.training.reference import assert_agrees, curve, train_in_torch
@@ -45,7 +48,7 @@ g (float[b, 8] x, int64[b] ids) => (float[b, 8] y, float[b, 8] carried)
 @pytest.fixture(params=["webgpu", "cuda"])
 def provider(request, monkeypatch):
     if request.param == "cuda":
-        if not HAS_CUDA or providers._count_cuda_devices() < 2:
+        if not HAS_CUDA or cuda_driver.count_devices() < 2:
             pytest.skip("needs onnxruntime-gpu and two GPUs")
         return request.param
     prefix = ROOT / ".cache" / "lavapipe"
@@ -150,14 +153,74 @@ def test_an_id_outside_a_split_table_is_refused(provider, tmp_path):
         assert_close(session.run(None, {"ids": [[1, 22]]}), source, {"ids": [[1, 22]]})
 
 
+@pytest.fixture
+def on_one_rank(provider):
+    ranks = open_ranks(OnDevice, mesh=Mesh("x=1"), options=Options.checked(provider=provider))
+    yield ranks
+    ranks.close()
+
+
+@pytest.mark.full
+def test_every_type_goes_to_the_device_and_back(provider, on_one_rank):
+    for dtype in DTYPES.values():
+        array = np.arange(1, 4).astype(dtype)
+        device, back = on_one_rank.call(OnDevice.round_trip, array)
+        assert (device, back.dtype, back.tobytes()) == (provider, dtype, array.tobytes())
+
+
+@pytest.mark.full
+def test_weights_are_uploaded_once(on_one_rank):
+    assert on_one_rank.call(OnDevice.uploads_of_a_frozen_weight) == [1, 0, 0]
+    assert on_one_rank.call(OnDevice.uploads_of_a_gathered_weight) == [1, 0, 0]
+
+
+@pytest.mark.full
+def test_only_a_failure_on_an_empty_shard_falls_back_to_the_cpu(on_one_rank):
+    assert on_one_rank.call(OnDevice.sum_of_rows_after_a_failure, 0) == 0
+    with pytest.raises(RunError, match="some new words"):
+        on_one_rank.call(OnDevice.sum_of_rows_after_a_failure, 2)
+
+
+@pytest.mark.full
+def test_the_doctor_tries_the_provider(provider):
+    diagnosis = graphshard.doctor(provider=provider, transport="mpi")
+    assert diagnosis, str(diagnosis)
+    assert diagnosis.findings[-1].subject == f"{provider} over mpi, a small model"
+
+
 @pytest.mark.skipif(HAS_CUDA, reason="CUDA is installed")
-def test_missing_cuda_is_an_error_with_the_install_command():
-    with pytest.raises(InputError, match="pip install 'onnxruntime-gpu"):
-        graphshard.Session("any.onnx", provider="cuda")
+def test_missing_cuda_is_an_error_with_the_install_command(monkeypatch):
+    with pytest.raises(InputError, match=r"run `pip install 'onnxruntime-gpu\[cuda,cudnn\]==1"):
+        Options.checked(provider="cuda")
+    monkeypatch.setattr(providers.metadata, "version", lambda name: onnxruntime.__version__)
+    with pytest.raises(InputError, match=r"installed over its GPU build.*--force-reinstall"):
+        Options.checked(provider="cuda")
+
+
+def test_cuda_sessions_get_one_stream_on_the_ranks_own_gpu(monkeypatch):
+    made = []
+
+    def driver(function, *arguments):
+        if function == "cuDeviceGetCount":
+            arguments[0]._obj.value = 4
+        elif function == "cuDeviceGet":
+            made.append(arguments[1])
+        elif function == "cuStreamCreate":
+            arguments[0]._obj.value = 2**40 + len(made)
+
+    monkeypatch.setattr(cuda_driver, "_call", driver)
+    monkeypatch.setattr(
+        cuda_driver, "compute_stream", cache(cuda_driver.compute_stream.__wrapped__)
+    )
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [providers.Cuda.ort_name])
+    monkeypatch.setattr(providers, "_share_cuda_arena", lambda device_id: None)
+    chosen = [providers.Cuda(7).select(onnxruntime.SessionOptions())[0][1] for _ in range(2)]
+    assert chosen == 2 * [{"device_id": 3, "use_tf32": 0, "user_compute_stream": 2**40 + 1}]
+    assert made == [3]
 
 
 def test_missing_webgpu_is_an_error_with_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime_ep_webgpu", None)
     monkeypatch.setattr(onnxruntime, "get_ep_devices", list)
     with pytest.raises(InputError, match="pip install onnxruntime-ep-webgpu"):
-        graphshard.Session("any.onnx", provider="webgpu")
+        Options.checked(provider="webgpu")

@@ -80,6 +80,12 @@ def test_a_step_that_mpich_cannot_join_says_what_to_do(node, protocol):
     assert "Abort" not in said
 
 
+def test_the_doctor_joins_a_step(node):
+    done = node.run("srun", "-n3", "--mpi=pmi2", PYTHON, "-m", "graphshard", "doctor")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("cpu over mpi: 3 ranks on node") == 1
+
+
 def test_the_torch_transport_needs_no_mpi(node):
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
     step = ["srun", "-n2", "--mpi=pmix", PYTHON]

@@ -165,15 +165,15 @@ class TorchMemory:
     _TYPES = frozenset(
         code
         for dtype, code in ELEMENT_TYPES.items()
-        if dtype.name in ("float16", "bfloat16", "float32", "float64", "int32", "int64")
+        if dtype.name in ("float16", "bfloat16", "float32", "float64")
+        or dtype.name in ("int8", "uint8", "int32", "int64")
     )
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def holds(self, value: Value) -> bool:
-        is_array = isinstance(value, np.ndarray)
-        return (ELEMENT_TYPES[value.dtype] if is_array else value.element_type()) in self._TYPES
+    def holds(self, code: int) -> bool:
+        return code in self._TYPES
 
     def borrow(self, value: Value) -> Tensor:
         if not isinstance(value, np.ndarray):

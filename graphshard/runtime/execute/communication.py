@@ -15,7 +15,7 @@ from graphshard.runtime.comm.group import Group, Tensor
 from graphshard.runtime.execute.channel import Channel, pack, unpack
 from graphshard.runtime.rank import Rank
 from graphshard.runtime.timeline import Label
-from graphshard.runtime.values import Value, is_numeric, to_host
+from graphshard.runtime.values import Value, element_type, is_numeric, to_host
 
 
 @contextmanager
@@ -51,13 +51,17 @@ class Collective:
         self._rank.timeline.lap(self.label, results)
         return results
 
+    def works_on_device(self, code: int) -> bool:
+        """Whether the transport takes data of this type in the accelerator's memory."""
+        return self._memory is not None and self._memory.holds(code)
+
     def run(self, values: dict[str, Value]) -> None:
         operands, count = [values[name] for name in self.reads], len(self.writes)
         if not is_numeric(operands[0]):
             raise InputError(
                 f"the {self.label.name} cannot run: only whole-byte numbers cross ranks"
             )
-        memory = self._memory if self._memory and self._memory.holds(operands[0]) else None
+        memory = self._memory if self.works_on_device(element_type(operands[0])) else None
         data = map(memory.borrow if memory else to_host, operands[:count])
         results = self([*data, *map(to_host, operands[count:])])
         values.update(zip(self.writes, memory.hand_over(results) if memory else results))  # noqa: B905

@@ -7,7 +7,7 @@ transport gets them in the device's memory.
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,8 +80,10 @@ class Executor:
         self._turn = sum(not ops.is_backward(piece[0]) for piece in pieces)
         self._spent = _spent(self.steps, self.outputs)
         outside = self.outputs.union(*(s.reads for s in self.steps if not isinstance(s, Segment)))
+        self._read_on_device = {name for step in self.steps for name in _on_device(scope, step)}
+        load = partial(load_constant, rank.engine, self._header, folder=self._folder)
         self._constants = {
-            name: load_constant(rank.engine, self._header, scope.initializers[name], self._folder)
+            name: self.place(name, load(scope.initializers[name]))
             for name in outside & scope.initializers.keys()
         }
         self._constants[TOKEN] = np.empty(0, np.int64)
@@ -98,6 +100,11 @@ class Executor:
         scope = Scope(self._rank, self._header, graph, self._calls, self._folder)
         outputs = {info.name for info in graph.output}
         return Segment(scope, graph.node, outputs, on_host=True) if graph.node else None
+
+    def place(self, name: str, value: Value) -> Value:
+        """A value that many runs read as `name`, in the memory where they read it."""
+        moves = name in self._read_on_device and isinstance(value, np.ndarray)
+        return self._rank.engine.provider.upload(value) if moves else value
 
     def sizes(self, shapes: Shapes) -> dict[str, Value]:
         """The feeds that tell the program its whole inputs' `shapes`, once those are checked."""
@@ -179,6 +186,16 @@ def _step(scope: Scope, nodes: Sequence[onnx.NodeProto], wanted: set[str]) -> St
             code = infos[source].type.tensor_type.elem_type
             infos[result] = onnx.helper.make_tensor_value_info(result, code, None)
     return Collective(scope.rank, node, scope.on_device(node.output[0]))
+
+
+def _on_device(scope: Scope, step: Step) -> list[str]:
+    """What a step reads in an accelerator's memory."""
+    if isinstance(step, Segment):
+        return [name for name in step.reads if scope.on_device(name)]
+    if isinstance(step, Collective) and (info := scope.infos.get(step.writes[0])):
+        data = step.reads[: len(step.writes)]
+        return data if step.works_on_device(info.type.tensor_type.elem_type) else []
+    return []
 
 
 def _spent(steps: Sequence[Step], outputs: set[str]) -> list[list[str]]:

@@ -99,10 +99,9 @@ class Segment:
         model = self._model(scope, nodes)
         self._accelerated, self._host_twin = engine.accelerated and not on_host, None
         if self._accelerated:
-            self._provider = engine.provider
             _keep_host_nodes_on_host(scope, model.graph)
             if all(node.domain != DOMAIN or node.op_type == DRAW for node in inner):
-                self._host_twin = cache(partial(Segment, scope, nodes, wanted, on_host=True))
+                self._host_twin = cache(partial(_HostTwin, scope, nodes, self.writes))
         with lending(scope.calls.kernels):
             self.session = engine.open(model, scope.folder, on_host=on_host)
         for output in self.session.get_outputs():
@@ -126,12 +125,10 @@ class Segment:
                 self._run_bound(values, buffers or Buffers({}))
         except _ERRORS as error:
             self._calls.reraise()
-            if not (self._host_twin and self._provider.empty_launch in str(error)):
-                raise self._explain(str(error)) from None
-            # Some kernels refuse an empty shard, and the CPU has little to do for one.
-            own = {n: to_host(v) if is_numeric(v) else v for n, v in self._feeds(values).items()}
-            self._host_twin().run(own)
-            values.update((name, own[name]) for name in self.writes)
+            failure = self._explain(str(error))
+            twin = self._host_twin if isinstance(failure, RunError) else None
+            if not (twin and twin().stands_in(self._feeds(values), values)):
+                raise failure from None
         self._timeline.lap(self._last_label)
 
     def _feeds(self, values: dict[str, Value]) -> dict[str, Value]:
@@ -204,6 +201,26 @@ class Segment:
                 f"an index is out of range at {found['op']} node {found['node']!r}: {found['why']}"
             )
         return RunError(_PREAMBLE.sub("", message).strip())
+
+
+class _HostTwin:
+    """An accelerator's segment on the CPU. Some kernels refuse an empty shard, each in its own
+    words, and the CPU has little to do for one."""
+
+    def __init__(self, scope: Scope, nodes: Sequence[onnx.NodeProto], results: list[str]) -> None:
+        shards = filter(scope.on_device, [*reads(nodes), *writes(nodes)])
+        counting = [onnx.helper.make_node("Size", [n], [f"{n}/elements"]) for n in shards]
+        self._results, self._counts = results, writes(counting)
+        self._segment = Segment(scope, [*nodes, *counting], {*results, *self._counts}, on_host=True)
+
+    def stands_in(self, feeds: Mapping[str, Value], values: dict[str, Value]) -> bool:
+        """Puts the results in `values`, if a shard was empty. Any other failure stays one."""
+        own = {name: to_host(v) if is_numeric(v) else v for name, v in feeds.items()}
+        self._segment.run(own)
+        if all(own[name] for name in self._counts):
+            return False
+        values.update((name, own[name]) for name in self._results)
+        return True
 
 
 def unmet(requirement: str) -> InputError:

@@ -52,7 +52,7 @@ class MpiLibrary(NamedTuple):
 
     def mpiexec(self, variant: str) -> str:
         """This library's own: another MPI's, such as the wheel's, may come first on PATH."""
-        for folder in Path(self.path).parent.with_name("bin"), *os.get_exec_path():
+        for folder in str(Path(self.path).parent.with_name("bin")), *os.get_exec_path():
             for name in f"mpiexec.{variant}", "mpiexec":
                 found = shutil.which(name, path=folder)
                 if found and (name != "mpiexec" or _is_open_mpis(found) == self.is_open_mpi):

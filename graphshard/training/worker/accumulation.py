@@ -30,6 +30,7 @@ class Accumulation:
         self.statistics: dict[str, Value] = {}
 
     def run(self, tensors: Tensors, parts: Sequence[MicroBatch]) -> None:
+        self._runner.place(tensors)
         rank, begun = tensors.rank, deque[Halfway]()
         for part in parts:
             begun.append(self._forward(tensors, *part))

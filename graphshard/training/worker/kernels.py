@@ -8,10 +8,10 @@ import onnx
 from onnx import helper
 
 from graphshard.format import ops
-from graphshard.format.element_types import DTYPES, ELEMENT_TYPES
+from graphshard.format.element_types import DTYPES
 from graphshard.runtime.execute.executor import Executor
 from graphshard.runtime.rank import Rank
-from graphshard.runtime.values import Array, Value, to_host
+from graphshard.runtime.values import Array, Value, element_type, to_host
 from graphshard.training.worker.optimizers import Numbers, Tensor, UpdateRule
 
 _CHUNK = 1 << 16  # elements; so few of each operand stay in the processor's cache
@@ -54,7 +54,7 @@ class DeviceKernels:
     def apply(
         self, rule: UpdateRule, tensors: Sequence[Value], g: Value, numbers: Mapping[str, float]
     ) -> list[Value]:
-        code = _element_type(g)
+        code = element_type(g)
         with np.errstate(over="ignore"):
             scalars = {name: np.array(number, DTYPES[code]) for name, number in numbers.items()}
         operands = {f"operand{at}": x for at, x in enumerate((tensors[0], g, *tensors[1:]))}
@@ -64,7 +64,7 @@ class DeviceKernels:
         return self.apply(_accumulate, [total], g, {})[0]
 
     def squares(self, g: Value) -> float:
-        return float(to_host(self._squares(_element_type(g)).compute({"g": g})[0]))
+        return float(to_host(self._squares(element_type(g)).compute({"g": g})[0]))
 
     def _open_update(
         self, rule: UpdateRule, code: int, scalars: Sequence[str], operands: Sequence[str]
@@ -120,7 +120,3 @@ def _accumulate(numbers: Numbers, total: Tensor, g: Tensor) -> Sequence[Tensor]:
 def _chunks(array: Array) -> list[Array]:
     flat = array.reshape(-1)
     return [flat[start : start + _CHUNK] for start in range(0, len(flat), _CHUNK)]
-
-
-def _element_type(value: Value) -> int:
-    return ELEMENT_TYPES[value.dtype] if isinstance(value, np.ndarray) else value.element_type()

@@ -43,6 +43,12 @@ class Runner:
         self.gives = {name: key for name, key in gives.items() if name in own}
         self._loss = own.intersection([model.graph.output[0].name])
 
+    def place(self, tensors: dict[str, Value]) -> None:
+        """Move those that an accelerator reads there, so that no run uploads them again."""
+        for name, key in self.held.items():
+            if key in tensors:
+                tensors[key] = self.executor.place(name, tensors[key])
+
     def begin(
         self, tensors: Mapping[str, Value], inputs: Mapping[str, Value] = {}, **extra: Value
     ) -> Halfway:

@@ -34,6 +34,7 @@ class Tensors(dict[str, Value]):
     def fill(self, key: str, piece: Array, start: int) -> None:
         """Keep this rank's part of a piece of the whole tensor."""
         if key in self:
+            self[key] = to_host(self[key])
             ShardWindow(self.specs[key], self.rank.number).take(piece, start, self[key])
 
     def writers(self, key: str) -> tuple[int, ...]:
