@@ -22,13 +22,16 @@ class ModelFiles:
         if not self.folder and (path.is_absolute() or self._source.startswith(".")):
             raise InputError(f"cannot load the tokenizer {self._source}: no such file or folder")
 
-    def text(self, name: str) -> str | None:
+    def path(self, name: str) -> Path | None:
+        if self.folder:
+            return self.folder / name if (self.folder / name).exists() else None
         try:
-            folder = self.folder
-            path = folder / name if folder else huggingface_hub.hf_hub_download(self._source, name)
-            return Path(path).read_text("utf-8-sig")
+            return Path(huggingface_hub.hf_hub_download(self._source, name))
         except (FileNotFoundError, huggingface_hub.errors.EntryNotFoundError):
             return None
+
+    def text(self, name: str) -> str | None:
+        return path.read_text("utf-8-sig") if (path := self.path(name)) else None
 
     def json(self, name: str) -> dict[str, Any]:
         with self.failing(f"cannot read the {name} of"):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import jinja2.ext
@@ -36,6 +37,13 @@ def find_template(files: ModelFiles, tokenizer_config: Mapping[str, Any]) -> str
 
 def render(template: str, messages: Sequence[Message], special_tokens: Mapping[str, str]) -> str:
     """The text of `messages`, up to where the assistant's answer begins."""
+    return _compiled(template).render(
+        special_tokens, messages=messages, tools=None, documents=None, add_generation_prompt=True
+    )
+
+
+@lru_cache(4)
+def _compiled(template: str) -> jinja2.Template:
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
@@ -46,9 +54,7 @@ def render(template: str, messages: Sequence[Message], special_tokens: Mapping[s
         dict=_Dict(),
         namespace=_Namespace,
     )
-    return sandbox.from_string(template).render(
-        special_tokens, messages=messages, tools=None, documents=None, add_generation_prompt=True
-    )
+    return sandbox.from_string(template)
 
 
 class _GenerationTag(jinja2.ext.Extension):

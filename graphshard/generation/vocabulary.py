@@ -1,6 +1,7 @@
 """From text to token ids and back, by a Hugging Face tokenizer's files."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from graphshard.errors import InputError
@@ -20,19 +21,20 @@ except ImportError as missing:
         f"a tokenizer needs {missing.name}: run `pip install tokenizers huggingface-hub jinja2`"
     ) from None
 
+_LONG_TEXT = 10_000  # characters
 _TOKEN_OPTIONS = "single_word", "lstrip", "rstrip", "normalized", "special"
 
 
 class Vocabulary:
     def __init__(self, source: PathLike) -> None:
         """`source` is a folder, the tokenizer.json in one, or a name on the Hugging Face Hub."""
-        self._files = files = ModelFiles(source)
+        self.files = files = ModelFiles(source)
         with files.failing("cannot load the tokenizer"):
             if (text := files.text(files.tokenizer)) is None:
                 raise FileNotFoundError("no tokenizer.json is to be found under that path or name")
-            self._tokenizer = tokenizers.Tokenizer.from_str(text)
-            self._tokenizer.no_truncation()
-            self._tokenizer.no_padding()
+            self.tokenizer = tokenizers.Tokenizer.from_str(text)
+            self.tokenizer.no_truncation()
+            self.tokenizer.no_padding()
             self._settings = files.json("tokenizer_config.json")
             if "added_tokens_decoder" not in self._settings:  # from before that entry replaced it
                 self._settings |= files.json("special_tokens_map.json")
@@ -54,18 +56,17 @@ class Vocabulary:
             if messages[0]["role"] == "system":
                 raise InputError("the messages begin with a system message: leave out --system")
             messages = [{"role": "system", "content": system}, *messages]
-        with self._files.failing("cannot encode the prompt with"):
+        with self.files.failing("cannot encode the prompt with"):
             for message in messages:
                 self._refuse_control_tokens(str(message.get("content")))
         return self._encode(self.render(messages), add_special_tokens=False)
 
     def render(self, messages: Sequence[Message]) -> str:
-        with self._files.failing("cannot apply the chat template of"):
-            template = find_template(self._files, self._settings)
-            return render(template, messages, self._special_tokens)
+        with self.files.failing("cannot apply the chat template of"):
+            return render(self._template, messages, self._special_tokens)
 
     def text_after(self, prompt: Sequence[int], stop: Sequence[str] = ()) -> TextStream:
-        return TextStream(Detokenizer(self._tokenizer, prompt), stop)
+        return TextStream(Detokenizer(self.tokenizer, prompt), stop)
 
     def sampling(self, given: Mapping[str, Any], follow_config: bool = True) -> Sampling:
         """The settings `given`, and for the rest the model's, or only its end-of-text tokens."""
@@ -77,17 +78,24 @@ class Vocabulary:
         return config.fill(settings) if follow_config else Sampling(**settings)
 
     def end_tokens(self) -> set[int]:
-        own = self._tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))
+        own = self.tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))
         return {*self.generation_config.end_tokens(), *([] if own is None else [own])}
 
+    @cached_property
+    def _template(self) -> str:
+        return find_template(self.files, self._settings)
+
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        with self._files.failing("cannot encode the prompt with"):
+        with self.files.failing("cannot encode the prompt with"):
             text.encode()  # names a byte of the command line that is not text
-            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+            options = {"add_special_tokens": add_special_tokens}
+            if len(text) > _LONG_TEXT:  # only a batch lets other threads run meanwhile
+                return list(self.tokenizer.encode_batch_fast([text], **options)[0].ids)
+            return list(self.tokenizer.encode(text, **options).ids)
 
     def _add_listed_tokens(self) -> None:
         """The config may name added tokens that tokenizer.json lacks."""
-        known = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
+        known = {token.content for token in self.tokenizer.get_added_tokens_decoder().values()}
         listed = self._settings.get("added_tokens_decoder", {})
         entries = [listed[number] for number in sorted(listed, key=int)]
         entries += [{"content": text, "special": True} for text in self._special_tokens.values()]
@@ -95,11 +103,11 @@ class Vocabulary:
             if entry["content"] not in known:
                 known.add(entry["content"])
                 options = {name: entry[name] for name in _TOKEN_OPTIONS if name in entry}
-                self._tokenizer.add_tokens([tokenizers.AddedToken(entry["content"], **options)])
+                self.tokenizer.add_tokens([tokenizers.AddedToken(entry["content"], **options)])
 
     def _refuse_control_tokens(self, text: str) -> None:
         if self._settings.get("sanitize_control_tokens"):
-            for token in self._tokenizer.get_added_tokens_decoder().values():
+            for token in self.tokenizer.get_added_tokens_decoder().values():
                 if token.special and token.content in text:
                     raise ValueError(f"it sets sanitize_control_tokens: leave out {token.content}")
 

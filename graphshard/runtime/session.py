@@ -178,6 +178,14 @@ class ShardedSession:
         with self._running:
             self._ranks.call(Inference.shrink_arenas, kinds)
 
+    def ping(self) -> None:
+        """Raises if a rank has died. The next call starts the ranks again."""
+        with self._running:
+            self._check_open()
+            if self._ranks.closed:
+                self._ranks = self._open()
+            self._ranks.call(Inference.drop, self._take_dropped())
+
     def close(self) -> None:
         """End the ranks that this Session started, and free the model."""
         self._closed = True
