@@ -150,7 +150,7 @@ def describe(model: ShardedModel, dims: Mapping[str, int]) -> Decoder:
         "right" if attentions else "left",
     )
     lengths = Lengths(graph, lambda positions: _example(decoder, positions), manifest.weights)
-    mixes = any(node.op_type in _MIXING for node in ops.walk(graph.node))
+    mixes = mixes_rows(graph)
     rows_first = all(
         not isinstance(each.shape[0], int) and ids.shape[0] not in each.shape[1:]
         for each in (ids, *(inputs[past] for past in presents))
@@ -165,6 +165,11 @@ def describe(model: ShardedModel, dims: Mapping[str, int]) -> Decoder:
         steady_until=0 if mixes else lengths.steady_until() or UNLIMITED,
     )
     return replace(decoder, traits=traits, context_length=lengths.limit() or _LONGEST)
+
+
+def mixes_rows(graph: onnx.GraphProto) -> bool:
+    """Whether a row's results depend on the other rows of its batch."""
+    return any(node.op_type in _MIXING for node in ops.walk(graph.node))
 
 
 def _example(decoder: Decoder, positions: range) -> dict[str, Array]:
