@@ -52,7 +52,7 @@ SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 .venv-ort-training/installed: PACKAGES := onnxruntime-training-cpu==1.19.2 mpich
 .venv-openmpi/installed: PACKAGES := 'openmpi==5.*'
 .venv-optimum/installed: PACKAGES := optimum-onnx==0.1.0 optimum==2.1.0 transformers==4.57.6 \
-	huggingface_hub==0.36.2 tokenizers==0.22.2 requests urllib3 charset-normalizer mpich
+	huggingface_hub==0.36.2 tokenizers==0.22.2 diffusers==0.35.2 requests urllib3 charset-normalizer mpich
 .venv-ort-training/installed .venv-openmpi/installed .venv-optimum/installed: .venv/installed
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps $(PACKAGES)

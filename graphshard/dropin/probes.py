@@ -5,17 +5,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import onnxruntime as ort
 from onnx import helper
 
+from graphshard.runtime.engine import InferenceSession
 from graphshard.dropin.ort_options import refusal
 from graphshard.errors import InputError
 from graphshard.format.element_types import NUMPY_OWN
 from graphshard.runtime.providers import Provider
 from graphshard.runtime.values import Array, parse_type
 
+ECHO = "graphshard.echo/"
 _UNSET = (0,) * 7  # the shape of no real tensor
 _DATA = "graphshard.data"
 _FATAL_ONLY = 4
@@ -28,9 +29,7 @@ class AdapterReader:
         """`types` has those of all the model's inputs."""
         codes = {name: parse_type(kind).tensor_type.elem_type for name, kind in types.items()}
         self._codes = {name: code for name, code in codes.items() if code in NUMPY_OWN}
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = 1
-        self._session = _open(_echo(self._codes), options)
+        self._session = open_probe(_echo(self._codes))
 
     def read(self, options: ort.RunOptions) -> dict[str, Array]:
         try:
@@ -51,7 +50,7 @@ def check_initializers(options: ort.SessionOptions, names: Iterable[str]) -> Non
     stored.external_data.add(key="location", value=_DATA)
     graph.input.append(helper.make_tensor_value_info(_DATA, stored.data_type, [1]))
     try:
-        session = _open(graph, options)
+        session = open_probe(graph, options)
     except Exception as error:
         what = "add_external_initializers or add_external_initializers_from_files_in_memory"
         raise refusal(f"SessionOptions.{what}", advice) from error
@@ -70,28 +69,43 @@ def overridden_shapes(
     tensors = [info for info in inputs if info.type.tensor_type.elem_type in NUMPY_OWN]
     graph = _echo({})
     graph.input.extend(tensors)
-    return {each.name: each.shape for each in _open(graph, options).get_inputs()}
+    return {each.name: each.shape for each in open_probe(graph, options).get_inputs()}
 
 
 def _echo(codes: Mapping[str, int]) -> onnx.GraphProto:
-    """Gives back its inputs, all of which have a default. A model needs at least one output."""
+    """Gives back its inputs, all of which have a default."""
     graph = onnx.GraphProto(name="probe")
-    for name, code in {**codes, "graphshard.probe": onnx.TensorProto.FLOAT}.items():
-        default = np.empty(_UNSET, helper.tensor_dtype_to_np_dtype(code))
-        graph.initializer.append(onnx.numpy_helper.from_array(default, name))
-        graph.input.append(helper.make_tensor_value_info(name, code, None))
-        graph.node.append(helper.make_node("Identity", [name], [f"graphshard.echo/{name}"]))
-        graph.output.append(helper.make_tensor_value_info(graph.node[-1].output[0], code, None))
+    for name, code in codes.items():
+        add_echo(graph, name, helper.make_tensor_type_proto(code, None), default=True)
     return graph
 
 
-def _open(graph: onnx.GraphProto, options: ort.SessionOptions) -> ort.InferenceSession:
-    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)])
+def add_echo(graph: onnx.GraphProto, name: str, kind: onnx.TypeProto, *, default: bool) -> None:
+    graph.input.append(helper.make_value_info(name, kind))
+    graph.node.append(helper.make_node("Identity", [name], [ECHO + name]))
+    graph.output.append(helper.make_value_info(ECHO + name, kind))
+    if default:
+        graph.initializer.append(unset(name, kind.tensor_type.elem_type))
+
+
+def unset(name: str, code: int) -> onnx.TensorProto:
+    return onnx.TensorProto(name=name, data_type=code, dims=_UNSET)
+
+
+def open_probe(
+    graph: onnx.GraphProto, options: ort.SessionOptions | None = None
+) -> InferenceSession:
+    if options is None:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = 1
+    kind = helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None)
+    add_echo(graph, "graphshard.probe", kind, default=True)  # a model needs an output
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
     level, options.log_severity_level = options.log_severity_level, _FATAL_ONLY
     try:
         with tempfile.TemporaryDirectory(prefix="graphshard-") as folder:
             Path(folder, _DATA).write_bytes(bytes(4))
             (path := Path(folder, "probe.onnx")).write_bytes(model.SerializeToString())
-            return ort.InferenceSession(path, options, [Provider.ort_name], enable_fallback=0)
+            return InferenceSession(path, options, [Provider.ort_name], enable_fallback=0)
     finally:
         options.log_severity_level = level

@@ -15,7 +15,7 @@ import onnx
 import onnxruntime as ort
 
 from graphshard.dropin import ort_options, probes
-from graphshard.dropin.binding import IOBinding
+from graphshard.dropin.binding import Binder
 from graphshard.dropin.ort_options import Providers
 from graphshard.dropin.ort_values import unwrap, wrap
 from graphshard.dropin.rewrite_cache import as_file, cached_rewrite, forget
@@ -249,22 +249,28 @@ class Session(ShardedSession):
 
         self._background.submit(work)
 
-    def io_binding(self) -> IOBinding:
-        return IOBinding(self._signature)
+    def io_binding(self) -> ort.IOBinding:
+        return ort.IOBinding(self)
 
     def run_with_iobinding(
-        self, iobinding: IOBinding, run_options: ort.RunOptions | None = None
+        self, iobinding: ort.IOBinding, run_options: ort.RunOptions | None = None
     ) -> None:
-        if not isinstance(iobinding, IOBinding) or not iobinding.outputs:
-            raise InputError("give a binding from this Session's io_binding(), with an output")
-        results = self.run(names := list(iobinding.outputs), iobinding.inputs, run_options)
-        iobinding.deliver(dict(zip(names, results, strict=True)))
+        self._binder.run(iobinding, lambda names, feed: self.run(names, feed, run_options))
 
     def close(self) -> None:
         super().close()
         self._background.shutdown(wait=False)
         if self._variant:
             self._variant.close()
+
+    @property
+    def _sess(self) -> Any:
+        """What an IOBinding asks its session for."""
+        return self._binder.stand_in
+
+    @cached_property
+    def _binder(self) -> Binder:
+        return Binder(self._signature)
 
     @cached_property
     def _adapters(self) -> probes.AdapterReader:

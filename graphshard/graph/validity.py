@@ -28,7 +28,9 @@ def require_valid(graph: ir.Graph) -> None:
     options.add_session_config_entry(key, str(path.absolute().parent))
     content = _without_weights(read_model(path)).SerializeToString()
     try:
-        onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"], enable_fallback=0)
+        onnxruntime.capi.onnxruntime_inference_collection.InferenceSession(
+            content, options, ["CPUExecutionProvider"], enable_fallback=0
+        )
     except runtime.NotImplemented:
         pass  # the ranks' provider may have the kernel
     except Exception as error:  # onnxruntime's errors have no base of their own

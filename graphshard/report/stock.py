@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 import onnxruntime
 
+from graphshard.runtime.engine import InferenceSession
 from graphshard.errors import InputError
 from graphshard.format.external import byte_count, external_tensors, read_external
 from graphshard.format.files import read_model
@@ -51,7 +52,7 @@ class Stock:
             source = path
         del own  # which may hold every weight
         try:
-            self.session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+            self.session = InferenceSession(source, options, ["CPUExecutionProvider"])
         except Exception as error:  # onnxruntime's errors have no base of their own
             if not variant:
                 from graphshard.graph.load import load_model  # slow to import

@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
 import onnxruntime as ort
 from onnx import helper
+from onnxruntime.capi import onnxruntime_inference_collection
 
 from graphshard.errors import InputError
 from graphshard.format.files import PathLike
@@ -17,8 +18,17 @@ from graphshard.lowering import calls
 from graphshard.lowering.kernels import optimizers_to_avoid
 from graphshard.runtime import native
 from graphshard.runtime.providers import Provider
-from graphshard.runtime.values import Value, borrow, capi, is_numeric, parse_type, to_host
+from graphshard.runtime.values import (
+    Value,
+    borrow,
+    capi,
+    is_numeric,
+    parse_type,
+    to_host,
+)
 
+# A program may have put our Session in the place of `onnxruntime.InferenceSession`.
+InferenceSession: TypeAlias = onnxruntime_inference_collection.InferenceSession
 # Node metadata by which onnxruntime keeps a node on the CPU.
 KEEP_ON_HOST = {"key": "layer_ann", "value": "host"}
 _NO_KERNEL = re.compile(r"\S+ is not a registered function/op|Could not find an implementation .*")
@@ -63,7 +73,7 @@ class Engine:
 
     def open(
         self, model: onnx.ModelProto, folder: Path | None = None, *, on_host: bool = False
-    ) -> ort.InferenceSession:
+    ) -> InferenceSession:
         """A session for `model`, whose external data lies in `folder`."""
         provider = Provider() if on_host else self.provider
         options = self._options(folder)
@@ -78,7 +88,7 @@ class Engine:
             options.add_session_config_entry("session.layer_assignment_settings", rule)
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         try:
-            session = ort.InferenceSession(
+            session = InferenceSession(
                 model.SerializeToString(), options, provider.select(options), enable_fallback=False
             )
         except RuntimeError as error:
@@ -136,7 +146,7 @@ class Engine:
             raise InputError(f"onnxruntime refuses {SHRINKAGE}: {error}") from None
 
     @cached_property
-    def _idle(self) -> ort.InferenceSession:
+    def _idle(self) -> InferenceSession:
         info = helper.make_tensor_value_info("value", onnx.TensorProto.FLOAT, [1])
         return self._converter([], [info], info, on_host=False)
 
@@ -183,7 +193,7 @@ class Engine:
         inputs: list[onnx.ValueInfoProto],
         output: onnx.ValueInfoProto,
         on_host: bool = True,
-    ) -> ort.InferenceSession:
+    ) -> InferenceSession:
         graph = helper.make_graph(nodes, "convert", inputs, [output])
         model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)])
         return self.open(model, on_host=on_host)

@@ -68,6 +68,9 @@ class ModelSignature:
             raise AssumptionError(
                 f"the default of input {name!r} has become a constant; {AssumptionError.ADVICE}"
             )
+        self.check_complete(names)
+
+    def check_complete(self, names: Collection[str]) -> None:
         required = (a.name for a in self.inputs if not a.type.startswith("optional"))
         if missing := [name for name in required if name not in names]:
             raise InputError(f"these inputs are missing: {_listed(missing)}")

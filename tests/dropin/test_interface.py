@@ -4,6 +4,7 @@ import queue
 import re
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import onnxruntime as ort
@@ -130,8 +131,19 @@ def test_a_binding_reads_and_writes_the_callers_memory(session, original):
         InputError, match=r"is float32\[5, 16\], but the buffer .* float32\[4, 16\]"
     ):
         session.run_with_iobinding(binding)
-    with pytest.raises(InputError, match="cuda memory"):
-        binding.bind_output("y", "cuda")
+    assert not short.any()
+    binding.bind_output("y")
+    binding.bind_output("text")
+    session.run_with_iobinding(binding)
+    found = [value.numpy() for value in binding.get_outputs()]
+    assert_all_same(found, original.run(["y", "text"], {"x": X}))
+
+
+def test_it_can_take_the_place_of_onnxruntimes_class(path, original, monkeypatch):
+    monkeypatch.setattr(ort, "InferenceSession", partial(Session, mesh="dp=2", threads=1))
+    with ort.InferenceSession(path, sess_options=ort.SessionOptions(), providers=[CPU]) as session:
+        (text,) = session.run_with_ort_values(["text"], {"x": X}, ort.RunOptions())
+    assert_all_same([text.numpy()], original.run(["text"], {"x": X}))
 
 
 def test_run_async_calls_back_with_results_or_an_error(session, original):

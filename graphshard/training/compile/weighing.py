@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
+from graphshard.runtime.engine import InferenceSession
 from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.graph.program import KEPT
@@ -62,7 +63,7 @@ class Weighing:
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, _FATAL
         content = publish(program, []).SerializeToString()
-        counter = ort.InferenceSession(content, options, ["CPUExecutionProvider"])
+        counter = InferenceSession(content, options, ["CPUExecutionProvider"])
         return cls(terms.weights, terms.obstacle, counter)
 
     def count(self, inputs: Mapping[str, Array]) -> Array:
