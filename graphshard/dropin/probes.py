@@ -9,10 +9,10 @@ import onnx
 import onnxruntime as ort
 from onnx import helper
 
-from graphshard.runtime.engine import InferenceSession
 from graphshard.dropin.ort_options import refusal
 from graphshard.errors import InputError
 from graphshard.format.element_types import NUMPY_OWN
+from graphshard.runtime.engine import InferenceSession
 from graphshard.runtime.providers import Provider
 from graphshard.runtime.values import Array, parse_type
 

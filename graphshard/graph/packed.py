@@ -7,6 +7,7 @@ from functools import reduce
 import onnx_ir as ir
 
 from graphshard.graph.builder import Builder
+from graphshard.graph.defaults import OVERRIDABLE
 from graphshard.graph.facts import shape_of
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import Program, replace_value
@@ -28,7 +29,7 @@ class Unpacker:
 
     def pieces(self, value: ir.Value, dim: int, depth: int = 0) -> Piece:
         """Raises NoRule unless slices of weights make each piece, with no work done twice."""
-        if value.is_initializer():
+        if value.is_initializer() and OVERRIDABLE not in value.meta:
             return lambda b, start, stop: self._slice(value, dim, start, stop)
         node = value.producer()
         shared = depth and len(value.uses()) > 1

@@ -9,12 +9,11 @@ from typing import Any
 import onnx
 import onnxruntime
 
-from graphshard.runtime.engine import InferenceSession
 from graphshard.errors import InputError
 from graphshard.format.external import byte_count, external_tensors, read_external
 from graphshard.format.files import read_model
 from graphshard.input_sizes import Arrays
-from graphshard.runtime.engine import register_custom_ops
+from graphshard.runtime.engine import InferenceSession, register_custom_ops
 
 _FATAL_ONLY = 4
 _TINY_BYTES = 1024

@@ -1,13 +1,14 @@
 """Inputs that onnxruntime takes, and that break what a rewrite assumes by default."""
 
 import numpy as np
+import onnx
 import pytest
 
 import graphshard
 from graphshard import InputError, Session
 from graphshard.format.sharded import ShardedModel
 from tests.dropin.samples import assert_all_same, floats, save, save_adapted, save_adapter, stock
-from tests.harness import Sharded
+from tests.harness import Sharded, make_model
 
 PAIR = """g (float[n,4] x, float[n,4] y) => (float[a,4] joined, float[b,4] scaled, int64[2] size) {
     joined = Concat <axis = 0> (x, y)
@@ -60,3 +61,19 @@ def test_a_weight_that_can_be_fed_still_rests_in_shards(tmp_path, mesh):
     feed = {"x": floats(3, 16)}
     found = graphshard.run(result.path, feed, adapter=adapter, threads=1)
     assert_all_same(found.values(), stock(path).run(None, feed | parameters))
+
+
+def test_a_packed_weight_that_can_be_fed_is_not_cut_into_constants(tmp_path):
+    text = """g (float[n,16] x, float[16,48] w, float[32,16] u, float[16,16] v) => (float[n,16] y) {
+        packed = MatMul (x, w)
+        lengths = Constant <value = int64[2] {32, 16}> ()
+        wide, narrow = Split <axis = 1> (packed, lengths)
+        first = MatMul (wide, u)
+        second = MatMul (narrow, v)
+        y = Add (first, second)
+    }"""
+    model, feed = make_model(text, "u v", sizes={"n": 3})
+    model.graph.initializer.append(onnx.numpy_helper.from_array(floats(16, 48), "w"))
+    onnx.save(model, path := tmp_path / "model.onnx")
+    with Session(path, mesh="tp=2", threads=1) as session:
+        assert_all_same(session.run(None, feed), stock(path).run(None, feed))

@@ -7,7 +7,6 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from graphshard.runtime.engine import InferenceSession
 from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.graph.program import KEPT
@@ -15,6 +14,7 @@ from graphshard.graph.publish import publish
 from graphshard.passes.context import Context
 from graphshard.passes.prepare.fold_sizes import FoldSizes
 from graphshard.passes.results import Original
+from graphshard.runtime.engine import InferenceSession
 from graphshard.runtime.values import Array
 from graphshard.training.compile.loss_terms import Formula, LossTerms
 
