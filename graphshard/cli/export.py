@@ -1,14 +1,16 @@
 """The command that brings a model from torch."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import graphshard
+from graphshard.cli import options
 from graphshard.cli.console import progress, show, some, warn
 
 
+@options.takes(options.DIMS._replace(help="Fix a size, such as sequence=64. Repeatable."))
 def export(
     source: Annotated[
         str, Argument(metavar="NAME_OR_FOLDER", help="A Hugging Face model, with safetensors.")
@@ -33,6 +35,7 @@ def export(
     ] = False,
     opset: Annotated[int, Option(metavar="N", help="The ONNX opset.")] = 20,
     seed: Annotated[int, Option(metavar="N", help="The seed of new weights.")] = 0,
+    **shared: Any,
 ) -> None:
     """Write a Hugging Face model as ONNX. Every parameter, name and tie is kept."""
     with progress("exporting"):
@@ -46,6 +49,7 @@ def export(
             check=not no_check,
             opset=opset,
             seed=seed,
+            **shared,
         )
     if result.new_parameters:
         warn(f"these start at random, so train them: {some(result.new_parameters)}")

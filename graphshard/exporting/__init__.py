@@ -40,7 +40,7 @@ def export(
     output: PathLike,
     inputs: Mapping[str, Any] | Sequence[Any] | None = None,
     *,
-    dims: Mapping[str, Mapping[int, str]] | None = None,
+    dims: Mapping[str, Any] | None = None,
     task: str | None = None,
     labels: int | None = None,
     kv_cache: bool = False,
@@ -53,16 +53,18 @@ def export(
 
     For a `torch.nn.Module`, `inputs` are example arguments and `dims` names their dynamic
     dimensions, as in `{"x": {0: "batch"}}`. For a Hugging Face name or folder, `task` picks the
-    head, `labels` asks for that many classes, `seed` initializes new weights and `kv_cache` adds
-    a cache. With `training` the model trains as the module does in training mode, which `check`
-    verifies on the example inputs.
+    head, `labels` asks for that many classes, `seed` initializes new weights, `kv_cache` adds a
+    cache, and `dims` fixes sizes, as in `{"sequence": 64}`. With `training` the model trains as the
+    module does in training mode, which `check` verifies on the example inputs.
     """
     check_output(output)
     if opset not in OPSETS:
         raise InputError(f"--opset is {opset}: choose one from {OPSETS[0]} to {OPSETS[-1]}")
     if isinstance(source, str | os.PathLike):
-        if inputs is not None or dims is not None:
-            raise InputError("`inputs` and `dims` are for a module: a named model has its own")
+        if inputs is not None:
+            raise InputError("`inputs` are for a module: a named model has its own")
+        if kv_cache and dims:
+            raise InputError("a cache needs dynamic sizes: drop --kv-cache or --dim")
         if kv_cache and training:
             raise InputError("a cache is for inference: drop --kv-cache or --training")
         check_output(output, *Path(source).glob("*.safetensors"), *Path(source).glob("*.json"))
@@ -70,7 +72,7 @@ def export(
         from graphshard.exporting.pretrained import load_pretrained
         from graphshard.exporting.trace import trace
 
-        pretrained = load_pretrained(os.fspath(source), task, labels, kv_cache, seed)
+        pretrained = load_pretrained(os.fspath(source), task, labels, kv_cache, seed, dims or {})
         call, new, unused = pretrained.call, pretrained.new, pretrained.unused
         model = pretrained.traced(lambda call: trace(call, opset, training, check))
     else:

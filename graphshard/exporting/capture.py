@@ -1,12 +1,16 @@
 """One run of torch's dynamo exporter, for the graph that infers or the one that trains."""
 
+import io
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import onnx_ir as ir
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from graphshard.errors import InputError
@@ -37,21 +41,21 @@ def capture(call: ModuleCall, opset: int, training: bool) -> Capture:
     found, name = Capture(), type(call.module).__name__
     table = translations.FOR_TRAINING if training else translations.FOR_INFERENCE
     try:
-        found.model = torch.onnx.export(
-            _Flat(call, training, found),
-            tuple(call.inputs.values()),
-            input_names=list(call.inputs),
-            dynamic_shapes=(tuple(dict(call.dims.get(name, {})) for name in call.inputs),),
-            custom_translation_table=table,
-            opset_version=opset,
-            optimize=False,
-            verbose=False,
-        ).model
+        with redirect_stderr(io.StringIO()):  # a failing trace prints its graph there
+            found.model = torch.onnx.export(
+                _Flat(call, training, found),
+                tuple(call.inputs.values()),
+                input_names=list(call.inputs),
+                dynamic_shapes=(tuple(dict(call.dims.get(name, {})) for name in call.inputs),),
+                custom_translation_table=table,
+                opset_version=opset,
+                optimize=False,
+                verbose=False,
+            ).model
     except torch.onnx.OnnxExporterError as error:
         if found.refusal:
             raise found.refusal from None
-        cause = str(error.__cause__ or error).strip().split("\n\n")[0]
-        raise InputError(f"torch cannot export {name}: {cause}") from error
+        raise InputError(f"torch cannot export {name}: {_cause(error)}") from error
     if not found.outputs:
         raise InputError(f"{name} returns no tensor")
     graph = found.model.graph
@@ -61,6 +65,19 @@ def capture(call: ModuleCall, opset: int, training: bool) -> Capture:
         graph.append(ir.node("Identity", [old], outputs=[new]))
     _drop_prefix(graph)
     return found
+
+
+def _cause(error: BaseException) -> str:
+    """torch's own words are in terms of its graph."""
+    while isinstance(error, torch.onnx.OnnxExporterError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, GuardOnDataDependentSymNode):
+        libraries = Path(torch.__file__).parent, Path(__file__).parent
+        for frame in reversed(traceback.extract_tb(error.__traceback__)):
+            if not any(map(Path(frame.filename).is_relative_to, libraries)):
+                place = f"{Path(frame.filename).name}, line {frame.lineno}"
+                return f"its code depends on a tensor's value, in {place}: {frame.line}"
+    return str(error).strip().split("\n\n")[0]
 
 
 class _Flat(torch.nn.Module):

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,8 +15,9 @@ import transformers
 
 from graphshard.errors import InputError
 from graphshard.exporting.call import ModuleCall
+from graphshard.exporting.fixed_sizes import fixed_by_code, one_size_only, with_sizes
 from graphshard.exporting.kv_cache import cached_call, encode_once
-from graphshard.exporting.pretrained_call import OWN_EXAMPLE, plain_call
+from graphshard.exporting.pretrained_call import OWN_EXAMPLE, other_ways, plain_call
 from graphshard.exporting.task_loss import loss_record
 from graphshard.exporting.tasks import TASKS, PretrainedTask, find_task
 from graphshard.graph import recorded_task
@@ -44,12 +45,11 @@ class Pretrained(NamedTuple):
             try:
                 model = self._in_either_attention(trace)
             except InputError as error:
-                if "inferred a static" not in str(error):
-                    raise
-                raise InputError(
-                    f"the code of a {type(self.call.module).__name__} exports for only one size of "
-                    f"its inputs: {OWN_EXAMPLE} of the size that you need, and `dims`"
-                ) from error
+                if labels := fixed_by_code(self.call, error):
+                    raise one_size_only(self.call, labels) from error
+                if {"pixel_values", "input_ids"} <= self.call.inputs.keys():
+                    raise InputError(f"{error}; {other_ways(self.call.module)}") from error
+                raise
         encode_once(model)
         model.metadata_props.update(self.record)
         return model
@@ -58,8 +58,8 @@ class Pretrained(NamedTuple):
         module = self.call.module
         try:
             return trace(self.call)
-        except InputError:
-            if module.config._attn_implementation == "eager":
+        except InputError as error:
+            if module.config._attn_implementation == "eager" or fixed_by_code(self.call, error):
                 raise
         for part in module.modules():  # T5's stacks have configs of their own
             if isinstance(part, transformers.PreTrainedModel):
@@ -68,7 +68,12 @@ class Pretrained(NamedTuple):
 
 
 def load_pretrained(
-    source: str, task_name: str | None, labels: int | None, kv_cache: bool, seed: int
+    source: str,
+    task_name: str | None,
+    labels: int | None,
+    kv_cache: bool,
+    seed: int,
+    sizes: Mapping[str, object],
 ) -> Pretrained:
     asked = None if task_name is None else find_task(task_name)
     if labels is not None and not 1 <= labels <= MAX_LABELS:
@@ -88,8 +93,11 @@ def load_pretrained(
         model, report = _load(source, config, model_class, labels, seed)
         new, unused = _compare_weights(source, model, report, task, bool(asked), labels is not None)
         only_text = (asked is not None or kv_cache) and task.head == "ForCausalLM"
-        call = plain_call(model, only_text)
+        call, layers = with_sizes(plain_call(model, only_text), sizes), list(model.modules())
         record = {recorded_task.TASK: task.name} | loss_record(call)
+        # BigBird takes other layers for a short text, and the graph would have them for all.
+        if layers != list(model.modules()) and 1 in call.dims.get("input_ids", {}):
+            raise one_size_only(call, ["sequence"])
         return Pretrained(cached_call(call) if kv_cache else call, new, unused, record)
 
 
@@ -114,6 +122,10 @@ def _tasks_of(config: Any) -> str:
 
 
 def _asked_class(config: Any, task: PretrainedTask) -> tuple[PretrainedTask, Any]:
+    if task.head == "ForCausalLM" and not config.is_encoder_decoder and not _classes(config, task):
+        for other in TASKS:  # one that also reads images or sound runs on text alone
+            if other.head in _GENERATING_HEADS and _classes(config, other):
+                return task, _classes(config, other)[0]
     if not _classes(config, task):
         raise InputError(
             f"a {config.model_type} model has no {task.name} head: it has {_tasks_of(config)}"

@@ -15,7 +15,10 @@ from graphshard.graph.recorded_task import DECODER_INPUT
 OWN_EXAMPLE = "load it yourself, and call graphshard.export with the module and example inputs"
 # The example's sizes differ from each other and from 1, so that the trace keeps them apart.
 BATCH, TOKENS, EARLIER, _IMAGES, _CHOICES, _SAMPLES = 2, 3, 5, 7, 4, 8000
-_SIDE = 224
+_SIDE, _FRAMES = 224, 88
+_KNOWN = {"input_ids", "bbox", "pixel_values", "pixel_mask", "input_features", "input_values"}
+# What configs call the length of one frame of `input_features`.
+_FRAME = "input_feat_per_channel", "feature_projection_input_dim", "num_mel_bins"
 # Arguments that a model can do without: labels, caches, other forms of an input that is given,
 # and what it derives from those or uses only in pretraining.
 _OPTIONAL = re.compile(
@@ -31,16 +34,40 @@ def takes(model: Any, argument: str) -> bool:
     return argument in inspect.signature(model.forward).parameters
 
 
+def other_ways(model: Any) -> str:
+    """What to try for a model that does not export with all its inputs."""
+    writes = model.can_generate() and not model.config.is_encoder_decoder
+    pixels = inspect.signature(model.forward).parameters.get("pixel_values")
+    needs_images = pixels is not None and pixels.default is pixels.empty
+    has_more = model.config.get_text_config() is not model.config and not needs_images
+    text = "give --task text-generation for its text alone, or " if writes and has_more else ""
+    return text + OWN_EXAMPLE
+
+
+@contextmanager
+def running(model: Any) -> Iterator[None]:
+    """Around a call of the model's own code, which raises errors of any class."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).strip().split("\n")[0]
+        raise InputError(
+            f"a {type(model).__name__} does not run on the usual inputs ({cause}): "
+            f"{other_ways(model)}"
+        ) from error
+
+
 def plain_call(model: Any, only_text: bool) -> ModuleCall:
     """Refuses a model that has an input without an example, unless `only_text` is asked for."""
-    inputs, dims = _examples(model, only_text)
     arguments = inspect.signature(model.forward).parameters.items()
     tensors = (name for name, argument in arguments if "Tensor" in str(argument.annotation))
-    lost = [name for name in tensors if name not in inputs and not _OPTIONAL.fullmatch(name)]
-    if (lost and not only_text) or not inputs:
+    needed = [] if only_text else [name for name in tensors if not _OPTIONAL.fullmatch(name)]
+    inputs, dims = _examples(model, only_text) if _KNOWN.issuperset(needed) else ({}, {})
+    if not inputs or needed - inputs.keys():
+        lost = sorted(needed, key=lambda name: (name in inputs, name in _KNOWN))
         raise InputError(
             f"no example is known for the input {[*lost, model.main_input_name][0]!r} of a "
-            f"{type(model).__name__}: {OWN_EXAMPLE}"
+            f"{type(model).__name__}: {other_ways(model)}"
         )
     fixed = {"return_dict": True} | ({"use_cache": False} if takes(model, "use_cache") else {})
     # Llava and its kin make a list of the images, which would fix their number.
@@ -72,10 +99,16 @@ def _examples(model: Any, only_text: bool) -> tuple[Tensors, dict[str, dict[int,
         if takes(model, "pixel_mask"):
             media["pixel_mask"] = torch.ones(shape[0], *sides, dtype=torch.int64)
             dims["pixel_mask"] = {0: rows} | ({} if size else {1: "height", 2: "width"})
-    if takes(model, "input_features") and hasattr(config, "max_source_positions"):
-        shape = BATCH, config.num_mel_bins, 2 * config.max_source_positions
+    sound = _part(config, "encoder_config", "encoder")
+    widths = [getattr(sound, name) for name in _FRAME if hasattr(sound, name)]
+    if takes(model, "input_features") and widths and not only_text:
+        if hasattr(sound, "num_mel_bins") and hasattr(sound, "max_source_positions"):
+            shape = BATCH, sound.num_mel_bins, 2 * sound.max_source_positions  # as in Whisper
+        else:
+            shape, media["attention_mask"] = (BATCH, _FRAMES, widths[0]), ones(_FRAMES)
+            dims |= {x: {0: "batch", 1: "frames"} for x in ("input_features", "attention_mask")}
         media["input_features"] = torch.rand(shape, generator=generator)
-    if takes(model, "input_values") and hasattr(config, "conv_stride"):
+    if takes(model, "input_values") and hasattr(sound, "conv_stride"):
         media["input_values"] = torch.rand(BATCH, _SAMPLES, generator=generator)
         media["attention_mask"] = ones(_SAMPLES)
         dims |= {name: {0: "batch", 1: "samples"} for name in ("input_values", "attention_mask")}
@@ -101,8 +134,9 @@ def _text(model: Any, media: Tensors) -> Tensors:
         ids[:, -1] = end  # some classifiers read the text's end
     types = torch.zeros_like(ids) if getattr(config, "type_vocab_size", 0) > 1 else None
     if "pixel_values" in media and (token := _image_token(model)) is not None:
-        with torch.no_grad():
-            features = model.get_image_features(media["pixel_values"][:1]).pooler_output[0]
+        owner = model if hasattr(model, "get_image_features") else model.base_model
+        with torch.no_grad(), running(model):
+            features = owner.get_image_features(media["pixel_values"][:1]).pooler_output[0]
         ids = torch.cat([token * ones(features.numel() // features.shape[-1]), ids], 1)
         types = (ids == token).long()
     if kinds := getattr(config, "type_vocab_sizes", None):

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from graphshard.errors import InputError
 from graphshard.exporting.call import ModuleCall, Tensors
-from graphshard.exporting.pretrained_call import OWN_EXAMPLE
+from graphshard.exporting.pretrained_call import running
 from graphshard.graph.recorded_task import (
     DECODER_INPUT,
     DECODER_TOKENS,
@@ -49,14 +48,8 @@ def loss_record(call: ModuleCall) -> dict[str, str]:
     """The metadata for the model's loss: none, if it has none or one that the trainer lacks."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        try:
+        with running(call.module):
             outputs = call.run(call.inputs)
-        except Exception as error:  # of any class, from the model's own code
-            cause = str(error).strip().split("\n")[0]
-            raise InputError(
-                f"a {type(call.module).__name__} does not run on the usual "
-                f"{', '.join(call.inputs)} ({cause}): {OWN_EXAMPLE}"
-            ) from error
         with suppress(Exception):  # it takes other labels, or none
             names, labels = _candidates(call.module.config, outputs)
             inferring = outputs | labels | {"loss": call.run(call.inputs | labels)["loss"]}

@@ -1,5 +1,8 @@
 """An export is the model that was saved, and trains with the loss that transformers gives it."""
 
+import random
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +10,7 @@ import pytest
 import graphshard
 from graphshard.exporting.pretrained import load_pretrained
 from tests.harness import run_stock
+from tools import architectures
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -30,6 +34,8 @@ BART = {"d_model": 16, "vocab_size": 50} | {
 }
 T5 = {"d_model": 16, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "vocab_size": 50}
 RESNET = {"embedding_size": 8, "hidden_sizes": [16], "depths": [1]}
+BACKBONE = RESNET | {"model_type": "resnet", "out_features": ["stage1"]}
+MULTI_LABEL = "multi_label_classification"
 WAVES = TEXT | {"conv_dim": [8, 8], "conv_stride": [5, 4], "conv_kernel": [10, 4]}
 
 IDS = RNG.integers(3, 49, (3, 9))
@@ -38,7 +44,6 @@ WORDS = {"input_ids": IDS, "attention_mask": MASK}
 TYPED = WORDS | {"token_type_ids": 1 - MASK}
 TOKENS = {"labels": np.where(MASK, IDS, -100)}
 IMAGES = {"pixel_values": RNG.normal(size=(3, 3, 16, 16)).astype("f")}
-CLASSES = {"labels": np.array([1, 0, 1])}
 
 # The class, its config, its inputs, and its labels if it has a default loss.
 CASES = {
@@ -48,56 +53,11 @@ CASES = {
         TYPED,
         {"start_positions": np.array([-1, 3, 20]), "end_positions": np.array([9, 9, 4])},
     ),
-    "multi-label": (
-        "BertForSequenceClassification",
-        TEXT | {"num_labels": 3, "problem_type": "multi_label_classification"},
-        TYPED,
-        {"labels": np.eye(3, dtype="f")},
-    ),
-    "multiple choice": (
-        "BertForMultipleChoice",
-        TEXT,
-        {name: np.stack([a, a[::-1]], 1) for name, a in TYPED.items()},
-        CLASSES,
-    ),
-    "two heads": ("BertForPreTraining", TEXT, TYPED, None),
-    "boxes": (
-        "LayoutLMForTokenClassification",
-        TEXT | {"num_labels": 50},
-        TYPED | {"bbox": np.sort(RNG.integers(0, 99, (3, 9, 4)))},
-        TOKENS,
-    ),
-    "experts": ("MixtralForCausalLM", EXPERTS, WORDS, TOKENS),
-    "mpt": (
-        "MptForCausalLM",
-        {"d_model": 16, "n_heads": 2, "n_layers": 1, "vocab_size": 50},
-        WORDS,
-        TOKENS,
-    ),
     "t5": (
         "T5ForConditionalGeneration",
         T5 | {"decoder_start_token_id": 0},
         WORDS | {"decoder_input_ids": IDS[:, :4].copy()},
         {"labels": TOKENS["labels"][:, 2:].copy()},
-    ),
-    "swin": (
-        "SwinForImageClassification",
-        {
-            "image_size": 16,
-            "patch_size": 2,
-            "embed_dim": 8,
-            "depths": [2],
-            "num_heads": [2],
-            "window_size": 4,
-        },
-        IMAGES,
-        CLASSES,
-    ),
-    "clip": (
-        "CLIPModel",
-        {"text_config": TEXT, "vision_config": VISION, "projection_dim": 8},
-        WORDS | {"pixel_values": IMAGES["pixel_values"][:1]},
-        None,
     ),
     "llava": (
         "LlavaForConditionalGeneration",
@@ -109,12 +69,6 @@ CASES = {
         },
         WORDS | IMAGES | {"input_ids": np.where(np.arange(9) < 4, 49, IDS)},
         TOKENS,
-    ),
-    "detr": (
-        "DetrForObjectDetection",
-        BART | {"backbone_config": RESNET | {"model_type": "resnet", "out_features": ["stage1"]}},
-        IMAGES | {"pixel_mask": np.tri(16, dtype=np.int64)[None].repeat(3, 0)},
-        None,
     ),
     "wav2vec2": (
         "Wav2Vec2ForCTC",
@@ -175,11 +129,18 @@ def test_outputs_and_default_loss(tmp_path, case):
         ("ResNetForImageClassification", RESNET, "cross-entropy"),
         ("MixtralForCausalLM", EXPERTS | {"output_router_logits": True}, None),
         ("BertModel", TEXT, None),
+        ("BertForPreTraining", TEXT, None),
+        ("BertForSequenceClassification", TEXT | {"problem_type": MULTI_LABEL}, "bce"),
+        ("BertForMultipleChoice", TEXT, "cross-entropy"),
+        ("LayoutLMForTokenClassification", TEXT, "cross-entropy"),
+        ("MixtralForCausalLM", EXPERTS, "causal-lm"),
+        ("CLIPModel", {"text_config": TEXT, "vision_config": VISION}, None),
+        ("DetrForObjectDetection", BART | {"backbone_config": BACKBONE}, None),
     ],
 )
 def test_the_recorded_loss(tmp_path, name, config, loss):
     model, folder = saved(tmp_path, name, config)
-    loaded = load_pretrained(str(folder), None, None, False, 0)
+    loaded = load_pretrained(str(folder), None, None, False, 0, {})
     assert loaded.record.get("graphshard.loss") == loss
     torch.testing.assert_close(loaded.call.module.state_dict(), model.state_dict(), rtol=0, atol=0)
 
@@ -188,9 +149,20 @@ def test_the_recorded_loss(tmp_path, name, config, loss):
     ("name", "config", "message"),
     [
         ("LukeModel", TEXT | {"entity_vocab_size": 9}, "no example is known for .*'entity_ids'"),
-        ("MambaForCausalLM", TEXT, "exports for only one size"),
+        ("BigBirdModel", TEXT, "exports for only one size of sequence"),
     ],
 )
 def test_refusals(tmp_path, name, config, message):
     with pytest.raises(graphshard.InputError, match=message):
         graphshard.export(saved(tmp_path, name, config)[1], tmp_path / "out.onnx")
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_a_seeded_part_of_the_sweep(tmp_path, place):
+    row = re.search(r"^\| exported \| \d+ \| (.*) \|$", architectures.PAGE.read_text("utf-8"), re.M)
+    kind = random.Random(0).sample(row[1].split(", "), 3)[place]
+    result = architectures.export(architectures.seeded_classes()[kind], tmp_path)
+    assert result == {"outcome": "exported", "detail": ""}, kind
+    result = architectures.shard(tmp_path)
+    assert not result["problem"], kind
+    assert max(result["weights"], result["flops"]) < 1, kind

@@ -86,6 +86,28 @@ def test_spare_weights_are_named(tmp_path):
     assert_same(run_stock(tmp_path / "out.onnx", feed), {"logits": expected.detach().numpy()})
 
 
+def test_a_loop_over_the_tokens_needs_a_length(tmp_path):
+    model, folder = saved(tmp_path, "MambaForCausalLM", **SIZES | {"num_hidden_layers": 1})
+    command = ["export", str(folder), str(tmp_path / "out.onnx")]
+    with pytest.raises(graphshard.InputError, match="one size of sequence: give --dim sequence=N"):
+        graphshard.export(*command[1:])
+    assert CliRunner().invoke(app, [*command, "--dim", "sequence=2"]).exit_code == 0
+    feed = {"input_ids": IDS[:, 3:5].copy(), "attention_mask": MASK[:, 3:5].copy()}
+    assert_same(run_stock(command[2], feed), logits(model, **feed))
+
+
+def test_a_failed_trace_prints_no_graph(tmp_path, capfd):
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return x if x.sum() > 0 else -x
+
+    with pytest.raises(
+        graphshard.InputError, match=r"tensor's value, in test_pretrained.py.*x.sum"
+    ):
+        graphshard.export(Branching(), tmp_path / "out.onnx", [torch.ones(2, 3)])
+    assert capfd.readouterr() == ("", "")
+
+
 def only_a_pickle(model, folder):
     (folder / "model.safetensors").unlink()
     torch.save(model.state_dict(), folder / "pytorch_model.bin")
@@ -136,6 +158,10 @@ def its_own_code(model, folder):
         (None, {"labels": 3}, "needs a classification --task"),
         (None, {"task": "ner", "labels": 0}, "--labels is 0"),
         (None, {"task": "ner", "kv_cache": True}, "needs --task text-generation"),
+        (None, {"dims": {"length": 9}}, "names 'length', but the model has batch, sequence"),
+        (None, {"dims": {"sequence": 0}}, "give a number from 1"),
+        (None, {"dims": {"sequence": 10**9}}, "too large"),
+        (None, {"dims": {"batch": 1}, "kv_cache": True}, "a cache needs dynamic sizes"),
         (None, {"opset": 9}, "--opset is 9"),
     ],
 )
