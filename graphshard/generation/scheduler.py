@@ -5,7 +5,7 @@ Every rank has a scheduler, and gives it the same requests and tokens, so all ma
 
 import itertools
 from bisect import bisect_right
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,6 +21,7 @@ class Traits:
     has_cache: bool = True
     batches: bool = True  # sequences can share a step
     pads: bool = True  # also those of different lengths
+    is_coarse: bool = False  # it rounds so much that where a prompt is cut can change the text
     rewinds_until: int = UNLIMITED  # the longest cache that can be cut back to a prefix
     switches: tuple[int, ...] = ()  # rising lengths, at each of which the cache goes stale
     steady_until: int = UNLIMITED  # beyond this, the length of a run changes all its tokens
@@ -39,6 +40,7 @@ class Slot:
     request: int | None = None
     tokens: list[int] = field(default_factory=list)
     source: Sequence[int] = (0,)  # what an encoder reads
+    prompt_length: int = 0
     cached: int = 0  # how many tokens are in the cache
     reused: int = 0  # how many were there when the request came
     last_step: int = 0
@@ -125,16 +127,28 @@ class Scheduler:
                 slot.cached += step.width
 
     def _prompts(self) -> tuple[list[Slot], int]:
-        """Attention takes several tokens behind a past for one row only, so a lane gives one."""
+        """Attention takes several tokens behind a past for one row only, so a lane gives one.
+
+        Short prompts of one length, which have no past, go together.
+        """
         reading = sorted((slot for slot in self._running if slot.pending > 1), key=_last_step)
         first = reading[0]
         width = max(min(first.pending, self._chunk), self._least(first))
-        lanes: dict[int, Slot] = {}
-        for slot in reading:
-            if self._least(slot) <= width <= slot.pending and self._can_join(slot, first, width):
-                lanes.setdefault(slot.lane, slot)
-        self._read += width
-        return list(lanes.values()), width
+        fitting = [
+            slot
+            for slot in reading
+            if self._least(slot) <= width <= slot.pending and self._can_join(slot, first, width)
+        ]
+        alike, room = [slot for slot in fitting if len(slot.tokens) == width], 1
+        if first in alike and len(alike) > 1:
+            fitting, room = alike, max(1, self._chunk // width)
+        slots, taken = [], Counter[int]()
+        for slot in fitting:
+            if taken[slot.lane] < room:
+                taken[slot.lane] += 1
+                slots.append(slot)
+        self._read += width * max(taken.values())
+        return slots, width
 
     def _least(self, slot: Slot) -> int:
         """The fewest tokens in a run that computes them as the whole prompt's would."""
@@ -174,7 +188,7 @@ class Scheduler:
             copies.append(Copy(source, target, shared[source]))
         target.request, target.tokens, target.source = new.request, new.tokens, new.source
         target.cached = target.reused = shared[source]
-        target.last_step = 0
+        target.prompt_length, target.last_step = len(new.tokens), 0
         self._running.append(target)
 
     def _reusable(self, slot: Slot, tokens: Sequence[int]) -> int:
@@ -186,6 +200,8 @@ class Scheduler:
             return 0
         pairs = zip(range(min(slot.cached, len(tokens) - 1)), slot.tokens, tokens, strict=False)
         count = sum(1 for _ in itertools.takewhile(lambda each: each[1] == each[2], pairs))
+        if traits.is_coarse and count < slot.prompt_length:
+            count -= count % self._chunk  # cut as without a cache, for the same text each time
         can_rewind = count == slot.cached or slot.cached <= traits.rewinds_until
         return count if can_rewind and count >= traits.regime(len(tokens)) else 0
 

@@ -30,7 +30,7 @@ g (int64[b, s] input_ids, int64[b, total] attention_mask, int64[b, s] position_i
     o = MatMul (a, wo) y = Add (x, o) logits = MatMul (y, head)
 }}"""
 RANDOM = np.random.default_rng(0)
-PROMPTS = [RANDOM.integers(250, size=n).tolist() for n in (3, 7, 1, 290, 20, 2)]
+PROMPTS = [RANDOM.integers(250, size=n).tolist() for n in (3, 7, 3, 290, 20, 1)]
 PROMPTS += [[*PROMPTS[3][:270], 5], [*PROMPTS[1], 4, 4]]
 COUNTS = [25, 4, 12, 6, 9, 1, 7, 15]
 
@@ -102,7 +102,7 @@ def test_each_request_comes_out_as_it_does_alone(opened, kind, mesh):
 def test_requests_share_their_steps(opened, kind, monkeypatch):
     monkeypatch.setattr("graphshard.generation.batcher._MOST_STEPS", 1)
     batcher = Batcher(opened(kind))
-    for prompt in PROMPTS[:3]:
+    for prompt in *PROMPTS[:2], PROMPTS[5]:
         batcher.add(Request(prompt, Sampling(5)))
     assert [len(batcher.step()) for _ in range(7)] == [1, 1, 3, 3, 3, 3, 1]
 

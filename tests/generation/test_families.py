@@ -16,7 +16,7 @@ transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.full
 
 RANDOM = np.random.default_rng(0)
-PROMPTS = [RANDOM.integers(3, 96, n).tolist() for n in (3, 7, 1, 8, 9, 300, 20)]
+PROMPTS = [RANDOM.integers(3, 96, n).tolist() for n in (3, 7, 7, 8, 9, 300, 20, 1)]
 PROMPTS += [[*PROMPTS[5][:280], 5], [*PROMPTS[1], 4, 4]]
 SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}

@@ -29,7 +29,8 @@ class Bench:
         ends = {slot.cached + step.width for slot in step.slots}
         assert 0 < len(step.slots) <= self.max_batch
         assert len(ends) == 1 or self.traits.pads
-        assert step.width == 1 or len({slot.lane for slot in step.slots}) == len(step.slots)
+        if step.width > 1 and any(slot.cached for slot in step.slots):
+            assert len({slot.lane for slot in step.slots}) == len(step.slots)
         self.steps.append({slot.request: (slot.cached, step.width) for slot in step.slots})
         for slot in step.slots:
             fed = slot.tokens[slot.cached :][: step.width]
@@ -74,6 +75,13 @@ def test_requests_share_steps_and_the_next_takes_a_free_place():
     ]
 
 
+def test_short_prompts_of_one_length_are_read_together_up_to_a_chunk():
+    bench = Bench()
+    for token, length in enumerate([3, 4, 3, 3]):
+        bench.add([token] * length, 1)
+    assert [list(step) for step in bench.finish()] == [[0, 2], [3], [1]]
+
+
 def test_a_long_prompt_goes_in_chunks_while_others_stream():
     bench = Bench()
     bench.add([7], 4)
@@ -93,10 +101,20 @@ def test_a_next_turn_goes_on_from_its_cache_though_another_came_between():
     assert bench.finish() == [{2: (8, 3)}]
 
 
+def test_a_coarse_model_reads_a_prompt_in_the_same_pieces_each_time():
+    bench = Bench(is_coarse=True)
+    bench.add(range(13), 1)
+    assert bench.finish() == [{0: (0, 8)}, {0: (8, 5)}]
+    bench.add(range(13), 1)
+    assert bench.finish() == [{1: (8, 5)}]
+    bench.add([*bench.texts[1], 7, 7], 1)  # but a next turn goes on from all that is there
+    assert bench.finish() == [{2: (13, 3)}]
+
+
 def test_replicas_share_the_rows_and_read_prompts_at_the_same_time():
     bench = Bench(lanes=2)
     for token in range(4):
-        bench.add([token] * 3, 2)
+        bench.add([token] * 5, 2)
     assert [list(step) for step in bench.finish()] == [[0, 1], [2, 3], [0, 1, 2, 3]]
 
 
