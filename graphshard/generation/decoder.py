@@ -160,6 +160,7 @@ def describe(model: ShardedModel, dims: Mapping[str, int]) -> Decoder:
         has_cache=bool(caches),
         batches=bool(caches) and rows_first and reads_sources and not mixes,
         pads=not decoder.has_encoder and _can_pad(decoder, graph, attentions),
+        is_coarse=logits.type != "tensor(float)" or any(map(_rounds, ops.walk(graph.node))),
         rewinds_until=min((UNLIMITED if c.appends else c.window for c in caches), default=0),
         switches=tuple(sorted(length for length in lengths.switches() if length > 1)),
         steady_until=0 if mixes else lengths.steady_until() or UNLIMITED,
@@ -178,6 +179,12 @@ def _example(decoder: Decoder, positions: range) -> dict[str, Array]:
     for cache in decoder.caches:
         feed[cache.past] = np.broadcast_to(np.nan, [n or positions.start for n in cache.shape])
     return feed
+
+
+def _rounds(node: onnx.NodeProto) -> bool:
+    """Whether it keeps only a few bits of the numbers that a run computes."""
+    level = next((each.i for each in node.attribute if each.name == "accuracy_level"), 0)
+    return level > 1 or node.op_type in ("QMoE", "QuantizeLinear")
 
 
 def _attentions(graph: onnx.GraphProto, pasts: Iterable[Boundary]) -> dict[str, onnx.NodeProto]:
