@@ -1,9 +1,11 @@
 """Tiny models of many architectures, with random weights. They show what the strategies split."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -173,7 +175,8 @@ def llava(path: Path) -> MakeFeed:
         "vision_feature_layer": -1,
     }
     make = partial(_configured, "ForImageTextToText", "llava", config)
-    return _export(make, feed, [TOKENS, TOKENS, {}], path, use_cache=False)
+    with mock.patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"):  # ONNX has no asserts
+        return _export(make, feed, [TOKENS, TOKENS, {}], path, use_cache=False)
 
 
 def detr(path: Path) -> MakeFeed:
@@ -242,16 +245,16 @@ def unet(path: Path) -> MakeFeed:
 class _Decoding(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        blocks = {f"{way.lower()}_block_types": [f"{way}{part}Block2D"] * 2 for way, part in _CODER}
         self.vae = _diffusion(
-            "AutoencoderKL", block_out_channels=[32, 64], norm_num_groups=8, **blocks
+            "AutoencoderKL",
+            block_out_channels=[32, 64],
+            norm_num_groups=8,
+            down_block_types=["DownEncoderBlock2D"] * 2,
+            up_block_types=["UpDecoderBlock2D"] * 2,
         )
 
     def forward(self, latents: torch.Tensor) -> Any:
         return self.vae.decode(latents)
-
-
-_CODER = ("Down", "Encoder"), ("Up", "Decoder")
 
 
 def vae(path: Path) -> MakeFeed:

@@ -26,6 +26,8 @@ class Usage:
     tables: set[ir.Value] = field(default_factory=set)  # weights looked up along it
     # Weights make it and weights sum over it, be it within one fused op.
     is_width: bool = False
+    # It counts the matrices of a stack that one product takes at once, such as experts.
+    is_stack: bool = False
 
     @property
     def is_stream(self) -> bool:
@@ -105,7 +107,9 @@ class Structure:
         if not ports or not results:
             return
         weight = max((self.matrices[port.value] for port in ports), key=weight_bytes)
-        if sharding.rule.flops:
+        if _is_carried_unchanged(sharding):
+            is_layer = False
+        elif sharding.rule.flops:
             is_layer = any(port not in ports for port in varying)
         elif any(is_floating(port.value) for port in varying if port not in ports):
             return
@@ -129,11 +133,27 @@ class Structure:
                 if label not in sharding.reduced:
                     if sharding.rule.flops and having and label not in given:
                         usage.produced_at.append(place)
+                    usage.is_stack |= any(_stacks(sharding, port, label) for port in weights)
                 elif sharding.rule.flops:
                     usage.contracted_at.append(place)
                     usage.is_width |= bool(having and (usage.produced_at or label not in given))
                 elif sharding.results[0].value not in self.weight_behind:
                     usage.tables.update(self.matrices[value] for value in having)
+
+
+def _is_carried_unchanged(sharding: OpSharding) -> bool:
+    """Whether this is a value that a Loop only hands from each trip to the next."""
+    if sharding.node.op_type != "Loop" or len(sharding.results) != 2:
+        return False
+    value: ir.Value | None = sharding.operands[-1].value
+    while value and (source := value.producer()) and source.op_type == "Identity":
+        value = source.inputs[0]
+    return value is sharding.results[1].value
+
+
+def _stacks(product: OpSharding, weight: Port, label: int) -> bool:
+    named = weight.labels.intersection(product.numbers.values())
+    return bool(product.rule.flops) and weight.dims[0] == (label,) and len(named) > 2
 
 
 def _looks_up_vectors(sharding: OpSharding, table: Port, *, fixed: bool) -> bool:

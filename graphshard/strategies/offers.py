@@ -89,10 +89,13 @@ class Offers:
         return list(offers.values())
 
     def of_lone_layers(self) -> Iterator[Offer]:
-        """For each weight, and each product without one, one for each factor that may be cut."""
+        """For each weight with the ops that apply it, and for each product without a weight."""
         structure = self._structure
         by_weight: defaultdict[ir.Value, dict[OpSharding, Sequence[Port]]] = defaultdict(dict)
-        for layer, ports in structure.layers.items():
+        for layer in structure.op_shardings:
+            ports = [port for port in layer.operands if port.value in self._matrices]
+            if not ports or self._reworks(layer):
+                continue
             largest = max((self._matrices[port.value] for port in ports), key=weight_bytes)
             by_weight[largest][layer] = ports
         for layers in by_weight.values():
@@ -147,9 +150,9 @@ class Offers:
                 weights = self._structure.layers.get(sharding)
                 if sharding.rule.flops and (not weights or any(label in p.labels for p in weights)):
                     offer.flops += self._workload.flop_share([sharding])
-                if label in sharding.reduced:
-                    if self._makes_weight(sharding):
-                        del offers[factor]
+                if (label in sharding.reduced or kind is not Kind.FREE) and self._reworks(sharding):
+                    del offers[factor]
+                elif label in sharding.reduced:
                     partial = (port for port in sharding.results if label not in port.labels)
                     offer.charge(sum(self._price(port.value) for port in partial), odds)
                 elif kind is Kind.CROSSED:  # statistics, such as a mean and a variance
@@ -176,6 +179,14 @@ class Offers:
                     yield from factors
                 elif sharding.kinds[label] is Kind.WHOLE:
                     yield from self._dimensions.of_label(sharding, label)
+
+    def _reworks(self, sharding: OpSharding) -> bool:
+        """Whether the op makes a weight, or a statistic of one. Ranks do that without talking."""
+        if self._makes_weight(sharding):
+            return True
+        behind = self._structure.weight_behind
+        constant = all(port.value in behind for port in sharding.results)
+        return constant and sharding not in self._structure.layers
 
     def _makes_weight(self, sharding: OpSharding) -> bool:
         return any(port.value in self._matrices for port in sharding.results)

@@ -41,6 +41,8 @@ def purpose(structure: Structure, factor: Dimension) -> str:
     if factor in structure.heads:
         return "heads"
     usage = structure.usage[factor]
+    if usage.is_stack:
+        return "experts"
     return "width" if usage.contracted_at and not usage.tables else "vocabulary"
 
 
@@ -112,8 +114,10 @@ class _TensorParallel:
         return selection
 
     def _is_seamless(self, offer: Offer) -> bool:
-        """Heads, a width between layers or a large vocabulary, that no op needs whole."""
+        """Experts; or heads, a width or a large vocabulary that no op needs whole."""
         usage = self._structure.usage[offer.factor]
+        if usage.is_stack and offer.weights:  # a router's few scores may be gathered
+            return True
         if offer.gathered:
             return False
         if offer.factor in self._structure.heads:

@@ -149,16 +149,58 @@ def test_the_matrices_that_tokens_pick_never_travel():
     assert sharded.collectives == [REDUCE]
 
 
+@pytest.mark.parametrize(("experts", "spec"), [(4, "[4:tp, 16, 32]"), (1, "[1, 16, 32:tp]")])
+def test_experts_that_all_run_are_weighed_against_their_width(experts, spec):
+    """Split by width, every expert's result would be summed over the ranks."""
+    model = graph(
+        f"router[16, {experts}] ups[{experts}, 16, 32] downs[{experts}, 32, 16]",
+        """h = MatMul(x, ups) a = Relu(h) each = MatMul(a, downs)
+        scores = MatMul(x, router) gates = Sigmoid(scores) flipped = Transpose(gates)
+        spread = Unsqueeze(flipped, last) weighed = Mul(each, spread)
+        d = ReduceSum <keepdims = 0> (weighed, first) y = Add(x, d)""",
+        constants="int64[1] first = {0}, int64[1] last = {2}",
+    )
+    sharded = split(model)
+    assert (sharded.spec("ups"), sharded.collectives) == (spec, [REDUCE])
+
+
+def test_a_weight_is_not_split_along_its_own_norm():
+    model = graph(
+        "up[16, 64] down[64, 16]",
+        """norms = ReduceL2(down, first) unit = Div(down, norms)
+        h = MatMul(x, up) a = Relu(h) d = MatMul(a, unit) y = Add(x, d)""",
+        constants="int64[1] first = {0}",
+    )
+    assert split(model).weight_share() < 0.55
+
+
+def test_a_large_weight_that_is_only_added_is_split_too():
+    model = graph(
+        "places[512, 16] up[16, 32] down[32, 16]",
+        """rows = Shape <end = 1> (x) own = Slice(places, zero, rows, zero) z = Add(x, own)
+        h = MatMul(z, up) a = Relu(h) d = MatMul(a, down) y = Add(z, d)""",
+        constants="int64[1] zero = {0}",
+    )
+    sharded = split(model)
+    assert cut(sharded) == {"places", "up", "down"}
+    moved = graphshard.explain(sharded.model.path).collectives
+    assert [each.value for each in moved] == ["z", "d"]
+
+
 LAYER = "a = MatMul(h, up) r = Relu(a) d = MatMul(r, down) next = Add(h, d)"
 STACKS = [
     f"""y = Scan <num_scan_inputs = 2, body = b (float[n, 16] h, float[16, 32] up, float[32, 16] down)
         => (float[n, 16] next) {{ {LAYER} }}> (x, ups, downs)""",
     f"""y = Loop <body = b (int64 i, bool go, float[n, 16] h) => (bool more, float[n, 16] next) {{
         more = Identity(go) up = Gather(ups, i) down = Gather(downs, i) {LAYER} }}> (four, "", x)""",
+    f"""y, u, v = Loop <body = b (int64 i, bool go, float[n, 16] h, float[4, 16, 32] us,
+        float[4, 32, 16] ds) => (bool more, float[n, 16] next, float[] us2, float[] ds2) {{
+        more = Identity(go) us2 = Identity(us) ds2 = Identity(ds) up = Gather(us, i)
+        down = Gather(ds, i) {LAYER} }}> (four, "", x, ups, downs)""",
 ]
 
 
-@pytest.mark.parametrize("nodes", STACKS, ids=["Scan", "Loop"])
+@pytest.mark.parametrize("nodes", STACKS, ids=["Scan", "Loop", "carried"])
 def test_stacked_layers_are_split_by_their_width(nodes):
     sharded = split(graph("ups[4, 16, 32] downs[4, 32, 16]", nodes, constants="int64 four = {4}"))
     assert (sharded.spec("ups"), sharded.spec("downs")) == ("[4, 16, 32:tp]", "[4, 32:tp, 16]")
