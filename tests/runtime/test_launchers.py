@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ import pytest
 import graphshard
 from graphshard import InputError, Mesh, RunError
 from graphshard.runtime.launch.hosts import place_ranks
-from graphshard.runtime.launch.launcher import Launcher, find_launcher, is_writer
+from graphshard.runtime.launch.joining import shared_memory_lack
+from graphshard.runtime.launch.launcher import STORE_FILE, Launcher, find_launcher, is_writer
 from graphshard.runtime.launch.mpi import find_mpi
 from tests.format.handmade import run_stock
 from tests.runtime.samples import (
@@ -240,6 +242,18 @@ def test_finding_the_launcher(monkeypatch, variables, expected):
     monkeypatch.setattr(os, "environ", dict(entry.split("=") for entry in variables.split()))
     assert find_launcher() == (expected and Launcher(*expected))
     assert is_writer() == (not expected or expected[1] == 0)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "free", "is_own", "fits"),
+    [(12, 64, True, True), (12, 7, False, True), (12, 7, True, False), (13, 64, False, False)],
+)
+def test_how_many_ranks_fit_dockers_dev_shm(monkeypatch, ranks, free, is_own, fits):
+    """Another launcher's early ranks may have taken their share when a late one looks."""
+    monkeypatch.setattr(os, "environ", {STORE_FILE: "store"} if is_own else {})
+    usage = SimpleNamespace(total=64 << 20, free=free << 20)
+    monkeypatch.setattr("shutil.disk_usage", lambda path: usage)
+    assert (shared_memory_lack(Launcher("any", 0, ranks, ranks, "mpi")) is None) == fits
 
 
 def test_hostfiles(tmp_path):

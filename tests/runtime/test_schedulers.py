@@ -149,4 +149,4 @@ def test_a_full_dev_shm_is_named_and_nothing_is_left_in_it(node, step):
         said = node.infer(*step.split(), PYTHON)
     finally:
         node.run("umount", "/dev/shm")
-    assert "error: /dev/shm on node has 1 MB free, and MPI needs 12 MB" in said
+    assert "error: /dev/shm on node has 1 MB free, and MPI needs 11 MB" in said

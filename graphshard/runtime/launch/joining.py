@@ -1,17 +1,18 @@
 """What must hold before a rank initializes MPI, which would abort or crash in place of an error."""
 
 import ctypes
+import math
 import os
 import shutil
 import sys
 from contextlib import suppress
 
 from graphshard.errors import InputError
-from graphshard.runtime.launch.launcher import Launcher, UnjoinedError
+from graphshard.runtime.launch.launcher import STORE_FILE, Launcher, UnjoinedError
 from graphshard.runtime.launch.mpi import LIBRARY, ONE_HOST_SETTINGS, MpiLibrary, find_mpi
 
 SHARED_MEMORY = "/dev/shm"
-_SHARED_BYTES = 6 << 20  # for each rank; the MPICH wheel takes 5.2 MB
+_SHARED_BYTES = 5300 << 10  # what the MPICH wheel takes for each rank
 _OPEN_MPI_LIBRARY = "libmpi.so.40"
 
 
@@ -30,7 +31,7 @@ def prepare_mpi(launcher: Launcher) -> None:
             env[LIBRARY] = _OPEN_MPI_LIBRARY
     if "PMIX_NAMESPACE" in env and not _library().has_pmix:
         raise unreachable(launcher, f"but this {_library().vendor} does not speak its PMIx")
-    if lack := shared_memory_lack(launcher.local_size):
+    if lack := shared_memory_lack(launcher):
         raise UnjoinedError(lack)
 
 
@@ -45,15 +46,18 @@ def unreachable(launcher: Launcher, how: str) -> UnjoinedError:
     return UnjoinedError(f"{launcher.name} started {launcher.size} ranks, {how}: {advice}")
 
 
-def shared_memory_lack(ranks: int) -> str | None:
-    """What is wrong, if MPI would die of SIGBUS with so many ranks on this host."""
+def shared_memory_lack(launcher: Launcher) -> str | None:
+    """What is wrong, if MPI would die of SIGBUS on this host."""
+    needed = max(launcher.local_size, 1) * _SHARED_BYTES
+    # Only under our launcher for one host does no rank take its share before all have looked.
+    untaken = needed if STORE_FILE in os.environ else _SHARED_BYTES
     with suppress(OSError):
-        usage, needed = shutil.disk_usage(SHARED_MEMORY), max(ranks, 1) * _SHARED_BYTES
-        if usage.total and usage.free < needed:
+        usage = shutil.disk_usage(SHARED_MEMORY)
+        if usage.total and (usage.total < needed or usage.free < untaken):
             return (
                 f"{SHARED_MEMORY} on {os.uname().nodename} has {usage.free >> 20} MB free, and MPI "
-                f"needs {needed >> 20} MB: free some, enlarge it (docker's --shm-size), or use "
-                "--transport torch"
+                f"needs {math.ceil(needed / 2**20)} MB: free some, enlarge it (docker's "
+                "--shm-size), or use --transport torch"
             )
     return None
 
