@@ -10,11 +10,13 @@ from graphshard.format import ops
 from graphshard.graph.builder import Builder, Operand
 from graphshard.graph.facts import known_shape, shape_of
 from graphshard.sharding import Mesh
-from graphshard.sharding.size import Shape, Size
+from graphshard.sharding.size import Shape, Size, clamp
 from graphshard.sharding.spec import Coordinates, own_coordinates
 
 # A size on the rank at the given coordinates.
 PerRank = Callable[[Coordinates], Size]
+# The start and stop of that rank's indices along a dimension.
+RangePerRank = Callable[[Coordinates], tuple[Size, Size]]
 
 
 class AxisGroup:
@@ -68,6 +70,27 @@ class AxisGroup:
         shape = _resized(x, {split_dim: send_count(self.me)} | {concat_dim: total})
         operands = [x, *map(self._each, (send_start, send_count, receive_count))]
         return self._emit("AllToAll", operands, shape, split_dim=split_dim, concat_dim=concat_dim)
+
+    def exchange_ranges(
+        self, x: ir.Value, dim: int, held: RangePerRank, wanted: RangePerRank
+    ) -> ir.Value:
+        """The `wanted` range of a dimension, of which the members hold consecutive ranges."""
+
+        def overlap(holder: Coordinates, taker: Coordinates) -> tuple[Size, Size]:
+            first, end = held(holder)
+            start, stop = (clamp(bound - first, 0, end - first) for bound in wanted(taker))
+            return start, stop - start
+
+        start, stop = wanted(self.me)
+        return self.all_to_all(
+            x,
+            split_dim=dim,
+            send_start=lambda member: overlap(self.me, member)[0],
+            send_count=lambda member: overlap(self.me, member)[1],
+            concat_dim=dim,
+            receive_count=lambda member: overlap(member, self.me)[1],
+            total=stop - start,
+        )
 
     def permute(self, x: ir.Value, sources: Sequence[int], shape: Shape) -> ir.Value:
         """Member `m` gets the `x` of member `sources[m]`, which has `shape`."""

@@ -67,7 +67,9 @@ class Labelling:
             labels = dims[dim]
             if labels and self.kinds[labels[0]] is Kind.RESIZED:
                 axes = [split.axis for split in splits]
-                if splits == make_splits(spec.mesh, dim, axes, 1, spec.shape[dim]):
+                # Any other split into one block a rank needs only its borders shifted.
+                in_blocks = len(splits) == 1 and splits[0].outer == 1
+                if in_blocks or splits == make_splits(spec.mesh, dim, axes, 1, spec.shape[dim]):
                     yield from make_splits(spec.mesh, labels[0], axes, 1, _ANY_LENGTH)
                 continue
             for split in splits:

@@ -9,10 +9,10 @@ import onnx_ir as ir
 from graphshard.format import ops
 from graphshard.graph.builder import Builder, Operand
 from graphshard.graph.facts import known_shape
-from graphshard.rules.collectives import AxisGroup
+from graphshard.rules.collectives import AxisGroup, RangePerRank
 from graphshard.rules.labels import Label
 from graphshard.sharding import ShardingSpec
-from graphshard.sharding.size import Expr, Shape, Size, clamp, maximum, substitute, symbols
+from graphshard.sharding.size import Expr, Shape, Size, maximum, substitute, symbols
 from graphshard.sharding.spec import Coordinates, Factor, own_coordinates
 
 
@@ -131,7 +131,7 @@ class Local:
         dim: int,
         label: Label,
         length: Size,
-        wanted: Callable[[Coordinates], tuple[Size, Size]],
+        wanted: RangePerRank,
     ) -> ir.Value:
         """Any range of a dimension that the resized `label` splits, from the ranks that hold it.
 
@@ -139,29 +139,16 @@ class Local:
         `0 <= start <= stop <= length`.
         """
 
-        def overlap(holder: Coordinates, taker: Coordinates) -> tuple[Size, Size]:
-            first, count = self.extent(label, length, holder)
-            start, stop = (clamp(bound - first, 0, count) for bound in wanted(taker))
-            return start, stop - start
+        def held(at: Coordinates) -> tuple[Size, Size]:
+            first, count = self.extent(label, length, at)
+            return first, first + count
 
-        start, stop = wanted(self.me)
         if not self.axes(label):
+            start, stop = wanted(self.me)
             return self.b.Slice(x, [start], [stop], [dim])
-        if all(self._holds(label, length, at, wanted(at)) for at in self.group(label).members):
+        if all(held(at) == wanted(at) for at in self.group(label).members):
             return x
-        return self.group(label).all_to_all(
-            x,
-            split_dim=dim,
-            send_start=lambda member: overlap(self.me, member)[0],
-            send_count=lambda member: overlap(self.me, member)[1],
-            concat_dim=dim,
-            receive_count=lambda member: overlap(member, self.me)[1],
-            total=stop - start,
-        )
-
-    def _holds(self, label: Label, length: Size, at: Coordinates, span: tuple[Size, Size]) -> bool:
-        first, count = self.extent(label, length, at)
-        return span == (first, first + count)
+        return self.group(label).exchange_ranges(x, dim, held, wanted)
 
     def unless_empty(
         self,

@@ -84,7 +84,7 @@ def _next_step(now: ShardingSpec, target: ShardingSpec) -> ReshardStep:
     spare = [s for s in reversed(now.ordered_splits) if s not in settled and s.axis not in nesting]
     for old in spare:
         for new in missing:
-            moves = new.axis == old.axis and new.dim != old.dim
+            moves = new.axis == old.axis and (new.dim != old.dim or _shifts(now, old, new))
             if moves and (after := add(now.without([old.axis]), new)):
                 return ReshardStep("AllToAll", (old.axis,), now, after)
     # Gather first what stands in the way, and what no exchange could move later.
@@ -92,6 +92,12 @@ def _next_step(now: ShardingSpec, target: ShardingSpec) -> ReshardStep:
     spare = spare or [s for s in reversed(now.ordered_splits) if s.axis not in nesting]
     old = min(spare, key=lambda s: (s.dim not in wanted_dims, s.axis in target.axes))
     return ReshardStep("AllGather", (old.axis,), now, now.without([old.axis]))
+
+
+def _shifts(now: ShardingSpec, old: Split, new: Split) -> bool:
+    """Whether only the borders between ranks move, as from (5:x)(2) to 10:x."""
+    is_alone = all(split == old for split in now.splits if split.dim == old.dim)
+    return is_alone and old.outer == new.outer
 
 
 def _rests_on(split: Split, settled: frozenset[Split]) -> bool:

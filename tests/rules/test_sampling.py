@@ -33,7 +33,6 @@ def test_enlarging_by_a_whole_number(attributes, rows):
     [
         ('mode = "linear", antialias = 1', "1, 1, 0.5, 1.5"),
         ('mode = "nearest"', "1, 1, 0.7, 1.3"),
-        ('mode = "linear", coordinate_transformation_mode = "align_corners"', "1, 1, 2, 2"),
     ],
 )
 def test_other_scales_need_their_rows_whole(attributes, scales):

@@ -8,13 +8,11 @@ import onnx_ir as ir
 
 from graphshard.graph.op import Op
 from graphshard.graph.shapes.geometry import SlidingWindow
+from graphshard.rules.collectives import RangePerRank
 from graphshard.rules.labels import Dim, Label
 from graphshard.rules.local import Local
 from graphshard.sharding.size import Size, at_least, clamp, minimum
 from graphshard.sharding.spec import Coordinates
-
-# The start and stop of the indices that the rank at the given coordinates reads.
-Wanted = Callable[[Coordinates], tuple[Size, Size]]
 
 
 class Halo(NamedTuple):
@@ -31,7 +29,9 @@ class Halo(NamedTuple):
         return local.b.Pad(self.inside, pads, fill, list(self.margins))
 
 
-def fetch(local: Local, x: ir.Value, shape: Sequence[Size], box: Mapping[int, Wanted]) -> Halo:
+def fetch(
+    local: Local, x: ir.Value, shape: Sequence[Size], box: Mapping[int, RangePerRank]
+) -> Halo:
     """Any box of `x`, whose global shape is `shape`. A dimension's resized label is its number."""
     margins = {}
     for dim, wanted in box.items():
@@ -43,12 +43,12 @@ def fetch(local: Local, x: ir.Value, shape: Sequence[Size], box: Mapping[int, Wa
     return Halo(x, margins)
 
 
-def _inside(wanted: Wanted, length: Size, at: Coordinates) -> tuple[Size, Size]:
+def _inside(wanted: RangePerRank, length: Size, at: Coordinates) -> tuple[Size, Size]:
     start, stop = wanted(at)
     return clamp(start, 0, length), clamp(stop, 0, length)
 
 
-def read_by(local: Local, label: Label, window: SlidingWindow) -> Wanted:
+def read_by(local: Local, label: Label, window: SlidingWindow) -> RangePerRank:
     """What each rank's share of the results reads. Padding lies before 0 and past the end."""
 
     def wanted(at: Coordinates) -> tuple[Size, Size]:
@@ -59,7 +59,7 @@ def read_by(local: Local, label: Label, window: SlidingWindow) -> Wanted:
     return wanted
 
 
-def shifted(local: Local, label: Label, length: Size, offset: Size) -> Wanted:
+def shifted(local: Local, label: Label, length: Size, offset: Size) -> RangePerRank:
     """Each rank's share of a result of `length`, whose first element is the input's `offset`."""
     return read_by(local, label, SlidingWindow(length, before=-offset))
 

@@ -84,7 +84,9 @@ class Across:
         """Mean and variance. Each rank centres its own part, so a large mean cancels nothing."""
         b, group = self._b, self._group
         mean = self._average(b.ReduceSum(x, self._dims), self._share(group.me))
-        squares = b.ReduceSumSquare(b.Sub(x, mean), self._dims)
+        centred = b.Sub(x, mean)
+        # ReduceSumSquare adds one term at a time, and loses 0.4% of an image's four million.
+        squares = b.ReduceSum(b.Mul(centred, centred), self._dims)
         if group.axes:
             means, each_squares = exchange(b, group, mean, squares)
             counts = b.cast(b.value([self._share(member) for member in group.members]), x.dtype)

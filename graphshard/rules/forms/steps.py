@@ -58,6 +58,9 @@ class _Cut:
             start = start * count + factor.extent(self.spec.mesh, at)[0] - first
         return start
 
+    def span(self, at: Coordinates) -> tuple[Size, Size]:
+        return self.start(at), self.start(at) + self.count(at)
+
 
 @cache
 def is_movable(dtype: ir.DataType | None, opset: int) -> bool:
@@ -102,7 +105,8 @@ def _move(b: Builder, x: ir.Value, step: ReshardStep, carries: str) -> ir.Value:
     view: list[list[Size]] = [[size] for size in step.source.local_shape(me)]
     if step.op in ("AllGather", "AllToAll"):
         view[old.dim] = [*old.outside(me), old.count(me)]
-    if step.op != "AllGather":
+    shifts = step.op == "AllToAll" and old.dim == new.dim
+    if step.op != "AllGather" and not shifts:
         view[new.dim] = [*new.outside(me), new.total(me)]
     x = b.reshape(x, [size for sizes in view for size in sizes])
 
@@ -115,6 +119,8 @@ def _move(b: Builder, x: ir.Value, step: ReshardStep, carries: str) -> ir.Value:
         x = group.reduce_scatter(x, place(new), new.count, step.source.reduction)
     elif step.op == "AllGather":
         x = group.all_gather(x, place(old), old.count, old.total(me))
+    elif shifts:
+        x = group.exchange_ranges(x, place(old), old.span, new.span)
     else:
         x = group.all_to_all(
             x,

@@ -9,6 +9,7 @@ from graphshard.graph.facts import constant_of
 from graphshard.graph.op import Op
 from graphshard.graph.shapes.size_rules import BROADCASTING, Dims, broadcast_shapes, size_rule
 from graphshard.graph.shapes.symbols import Symbols
+from graphshard.rules.forms.skips import across_skips
 from graphshard.rules.labels import broadcasting, dims
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Rule, rule
@@ -23,7 +24,8 @@ UNARY = """
 @rule(f"{UNARY} {BROADCASTING} Clip GeGLU PRelu SwiGLU")
 def elementwise(op: Op) -> Rule:
     labels = dims(len(op.result_shape()))
-    return Rule(broadcasting(op, labels), [labels])
+    plain = Rule(broadcasting(op, labels), [labels])
+    return across_skips(op, plain) if len(op.inputs) > 1 else plain
 
 
 @size_rule("GeGLU PRelu SwiGLU")

@@ -1,6 +1,7 @@
 """Ops that add a border to a tensor or take one off."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +15,8 @@ from graphshard.rules.forms.halo import Halo, fetch, shifted
 from graphshard.rules.labels import dims
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Rule, rule
-from graphshard.sharding.size import Size, maximum
+from graphshard.sharding.size import Size, at_least, clamp, maximum, minimum
+from graphshard.sharding.spec import Coordinates
 
 
 @rule("Pad")
@@ -28,7 +30,35 @@ def _pad(op: Op) -> Rule:
     pads = op.sizes(1)
     pairs = zip(named, zip(pads, pads[len(named) :], strict=False), strict=True)
     borders = {dim: pair for dim, pair in pairs if pair != (0, 0)}
-    return _bordered(op, borders, linear) if constant else _apart_from(op, borders, linear)
+    if constant:
+        return _bordered(op, borders, linear)
+    crops = any(not at_least(pad, 0) for pad in pads)
+    if crops or op.attribute("mode") == "wrap":
+        return _apart_from(op, borders, linear)
+    labels = dims(op.rank())
+    local = partial(_repeat_rows, op, borders)
+    return Rule([labels], [labels], resized=list(borders), linear=[0], local=local)
+
+
+def _repeat_rows(op: Op, borders: Mapping[int, tuple[Size, Size]], local: Local) -> ir.Value:
+    """Borders that copy or mirror the rows inside. Padding the rows' numbers tells which."""
+    b, x, mode = local.b, local.input(), op.attribute("mode")
+
+    def read_by(dim: int, at: Coordinates) -> tuple[Size, Size]:
+        length = op.shape()[dim]
+        start, stop = shifted(local, dim, op.result_shape()[dim], -borders[dim][0])(at)
+        low, high = (2 * length - 1 - stop, 1 - start) if mode == "reflect" else (length - 1, 1)
+        return clamp(minimum(start, low), 0, length), clamp(maximum(stop, high), 0, length)
+
+    for dim in filter(local.axes, borders):
+        x = local.window(x, dim, dim, op.shape()[dim], partial(read_by, dim))
+        first, count = local.extent(dim, op.result_shape()[dim])
+        rows = b.Pad(b.Range(0, op.shape()[dim], 1), borders[dim], mode=mode)
+        own = b.reshape(b.Slice(rows, [first], [first + count]), [count])
+        x = b.Gather(x, b.Sub(own, read_by(dim, local.me)[0]), axis=dim)
+    whole = {dim: pair for dim, pair in borders.items() if not local.axes(dim)}
+    pads = [pair[side] for side in (0, 1) for pair in whole.values()]
+    return b.Pad(x, pads, None, list(whole), mode=mode) if whole else x
 
 
 @size_rule("CenterCropPad")

@@ -1,4 +1,4 @@
-"""Resize: free along the dimensions that it leaves alone, and along whole-number enlargements."""
+"""Resize: free along the dimensions that it leaves alone, and with halos along the others."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -7,14 +7,16 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from graphshard.graph.builder import Operand
 from graphshard.graph.op import NoRule, Op
-from graphshard.graph.shapes.geometry import named_dims
+from graphshard.graph.shapes.geometry import has_sizes, named_dims
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
+from graphshard.rules.forms.resampling import resample
 from graphshard.rules.labels import Dim, Label, dims
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Rule, rule
-from graphshard.sharding.size import Size, ceil_divide, clamp, divide
+from graphshard.sharding.size import Size, ceil_divide, clamp, divide, product
 from graphshard.sharding.spec import Coordinates
 
 _SCALES, _SIZES = 2, 3
@@ -69,7 +71,7 @@ def _whole_scales(op: Op) -> dict[int, int | None]:
     else:
         scales = [int(scale) if scale % 1 == 0 else None for scale in op.constant(_SCALES)]
     # Interpolated integers are rounded in ways that depend on the position.
-    rounds = op.dtype().is_integer() and op.attribute("mode", "nearest") != "nearest"
+    rounds = op.dtype().is_integer() and _interpolates(op)
     enlarges = _transformation(op) in _SHIFT_INVARIANT and not (rounds or op.attribute("antialias"))
     found = zip(named, scales, strict=True)
     return {dim: scale if scale == 1 or (scale and enlarges) else None for dim, scale in found}
@@ -79,7 +81,7 @@ def _repeats_rows(op: Op) -> bool:
     """Whether enlarging by a whole number only copies each row that many times."""
     rounding = op.attribute("nearest_mode", "round_prefer_floor")
     aligned = rounding == "floor" if _transformation(op) == "asymmetric" else "prefer" in rounding
-    return bool(op.attribute("mode", "nearest") == "nearest" and aligned)
+    return bool(aligned) and not _interpolates(op)
 
 
 @rule("Resize")
@@ -91,12 +93,44 @@ def _resize(op: Op) -> Rule:
     labels = dims(op.rank(), whole)
     if not exact or _keeps_aspect(op):
         return Rule([labels], [labels])
+    if whole and _reads_near_rows(op):
+        changed = [*enlarged, *whole]
+        local = partial(_resample, op, changed)
+        return Rule([dims(op.rank())], [dims(op.rank())], resized=changed, local=local)
     if not _repeats_rows(op):
         local = partial(_interpolate, op, enlarged)
         return Rule([labels], [labels], resized=list(enlarged), local=local)
     copies: dict[Label, Size] = {f"copy {dim}": scale for dim, scale in enlarged.items()}
     result = dims(op.rank(), whole | {dim: (dim, f"copy {dim}") for dim in enlarged})
     return Rule([labels], [result], copies, whole=list(copies), local=partial(_interpolate, op, {}))
+
+
+def _reads_near_rows(op: Op) -> bool:
+    """Whether a row of the result is a weighted sum of the few rows nearest to its place."""
+    if op.attribute("antialias") or _transformation(op) == "tf_crop_and_resize":
+        return False
+    # onnxruntime copies a tensor whose shape stays, whatever the scales.
+    may_stay = any(1 < scale < 1.5 for scale in _given_scales(op).values())
+    is_known = has_sizes(op, _SIZES) if _by_sizes(op) else not may_stay
+    return is_known and (op.dtype().is_floating_point() or not _interpolates(op))
+
+
+def _interpolates(op: Op) -> bool:
+    return bool(op.attribute("mode", "nearest") != "nearest")
+
+
+def _resample(op: Op, changed: Sequence[int], local: Local) -> Sequence[ir.Value]:
+    """Any scale: the split dimensions one by one, and then the node itself for the rest."""
+    x, scales, split = local.input(), _given_scales(op), list(filter(local.axes, changed))
+    for dim in split:
+        x = resample(local, op, x, dim, scales.get(dim))
+    if len(split) == len(changed):
+        return [x]
+    if _by_sizes(op):
+        rest: list[Operand] = [None, [local.result_shape()[dim] for dim in named_dims(op)]]
+    else:
+        rest = [np.array([1 if dim in split else s for dim, s in scales.items()], np.float32)]
+    return local.unless_empty(product(local.result_shape()), lambda: local.same(x, None, *rest))
 
 
 def _given_scales(op: Op) -> dict[int, np.float32]:

@@ -14,6 +14,7 @@ from graphshard.graph.facts import known_shape
 from graphshard.graph.op import Op
 from graphshard.graph.shapes.geometry import SlidingWindow, Span, has_sizes, slice_spans
 from graphshard.rules.forms.halo import fetch, shifted
+from graphshard.rules.forms.skips import across_skips
 from graphshard.rules.labels import Dim, Label, dims
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Rule, rule
@@ -55,7 +56,8 @@ def _concat(op: Op) -> Rule:
     lengths = [shape[axis] for shape in op.shapes()]
     if _equal_parts(lengths):
         packed = dims(op.rank(), {axis: ("part", axis)})
-        return Rule([labels] * parts, [packed], whole=["part"], linear=range(parts))
+        even = Rule([labels] * parts, [packed], whole=["part"], linear=range(parts))
+        return across_skips(op, even)
 
     def join(local: Local) -> Sequence[ir.Value]:
         if not local.axes(axis):
@@ -67,7 +69,8 @@ def _concat(op: Op) -> Rule:
         ]
         return local.same(*(piece.inside for piece in pieces))
 
-    return Rule([labels] * parts, [labels], resized=[axis], linear=range(parts), local=join)
+    uneven = Rule([labels] * parts, [labels], resized=[axis], linear=range(parts), local=join)
+    return across_skips(op, uneven)
 
 
 @rule("Slice")
