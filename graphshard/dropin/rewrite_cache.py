@@ -27,8 +27,6 @@ _MODEL, _WARNINGS = "model.onnx", "warnings.json"
 
 def cached_rewrite(source: PathLike, **request: Any) -> Path:
     """The sharded model that `rewrite` makes with these keywords. Its warnings become Python's."""
-    if isinstance(request.get("shard"), Iterator):
-        request["shard"] = list(request["shard"])
     if (rules := request.pop("rules", None)) is not None:
         from graphshard.rules.custom import load_rules
 

@@ -1,7 +1,7 @@
 """`Session`: the interface of `onnxruntime.InferenceSession`, on a model that is sharded."""
 
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -101,7 +101,7 @@ class Session(ShardedSession):
         """
         request = {
             "mesh": mesh,
-            "shard": shard,
+            "shard": list(shard) if isinstance(shard, Iterator) else shard,
             "plan": plan,
             "ranks": ranks,
             "memory": memory,
@@ -313,6 +313,8 @@ class Session(ShardedSession):
         examples = {name: np.broadcast_to(0, np.shape(feed[name])) for name in tensors}
         request = {key: value for key, value in self._request.items() if key != "dims"}
         with checking(self._options.transport):
+            if cached_rewrite(self._source, **self._request) != self.path:
+                raise InputError(f"{unmet}. {self._source} or its plan has changed since it opened")
             path = cached_rewrite(self._source, **request | {"inputs": examples})
         variant = ShardedSession(path, **self._keywords)
         try:

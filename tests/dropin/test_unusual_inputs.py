@@ -48,6 +48,11 @@ def test_a_default_that_decides_a_shape_can_be_fed(tmp_path):
     path = save_adapted(tmp_path / "model.onnx")
     feed = {"x": floats(3, 16), "form": np.array([2, -1])}
     with Session(path, mesh="tp=2", threads=1) as session:
+        content = path.read_bytes()
+        path.write_bytes(content.replace(b"maker", b"other"))
+        with pytest.raises(InputError, match="has changed"):
+            session.run(None, feed)
+        path.write_bytes(content)
         assert_all_same(session.run(["folded"], feed), [feed["x"].reshape(2, -1)])
 
 

@@ -51,6 +51,8 @@ def decode(item: Any, link: Source, wholes: dict[str, Array]) -> Any:
     if type(item) in _PLAIN:
         return item
     match item:
+        case {"plain": plain}:
+            return plain
         case {"items": items}:
             return {key: decode(value, link, wholes) for key, value in items}
         case {"part": [name, shape, view, bounds], "dtype": dtype}:
@@ -72,6 +74,8 @@ def _describe(item: object, buffers: list[memoryview]) -> Any:
     if type(item) in _PLAIN:
         return item
     if isinstance(item, list | tuple):
+        if _PLAIN.issuperset(map(type, item)):  # a decoder's names are many, and need no walk
+            return {"plain": item}
         return [_describe(element, buffers) for element in item]
     if isinstance(item, np.ndarray):
         if item.dtype.kind in "OU":
@@ -85,6 +89,8 @@ def _describe(item: object, buffers: list[memoryview]) -> Any:
         bounds = [(run.start, run.stop) for run in item.box]
         return _attach(content, buffers) | {"part": [item.name, item.shape, item.view, bounds]}
     if isinstance(item, Mapping):
+        if {str}.issuperset(map(type, item)) and _PLAIN.issuperset(map(type, item.values())):
+            return {"plain": dict(item)}
         return {"items": [[key, _describe(value, buffers)] for key, value in item.items()]}
     if is_dataclass(item):
         return _describe(vars(item), buffers)
