@@ -224,8 +224,7 @@ class _HostTwin:
 
 
 def unmet(requirement: str) -> InputError:
-    cause = f"the inputs do not fit the model, which requires that {requirement}"
-    return AssumptionError(f"{cause}; {AssumptionError.ADVICE}")
+    return AssumptionError(f"the inputs do not fit the model, which requires that {requirement}")
 
 
 def _last_label(nodes: Sequence[onnx.NodeProto]) -> Label | None:
