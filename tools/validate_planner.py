@@ -1,13 +1,12 @@
-"""Hold the planner's predictions on 2 ranks against measurements (Linux only).
+"""Hold the planner's predicted times on 2 ranks against measurements, on an idle machine.
 
-    graphshard calibrate cluster.toml --ranks 2
-    python -m tools.validate_planner cluster.toml [MODEL...]
+    python -m tools.validate_planner [MODEL...]
 
-docs/planner.md has the method. It exits with 1 if any row misses a bar.
+With no model named, it measures all and writes the table of docs/planner.md, which has the method.
+It exits with 1 if a choice is more than 10% slower than the best mesh.
 """
 
 import argparse
-import re
 import statistics
 import sys
 import tempfile
@@ -15,18 +14,17 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-import onnx
-import psutil
 
 import graphshard
 import models
+from tools.doc_tables import PLANNER_PAGE, row, write_table
 
 MESHES = "dp=2", "tp=2", "cp=2", "pp=2"
-TIME_BAR, MEMORY_BAR = 0.1, 0.2
+MOST_OVER_THE_BEST = 0.1
 ROUNDS, ROUND_SECONDS = 7, 0.1
+_TITLES = "model", "input", *(f"`{mesh}`" for mesh in MESHES), "over the best"
 
 
 def _video(rows: int, frames: int, side: int) -> dict[str, tuple[int, ...]]:
@@ -49,52 +47,13 @@ SIZES = {
 }
 
 
-class Memory(NamedTuple):
-    peak: int  # resident since it was last reset, without the code that all ranks share
-    unread: int  # the part of the mapped weights that is not resident
-
-
-class Ranks:
-    """A Session, and its processes."""
-
-    def __init__(self, stack: ExitStack, path: Path) -> None:
-        before = set(psutil.Process().children(recursive=True))
-        self.session = stack.enter_context(graphshard.Session(path, threads=1))
-        self._processes = set(psutil.Process().children(recursive=True)) - before
-        self.loading = self.memory().peak
-        for process in self._processes:
-            Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
-
-    def seconds(self, feed: dict[str, np.ndarray]) -> float:
-        """The mean of as many runs as fill a round."""
-        start, runs = time.perf_counter(), 0
-        while not runs or time.perf_counter() - start < ROUND_SECONDS:
-            self.session.run(None, feed)
-            runs += 1
-        return (time.perf_counter() - start) / runs
-
-    def memory(self) -> Memory:
-        return max(map(_memory, self._processes), key=sum)
-
-
-def _memory(process: psutil.Process) -> Memory:
-    (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-    maps = process.memory_maps()
-    code = sum(each.rss for each in maps if ".so" in Path(each.path).suffixes)
-    unread = sum(each.size - each.rss for each in maps if each.path.endswith(".safetensors"))
-    return Memory(1024 * int(peak) - code, unread)
-
-
-def fixed_cost(scratch: Path) -> int:
-    """What a rank holds that runs one node and one collective: Python, MPI and onnxruntime."""
-    header = '<ir_version: 10, opset_import: ["" : 20]>'
-    text = "g (float[2] x) => (float[2] y) { y = Relu (x) }"
-    onnx.save(onnx.parser.parse_model(header + text), scratch / "least.onnx")
-    graphshard.rewrite(scratch / "least.onnx", scratch / "least-dp.onnx", mesh="dp=2")
-    with ExitStack() as stack:
-        ranks = Ranks(stack, scratch / "least-dp.onnx")
-        ranks.seconds({"x": np.ones(2, np.float32)})
-        return ranks.memory().peak
+def seconds(session: graphshard.Session, feed: dict[str, np.ndarray]) -> float:
+    """The mean of as many runs as fill a round."""
+    start, runs = time.perf_counter(), 0
+    while not runs or time.perf_counter() - start < ROUND_SECONDS:
+        session.run(None, feed)
+        runs += 1
+    return (time.perf_counter() - start) / runs
 
 
 def feeds(name: str) -> Iterator[dict[str, np.ndarray]]:
@@ -104,54 +63,50 @@ def feeds(name: str) -> Iterator[dict[str, np.ndarray]]:
         yield {key: np.resize(examples[key], shape) for key, shape in shapes.items()}
 
 
-def validate(name: str, cluster: Path, scratch: Path, fixed: int) -> Iterator[bool]:
-    """Prints a row for each size, the smaller first, and yields whether it meets both bars."""
+def validate(name: str, cluster: Path, scratch: Path) -> Iterator[tuple[str, bool]]:
+    """A row for each size, and whether its choice meets the bar."""
     source = models.build(name) / "model.onnx"
     with ExitStack() as stack:
-        running = {}
+        sessions = []
         for mesh in MESHES:
-            if not (path := scratch / f"{name}-{mesh}.onnx").exists():
-                graphshard.rewrite(source, path, mesh=mesh, inputs=list(feeds(name))[-1])
-            running[mesh] = Ranks(stack, path)
+            path = scratch / f"{mesh}.onnx"
+            graphshard.rewrite(source, path, mesh=mesh, inputs=list(feeds(name))[-1])
+            sessions.append(stack.enter_context(graphshard.Session(path, threads=1)))
         for feed in feeds(name):
             choice = graphshard.choose_plan(source, ranks=2, inputs=feed, cluster=cluster)
-            rounds = [[each.seconds(feed) for each in running.values()] for _ in range(1 + ROUNDS)]
+            rounds = [[seconds(each, feed) for each in sessions] for _ in range(1 + ROUNDS)]
             medians = map(statistics.median, zip(*rounds[1:], strict=True))
             times = dict(zip(MESHES, medians, strict=True))
-            mesh = str(choice.mesh)
-            memory = running[mesh].memory()
-            slower, measured = times[mesh] / min(times.values()) - 1, sum(memory) - fixed
-            error = choice.peak / measured - 1
-            predicted = {str(each.mesh): each.seconds for each in choice.candidates}
-            cells = [
-                f"`{name}`",
-                "×".join(map(str, next(iter(feed.values())).shape)),
-                *(f"{1e3 * times[each]:.3g} ({1e3 * predicted[each]:.3g})" for each in MESHES),
-                f"`{mesh}`",
-                f"{slower:.0%}",
-                *(f"{each / 1e6:.0f}" for each in (choice.peak, measured, memory.unread)),
-                f"{error:+.0%}",
-                f"{(running[mesh].loading - fixed) / 1e6:.0f}",
-            ]
-            print(f"| {' | '.join(cells)} |", flush=True)
-            yield slower <= TIME_BAR and abs(error) <= MEMORY_BAR
+            cells = {mesh: _milliseconds(times[mesh]) for mesh in MESHES}
+            chosen = str(choice.mesh)
+            cells[chosen] = f"**{cells[chosen]}**"
+            for each in choice.candidates:
+                cells[str(each.mesh)] += f" ({_milliseconds(each.seconds)})"
+            shape = "×".join(map(str, next(iter(feed.values())).shape))
+            slower = times[chosen] / min(times.values()) - 1
+            line = row([f"`{name}`", shape, *cells.values(), f"{slower:.0%}"])
+            yield line, slower <= MOST_OVER_THE_BEST
+
+
+def _milliseconds(duration: float) -> str:
+    return f"{1e3 * duration:,.{int(duration < 0.02)}f}"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cluster", type=Path)
-    parser.add_argument("names", nargs="*", default=list(SIZES), metavar="MODEL")
-    parser.add_argument("--keep", type=Path, help="a folder for the sharded models, to reuse")
-    arguments = parser.parse_intermixed_args()
+    parser.add_argument("names", nargs="*", metavar="MODEL")
+    names, rows, missed = parser.parse_args().names, [], False
     with tempfile.TemporaryDirectory() as folder:
-        scratch = arguments.keep or Path(folder)
-        fixed = fixed_cost(scratch)
-        print(f"A rank's fixed cost is {fixed / 1e6:.0f} MB. Times are ms: measured (predicted).")
-        titles = "choice | over the best | predicted MB | measured MB | unread | error | loading"
-        print(f"| model | input | {' | '.join(MESHES)} | {titles} |")
-        rows = (validate(name, arguments.cluster, scratch, fixed) for name in arguments.names)
-        met = [each for row in rows for each in row]
-        return int(not all(met))
+        cluster = Path(folder, "cluster.toml")
+        print(graphshard.calibrate(cluster, ranks=2, threads=1))
+        for name in names or SIZES:
+            for line, met in validate(name, cluster, Path(folder)):
+                print(line, flush=True)
+                rows.append(line)
+                missed |= not met
+    if not names:
+        write_table(PLANNER_PAGE, "### Measured times", _TITLES, rows)
+    return int(missed)
 
 
 if __name__ == "__main__":

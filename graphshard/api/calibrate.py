@@ -1,7 +1,6 @@
 """`calibrate`: measure this machine and a transport on real ranks, as a cluster file.
 
-It times small generated models, so what it finds includes all that a real run pays, such as going
-from one segment to the next at each collective.
+It times small generated models, so what it finds includes all that a real run pays.
 """
 
 import statistics
@@ -64,12 +63,13 @@ def calibrate(
     cluster = replace(
         _earlier(output),
         ranks_per_host=count,
+        provider=options.provider,
         rank=_processor(products, alone[0]),
         within_host=_link(count, *np.subtract(together, alone) / _SUMS),
     )
     heading = (
-        f"Measured with {count} ranks on one host: provider {options.provider}, transport "
-        f"{options.transport}, threads {options.threads or 'shared out'}.",
+        f"Measured with {count} ranks on one host: transport {options.transport}, "
+        f"threads {options.threads or 'shared out'}.",
         "[between_hosts] is not measured: edit it to describe your network.",
     )
     write_cluster(output, cluster, heading)
@@ -91,7 +91,8 @@ def _processor(products: Sequence[float], small_nodes: float) -> Processor:
     return Processor(
         flops=2 * numbers * (_ROWS - 1) / max(many_rows - one_row, _RESOLUTION),
         memory_bandwidth=4 * numbers / max(one_row - idle, _RESOLUTION),
-        node_latency=small_nodes / (2 * _SUMS),
+        # Both runs pay for the way to the ranks and back.
+        node_latency=max(small_nodes - idle, _RESOLUTION) / (2 * _SUMS - _MATRICES),
     )
 
 

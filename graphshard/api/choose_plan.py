@@ -38,9 +38,9 @@ def choose_plan(
 ) -> Choice:
     """The mesh of `ranks` with the lowest predicted time (docs/planner.md). Writes no model.
 
-    `memory` is the most that a rank may hold, in bytes or as "4GB". `objective` is "latency" or
-    "throughput". `cluster` is a file that describes the machines. `save_plan` is a plan file to
-    write. The other options are those of `rewrite`.
+    `memory` is the most that a rank may have resident, in bytes or as "4GB". `objective` is
+    "latency" or "throughput". `cluster` is a file that describes the machines. `save_plan` is a
+    plan file to write. The other options are those of `rewrite`.
     """
     if ranks is None and options.get("mesh") is None and options.get("plan") is None:
         raise InputError("the planner needs a number of ranks: give --ranks, as in --ranks 4")

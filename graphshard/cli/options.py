@@ -90,7 +90,7 @@ RULES = Flag("rules", Path, "FILE", "A Python file with rules for custom ops.")
 CLUSTER = Flag("cluster", Path, "FILE", "The machines, as calibrate writes them.")
 PLANNER = (
     Flag("ranks", int, "N", "Let the planner choose a mesh of N ranks."),
-    Flag("memory", str, "SIZE", "The most that a rank may hold, as in 4GB."),
+    Flag("memory", str, "SIZE", "The most that a rank may have resident, as in 4GB."),
     CLUSTER,
     Flag("save_plan", Path, "FILE", "Write the planner's choice as a plan."),
 )

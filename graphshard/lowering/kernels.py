@@ -85,9 +85,24 @@ def spell_out_skip_norms(graph: onnx.GraphProto) -> None:
                 del node.attribute[:]
                 node.attribute.append(helper.make_attribute("epsilon", epsilon))
                 skipped = f"{y}/skipped" if bias else total
+                for name in {total, skipped} - infos.keys():
+                    body.value_info.add(name=name, type=infos[y].type)
                 if bias:
                     body.node.insert(at, helper.make_node("Add", [skipped, bias], [total]))
                 body.node.insert(at, helper.make_node("Add", [x, skip], [skipped]))
+
+
+def widen_rows_alone(graph: onnx.GraphProto) -> None:
+    """onnxruntime casts a whole float16 table to float32, unless a Cast follows its look-up."""
+    half, wide = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
+    tables = {name for name, tensor in initializers(graph).items() if tensor.data_type == half}
+    for body in list(bodies(graph)) if tables else ():
+        for at, node in reversed(list(enumerate(body.node))):
+            if (node.domain, node.op_type) == ("", "Gather") and node.input[0] in tables:
+                (rows,) = node.output
+                node.output[0], widened = f"{rows}/stored", f"{rows}/wide"
+                body.node.insert(at + 1, helper.make_node("Cast", [widened], [rows], to=half))
+                body.node.insert(at + 1, helper.make_node("Cast", node.output, [widened], to=wide))
 
 
 def _is_scalar_zero(tensor: onnx.TensorProto) -> bool:

@@ -14,7 +14,11 @@ from graphshard.lowering import calls
 from graphshard.lowering.appends import Append, find_appends
 from graphshard.lowering.boundaries import open_boundaries
 from graphshard.lowering.dataflow import declared_shape, upstream
-from graphshard.lowering.kernels import quicken_softmax_guards, spell_out_skip_norms
+from graphshard.lowering.kernels import (
+    quicken_softmax_guards,
+    spell_out_skip_norms,
+    widen_rows_alone,
+)
 from graphshard.lowering.logits import logits_among, slice_positions
 from graphshard.lowering.projections import pack_projections
 from graphshard.lowering.sizes import InputSizes, take_input_sizes
@@ -65,17 +69,11 @@ def lower(
     graph = model.graph
     shards = [shard for file in weight_files(manifest, rank) for shard in file.shards]
     add_weights(graph, shards, accelerated)
-    sizes = take_input_sizes(graph)
+    sizes, appends = streamline(graph, manifest, accelerated)
     if (logits := logits_among(end.name for end in manifest.outputs)) is not None:
         end = outputs.get(logits, Boundary(logits))
         if not end.spec or all(split.dim != 1 for split in end.spec.splits):
             slice_positions(graph, end.shard or logits)
-    appends = []
-    if not accelerated:
-        quicken_softmax_guards(graph)
-        spell_out_skip_norms(graph)
-        appends = list(find_appends(graph, manifest))
-        pack_projections(graph)
     conditions = upstream(graph, sorted({name for each in appends for name in each.conditions}))
     is_stored = any(tensor.external_data for tensor in conditions.initializer)
     if is_stored or any(map(ops.communicates, conditions.node)):
@@ -84,6 +82,21 @@ def lower(
     return RankProgram(
         model, made, sizes, inputs, outputs, appends, conditions, list(groups), _routes(spmd)
     )
+
+
+def streamline(
+    graph: onnx.GraphProto, manifest: Manifest, accelerated: bool
+) -> tuple[InputSizes, list[Append]]:
+    """The steps that are the same on all ranks of a stage. The planner prices their result."""
+    sizes = take_input_sizes(graph)
+    appends = []
+    if not accelerated:
+        quicken_softmax_guards(graph)
+        spell_out_skip_norms(graph)
+        widen_rows_alone(graph)
+        appends = list(find_appends(graph, manifest))
+        pack_projections(graph)
+    return sizes, appends
 
 
 def _lines(graph: onnx.GraphProto) -> Iterator[str]:

@@ -13,7 +13,14 @@ from collections.abc import Sequence
 import onnx
 from onnx import helper
 
-from graphshard.lowering.dataflow import constants, count_readers, discard
+from graphshard.lowering.dataflow import (
+    constants,
+    count_readers,
+    declarations,
+    declared_shape,
+    discard,
+)
+from graphshard.sharding.size import Size, parse
 
 _GROUP_INDEX = 4  # the one weight that has no row for each of the result's columns
 
@@ -28,13 +35,15 @@ def pack_projections(graph: onnx.GraphProto) -> None:
         and all(name in fixed and readers[name] == 1 for name in node.input[1:] if name)
     }
     ranks = {tensor.name: len(tensor.dims) for tensor in graph.initializer}
-    replaced = set[str]()
+    infos, replaced = declarations(graph), set[str]()
     for at, node in reversed(list(enumerate(graph.node))):
         if (node.domain, node.op_type) == ("com.microsoft", "GroupQueryAttention"):
             parts = [products[name] for name in node.input[:3] if name in products]
             if len(parts) == 3 and _are_alike(parts, ranks):
                 replaced.update(node.input[:3])
+                results = [infos.get(name) for name in node.input[:3]]
                 node.input[:3] = packed = [f"{node.input[0]}/packed", "", ""]
+                graph.value_info.extend(_side_by_side(results, packed[0]))
                 for added in reversed(_as_one(parts, packed[0])):
                     graph.node.insert(at, added)
     discard(graph.node, lambda node: not replaced.isdisjoint(node.output))
@@ -48,6 +57,22 @@ def _are_alike(products: Sequence[onnx.NodeProto], ranks: dict[str, int]) -> boo
 
     is_shuffled = any(products[0].input[_GROUP_INDEX : _GROUP_INDEX + 1])
     return not is_shuffled and all(form(node) == form(products[0]) for node in products)
+
+
+def _side_by_side(
+    infos: Sequence[onnx.ValueInfoProto | None], name: str
+) -> list[onnx.ValueInfoProto]:
+    """The declaration of these values joined along their last dimension, if they all have one."""
+    shapes = [shape for shape in map(declared_shape, infos) if shape and shape[-1] != ""]
+    if not infos[0] or len(shapes) < len(infos):
+        return []
+    width = sum(parse(str(shape[-1])) for shape in shapes)
+    dims = [*(size if size != "" else None for size in shapes[0][:-1]), _spelled(width)]
+    return [helper.make_tensor_value_info(name, infos[0].type.tensor_type.elem_type, dims)]
+
+
+def _spelled(size: Size) -> int | str:
+    return size if isinstance(size, int) else str(size)
 
 
 def _as_one(products: Sequence[onnx.NodeProto], result: str) -> list[onnx.NodeProto]:

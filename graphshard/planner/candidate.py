@@ -18,6 +18,7 @@ class Candidate:
     waiting: float  # for a pipeline to fill and drain
     weight_bytes: int  # in training, with the optimizer's state
     activation_bytes: int  # at the peak; in training, with the gradients
+    overhead_bytes: int  # the process, and onnxruntime's copies, scratch and gaps
     batch: int
     compiled: bool = False  # its figures were counted on the sharded model, and not sketched
     verdict: str = ""  # "chosen", or why not
@@ -28,7 +29,8 @@ class Candidate:
 
     @property
     def memory(self) -> int:
-        return self.weight_bytes + self.activation_bytes
+        """The peak resident size."""
+        return self.weight_bytes + self.activation_bytes + self.overhead_bytes
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,6 @@ class Choice:
 
     plan: Plan
     candidates: list[Candidate]
-    peak: (
-        int  # predicted for the fullest rank: its memory and onnxruntime's own, beyond the process
-    )
     objective: str
     memory: int | None
     cluster: PathLike | None
@@ -50,6 +49,10 @@ class Choice:
     @property
     def mesh(self) -> Mesh:
         return self.plan.mesh
+
+    @property
+    def peak(self) -> int:
+        return self.candidates[0].memory
 
 
 class Spent(NamedTuple):

@@ -11,8 +11,9 @@ from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.format.files import PathLike
 from graphshard.format.toml import check_version, read_toml, write_toml
+from graphshard.runtime.providers import PROVIDERS, Provider
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LIMITS = 1e-15, 1e24
 
 
@@ -20,7 +21,7 @@ _LIMITS = 1e-15, 1e24
 class Processor:
     """What one rank computes with."""
 
-    flops: float = 6e10
+    flops: float = 9e10
     memory_bandwidth: float = 1.2e10
     node_latency: float = 2e-6
 
@@ -40,8 +41,13 @@ class Cluster:
 
     ranks_per_host: int = 8
     rank: Processor = Processor()
-    within_host: Interconnect = Interconnect(latency=6e-5, bandwidth=2e9)
+    within_host: Interconnect = Interconnect(latency=5e-7, bandwidth=3e9)
     between_hosts: Interconnect = Interconnect(latency=1.2e-4, bandwidth=1.25e8)
+    provider: str = Provider.name
+
+    @property
+    def accelerated(self) -> bool:
+        return self.provider != Provider.name
 
     def seconds(
         self, op: str, mesh: Mapping[str, int], axes: Iterable[str], size: float, count: int = 1
@@ -85,6 +91,8 @@ def read_cluster(path: PathLike | None) -> Cluster:
         return Cluster()
     if not (given := _lowered(read_toml(path, "the cluster"))):
         raise InputError(f"the cluster {path} is empty: `graphshard calibrate` writes one")
+    if str(given.get("version")) == "1":  # it lacks only `provider`
+        del given["version"]
     check_version(given, f"the cluster {path}", FORMAT_VERSION)
     cluster: Cluster = _changed(Cluster(), given, f"the cluster {path}")
     return cluster
@@ -104,6 +112,9 @@ def _changed(defaults: Any, given: Mapping[str, Any], where: str) -> Any:
             if not isinstance(item, dict):
                 raise InputError(f"{where} has {key} = {item!r}: make it a table, [{key}]")
             item = _changed(known[key], _lowered(item), f"[{key}] of {where}")
+        elif key == "provider":
+            if (item := str(item).strip().lower()) not in PROVIDERS:
+                raise InputError(f"{where} has {key} = {item!r}: choose {', '.join(PROVIDERS)}")
         elif isinstance(item, str):
             raise InputError(f"{where} has {key} = {item!r}: give a number, with no quotes or unit")
         elif isinstance(known[key], int):

@@ -1,8 +1,8 @@
 """What each rank holds and computes, from the shapes and metadata of the SPMD graph."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, reduce
 
 import numpy as np
@@ -10,11 +10,12 @@ import onnx
 
 from graphshard.format import ops
 from graphshard.format.external import byte_count
-from graphshard.format.manifest import Manifest, Weight
-from graphshard.format.stages import AXIS, includes, stage_count, stage_graph
+from graphshard.format.manifest import Manifest
+from graphshard.format.stages import AXIS
 from graphshard.format.weights import bits
 from graphshard.planner.ranks import ByRank, RankSizes, same
-from graphshard.sharding import ShardingSpec
+from graphshard.planner.stage import Stage
+from graphshard.sharding import Mesh, ShardingSpec
 from graphshard.sharding.size import Shape, Size, parse
 from graphshard.sharding.spec import own_coordinates
 
@@ -22,7 +23,6 @@ _NO_WEIGHTS = onnx.TensorProto.INT64, onnx.TensorProto.STRING
 VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 # onnxruntime gives their result the memory of an operand that nothing else needs.
 _IN_PLACE = VIEWS | {"Softmax"}
-_COLLECTED_BYTES = 1 << 20
 Tensor = tuple[int, Shape]
 _NOTHING: Tensor = onnx.TensorProto.UINT8, (0,)
 
@@ -30,32 +30,29 @@ _NOTHING: Tensor = onnx.TensorProto.UINT8, (0,)
 class Costs:
     """Costs on every rank. A size that depends on data counts as 0, and a loop's body once."""
 
-    def __init__(self, graph: onnx.GraphProto, manifest: Manifest, sizes: RankSizes) -> None:
+    def __init__(
+        self, graphs: Iterable[onnx.GraphProto], manifest: Manifest, sizes: RankSizes
+    ) -> None:
+        """`graphs` declare the values: the SPMD graph, and then what lowering has made of it."""
         self.sizes = sizes
         self.values = {
             value.name: value
+            for graph in reversed(list(graphs))
             for part in ops.graphs(graph)
             for value in (*part.output, *part.value_info, *part.input)
         }
-        self.weights = {weight.name for weight in manifest.weights}
         # The model's own inputs and outputs keep their declared shapes, which may be free text.
         self._shapes = {
             end.name: end.spec.shape if end.shard else _local_shape(end.spec)
             for end in (*manifest.inputs, *manifest.outputs)
             if end.spec
         }
-        self._tensors: dict[str, Tensor] = {}
         self._local_shape = cache(_local_shape)
-        self._bytes: dict[Tensor, ByRank] = {}
-        fed = {end.spec.shape for end in manifest.inputs if end.spec and end.shard}
-        #: The outputs that a Session takes in shards or keeps on its ranks, each with its shard.
-        self.collected = {
-            end.name: end.shard
-            for end in manifest.outputs
-            if end.shard and end.spec
-            if max(self.value_bytes(end.name)) >= _COLLECTED_BYTES
-            or any(_is_cache(past, end.spec.shape) for past in fed)
+        self._tensors: dict[str, Tensor] = {
+            weight.name: (weight.dtype, self._local_shape(weight.spec))
+            for weight in manifest.weights
         }
+        self._bytes: dict[Tensor, ByRank] = {}
 
     def tensor(self, name: str) -> Tensor:
         """A value's element type and its shape on a rank. What is no known tensor is empty."""
@@ -88,9 +85,18 @@ class Costs:
                 total = total + _largest(inner)
         return total
 
-    def peak_bytes(self, graph: onnx.GraphProto) -> ByRank:
-        """The most bytes of live values, each held from its node until its last use."""
-        inputs = [value.name for value in graph.input if value.name not in self.weights]
+    def peak_bytes(
+        self,
+        graph: onnx.GraphProto,
+        weigh: Callable[[str], ByRank] | None = None,
+        scratch: Callable[[onnx.NodeProto], ByRank | int] = lambda node: 0,
+    ) -> ByRank:
+        """The most bytes of live values, each held from its node until its last use.
+
+        `weigh` gives a value's bytes, and `scratch` those that a node takes only while it runs.
+        """
+        weigh = weigh or self.value_bytes
+        inputs = [value.name for value in graph.input]
         last_step = dict.fromkeys(inputs, 0)
         for step, node in enumerate(graph.node):
             read = (name for inner in ops.walk([node]) for name in inner.input if name in last_step)
@@ -101,71 +107,32 @@ class Costs:
         for name, step in last_step.items():
             freed[step].append(name)
 
-        live = peak = self.total(inputs)
+        live = peak = sum(map(weigh, inputs), same(0))
         for step, node in enumerate(graph.node):
-            inner = [live + self.peak_bytes(body) for body in ops.subgraphs(node)]
-            during = live + self.total(_made(node))
-            live = during - self.total(freed[step])
-            peak = _largest([peak, live if node.op_type in _IN_PLACE else during, *inner])
+            inner = [live + self.peak_bytes(body, weigh, scratch) for body in ops.subgraphs(node)]
+            during = sum(map(weigh, _made(node)), live)
+            live = during - sum(map(weigh, freed[step]))
+            own = live if node.op_type in _IN_PLACE else during + scratch(node)
+            peak = _largest([peak, own, *inner])
         return peak
 
     def total(self, names: Iterable[str]) -> ByRank:
         return sum(map(self.value_bytes, names), same(0))
 
-    def as_run(self, graph: onnx.GraphProto) -> onnx.GraphProto:
-        """The graph without the gathers of the outputs that are `collected`."""
-        if not self.collected:
-            return graph
-        run = onnx.GraphProto()
-        run.CopyFrom(graph)
-        places = {name: at for at, node in enumerate(graph.node) for name in node.output}
-        readers = Counter(name for node in ops.walk(graph.node) for name in node.input)
-        skipped = set()
-        for output in run.output:
-            shard, name = self.collected.get(output.name, output.name), output.name
-            while name != shard and name in places and not readers[name]:
-                skipped.add(places[name])
-                name = graph.node[places[name]].input[0]
-                readers[name] -= 1
-            output.name = name
-        for at in sorted(skipped, reverse=True):
-            del run.node[at]
-        return run
+    def weight_bytes(self, stage: Stage) -> ByRank:
+        # Small weights stay in the graph, beside the int64 constants of its size arithmetic.
+        small = (t for t in stage.inline if t.data_type not in _NO_WEIGHTS)
+        return sum(map(self.value_bytes, stage.weights), same(sum(map(byte_count, small))))
 
-
-def rank_loads(costs: Costs, whole: onnx.GraphProto, manifest: Manifest) -> ByRank:
-    """Three rows: each rank's weights, activations and flops."""
-    mesh, whole = manifest.mesh, costs.as_run(whole)
-    found = np.zeros((3, mesh.size), object)
-    for stage in range(stage_count(mesh)):
-        weights = [weight for weight in manifest.weights if includes(weight.stages, stage)]
-        amounts = stage_load(costs, stage_graph(whole, stage), weights)
-        here = costs.sizes(own_coordinates(mesh).get(AXIS, 0)) == stage
-        for row, amount in zip(found, amounts, strict=True):
-            np.copyto(row, amount, where=here)
-    return found
-
-
-def stage_load(
-    costs: Costs, graph: onnx.GraphProto, weights: Iterable[Weight]
-) -> tuple[ByRank, ByRank, ByRank]:
-    """The weights, activations and flops of the ranks that run `graph`."""
-    # Small weights stay in the graph, beside the int64 constants of its size arithmetic.
-    small = (t for t in graph.initializer if t.data_type not in _NO_WEIGHTS)
-    shards = (costs.shard_bytes(weight.dtype, weight.spec) for weight in weights)
-    held = sum(shards, same(sum(map(byte_count, small))))
-    return held, costs.peak_bytes(graph), costs.flops(graph)
-
-
-def _is_cache(past: Shape, present: Shape) -> bool:
-    """Whether an output is an input of [batch, heads, tokens, width] with more tokens."""
-    if not len(past) == len(present) == 4:
-        return False
-    return past[:2] == present[:2] and isinstance(present[3], int) and _grows(past[2], present[2])
-
-
-def _grows(before: Size, after: Size) -> bool:
-    return before != after and not isinstance(before, int)
+    def by_stage(self, mesh: Mesh, amounts: Iterable[Sequence[ByRank]]) -> list[list[int]]:
+        """From the same few amounts for each stage, a list of each for all ranks."""
+        stages, rows = self.sizes(own_coordinates(mesh).get(AXIS, 0)), list(amounts)
+        found = np.zeros((len(rows[0]), mesh.size), object)
+        for stage, own in enumerate(rows):
+            for row, amount in zip(found, own, strict=True):
+                np.copyto(row, amount, where=stages == stage)
+        lists: list[list[int]] = found.tolist()
+        return lists
 
 
 def _local_shape(spec: ShardingSpec) -> Shape:

@@ -2,17 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import onnx
 
 from graphshard.analysis.structure import Structure
+from graphshard.format.kv_cache import find_caches
 from graphshard.format.manifest import Manifest
 from graphshard.format.stages import includes
 from graphshard.passes.finish import finish
 from graphshard.passes.manager import PassManager
 from graphshard.planner.costs import Costs
 from graphshard.planner.ranks import ByRank, RankSizes, same
+from graphshard.planner.stage import Stage, lower_stages
 from graphshard.planner.subject import StepSettings, Update
 from graphshard.planner.work import Work
 from graphshard.runtime.execute.streaming import Stream
@@ -40,6 +44,7 @@ class Closing(NamedTuple):
     work: Work
     gradients: ByRank
     state: ByRank
+    bucket: ByRank  # the most that is on its way at once
 
 
 @dataclass
@@ -50,14 +55,36 @@ class Priceable:
     batch: str | None
     step: StepSettings | None
     updates: list[Update]
+    accelerated: bool
 
     @classmethod
-    def of(cls, manager: PassManager, batch: str | None, step: StepSettings | None) -> "Priceable":
+    def of(
+        cls, manager: PassManager, batch: str | None, step: StepSettings | None, accelerated: bool
+    ) -> "Priceable":
         proto, manifest = finish(manager)
         lengths = manager.context.plan.input_sizes
         given = {name: lengths[at] for name, at in manifest.symbols.items() if at in lengths}
         updates = list(step.updates(manager)) if step else []
-        return cls(proto.graph, manifest, given, batch, step, updates)
+        return cls(proto.graph, manifest, given, batch, step, updates, accelerated)
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        training = self.step is not None
+        return lower_stages(
+            self.graph, self.manifest, training=training, accelerated=self.accelerated
+        )
+
+    @cached_property
+    def caches(self) -> set[str]:
+        """The inputs and outputs that count as kept on the ranks."""
+        ends = (
+            [end.name for end in side] for side in (self.manifest.inputs, self.manifest.outputs)
+        )
+        return {name for pair in find_caches(*ends).items() for name in pair if name}
+
+    def resident(self, batching: Batching) -> Batching:
+        """The batching that takes most memory: a run that keeps a cache is not cut up."""
+        return Batching(batching.rows, 1) if self.caches and not self.step else batching
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -90,10 +117,12 @@ class Priceable:
     ) -> Costs:
         """With a batch of `rows`, and `more` symbols. Each has a column for every mesh."""
         varying = dict(more or {}) | ({self.batch: rows} if self.batch else {})
-        return Costs(self.graph, self.manifest, RankSizes(mesh, self.sizes | varying))
+        graphs = [self.graph, *(stage.graph for stage in self.stages)]
+        return Costs(graphs, self.manifest, RankSizes(mesh, self.sizes | varying))
 
     def closing(self, costs: Costs, stage: int = 0) -> Closing:
         work, gradients, updated = Work(), same(0), same(0)
+        largest = same(self.step.bucket_bytes if self.step else 0)
         for dtype, resting, gradient, updating, stages in self.updates:
             if not includes(stages, stage):
                 continue
@@ -103,11 +132,12 @@ class Priceable:
                 kind = step.op, step.axes
                 work.messages[kind] = 1  # weights travel in buckets
                 size = costs.shard_bytes(dtype, self.on_mesh(step.source))
-                work.sent[kind] = work.sent[kind] + size
+                work.sent[kind], largest = work.sent[kind] + size, np.maximum(largest, size)
         copies = self.step.state_copies if self.step else 0
         # The optimizer reads the gradient, and reads and writes the weight and its state.
         work.traffic = updated * (3 + 2 * copies)
-        return Closing(work, gradients, updated * copies)
+        bucket = np.minimum(largest, sum(work.sent.values(), same(0)))
+        return Closing(work, gradients, updated * copies, bucket)
 
     def stays_full(self, objective: str) -> bool:
         """Whether a pipeline is priced as if more rows kept coming."""
@@ -120,9 +150,3 @@ class Priceable:
 def batch_symbol(structure: Structure) -> str | None:
     size = product(factor.size for factor in find_batch(structure))
     return str(size) if symbols(size) == {str(size)} else None
-
-
-def training_bytes(peak: int, gradients: int, parts: int, under_way: int) -> int:
-    """The activations and gradients of a stage with `under_way` of its `parts` micro-batches."""
-    saved = max(peak - gradients, 0)
-    return peak + (min(under_way, parts) - 1) * saved + (gradients if parts > 1 else 0)

@@ -10,6 +10,7 @@ from graphshard.plan.syntax import Plan
 from graphshard.planner.candidate import Candidate, Choice
 from graphshard.planner.compiled import Priced, price
 from graphshard.planner.goal import Goal
+from graphshard.planner.memory import PROCESS_BYTES
 from graphshard.planner.meshes import Axes, Space, busy_axes
 from graphshard.planner.sketch import Sketch
 from graphshard.planner.subject import Subject
@@ -62,7 +63,6 @@ class _Search:
         return Choice(
             replace(self._plan, mesh=best.mesh),
             judged,
-            priced.peak,
             goal.objective,
             goal.memory,
             goal.cluster_file,
@@ -84,17 +84,20 @@ class _Search:
         if family not in self._sketches:
             self._progress(f"sketching {', '.join(family)}", 0, 0)
             try:
-                self._sketches[family] = Sketch(self._subject, self._plan, family)
+                self._sketches[family] = self._draw(family)
             except InputError:
                 if not (serving := tuple(axis for axis in family if self._serves(axis))):
                     raise
-                self._sketches[family] = Sketch(self._subject, self._plan, serving)
+                self._sketches[family] = self._draw(serving)
         return self._sketches[family]
+
+    def _draw(self, family: Axes) -> Sketch:
+        return Sketch(self._subject, self._plan, family, self._goal.cluster.accelerated)
 
     def _serves(self, axis: str) -> bool:
         try:
             if axis not in self._space.named:
-                Sketch(self._subject, self._plan, (*self._space.named, axis))
+                self._draw((*self._space.named, axis))
         except InputError as error:
             self._warnings.append(f"the planner left out {axis}: {error}")
             return False
@@ -129,11 +132,12 @@ class _Search:
 
         def is_worth_trying(each: Candidate) -> bool:
             bar = min(map(self._score, fitting), default=math.inf)
+            need, room = each.memory - PROCESS_BYTES, self._limit - PROCESS_BYTES
             if tried <= spare:
-                room = self._limit * (_DOUBT if tried < spare else 1)
-                return each.memory <= room and self._score(each) <= bar * _DOUBT
+                fits = need <= room * (_DOUBT if tried < spare else 1)
+                return fits and self._score(each) <= bar * _DOUBT
             # The sketches have misled, so only one that promises a clear gain gets a retry.
-            clear = each.memory * _DOUBT <= self._limit and self._score(each) * _DOUBT < bar
+            clear = need * _DOUBT <= room and self._score(each) * _DOUBT < bar
             return clear and tried <= spare + _RETRIES
 
         for each in self._compiled(filter(is_worth_trying, sorted(sketched, key=self._score))):
@@ -159,8 +163,9 @@ class _Search:
         at = sizes and f" at {sizes}" + " (assumed: give --dim or --inputs)" * bool(priced.assumed)
         return (
             f"no plan for {ranks} fits in {spell_bytes(self._limit)} a rank{at}: the leanest, "
-            f"{least.mesh}, holds {spell_bytes(least.weight_bytes)} of weights and "
-            f"{spell_bytes(least.activation_bytes)} of activations. "
+            f"{least.mesh}, holds {spell_bytes(least.weight_bytes)} of weights, "
+            f"{spell_bytes(least.activation_bytes)} of activations, and "
+            f"{spell_bytes(least.overhead_bytes)} of the process's and onnxruntime's own. "
             f"Give --memory {spell_bytes(least.memory)}"
             + (f", or --ranks {enough}" if enough else "; no more ranks were found that would do")
         )

@@ -8,12 +8,14 @@ cuts. Then the mesh's sizes become symbols, and `Costs` counts with a column for
 A sketch leaves out the collectives inside local forms, and only guesses at a pipeline's cuts.
 """
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import cast
 
+import numpy as np
 import onnx_ir as ir
 
 from graphshard.format import ops
@@ -26,10 +28,12 @@ from graphshard.passes.results import BoundRules, Flops, Layouts, Original, Typi
 from graphshard.plan.syntax import Plan
 from graphshard.planner.balance import Balance
 from graphshard.planner.candidate import Candidate, Spent, pipelined
-from graphshard.planner.costs import Costs, stage_load
+from graphshard.planner.costs import Costs
 from graphshard.planner.goal import Goal
+from graphshard.planner.kernels import HEAD_COUNTS
+from graphshard.planner.memory import Share, rank_memory
 from graphshard.planner.meshes import Axes, Sizes, Space
-from graphshard.planner.program import Priceable, batch_symbol, training_bytes
+from graphshard.planner.program import Priceable, batch_symbol
 from graphshard.planner.ranks import ByRank
 from graphshard.planner.subject import Subject
 from graphshard.planner.work import Work, at
@@ -54,7 +58,7 @@ class _Probe(Mesh):
 
 class _Symbolic(_Probe):
     def __getitem__(self, axis: str) -> int:
-        return cast(int, symbol(_length_of(axis)))
+        return 1 if axis == STAGES else cast(int, symbol(_length_of(axis)))
 
     def __str__(self) -> str:
         return f"{','.join(self)} of symbolic sizes"
@@ -66,7 +70,7 @@ def _length_of(axis: str) -> str:
 
 class Sketch:
     @paused_collection()
-    def __init__(self, subject: Subject, plan: Plan, family: Axes) -> None:
+    def __init__(self, subject: Subject, plan: Plan, family: Axes, accelerated: bool) -> None:
         self.family = family
         prime = _dividing_least(subject.model.graph)
         probe = _Probe({axis: 1 if axis == STAGES else prime for axis in family})
@@ -80,12 +84,14 @@ class Sketch:
         self.nodes = len(manager[BoundRules].op_shardings)
         mesh = _Symbolic(probe)
         manager.give(_localize(manager[Layouts], mesh))
-        self._program = program = Priceable.of(manager, batch, subject.step)
+        self._program = program = Priceable.of(manager, batch, subject.step, accelerated)
         manifest = program.manifest
         manifest.mesh, manifest.batch = mesh, streams
         manifest.weights = [replace(w, spec=program.on_mesh(w.spec)) for w in manifest.weights]
         manifest.outputs = [
-            replace(end, spec=end.spec and program.on_mesh(end.spec)) for end in manifest.outputs
+            # No node gives a shard's whole shape yet, and none is needed.
+            replace(end, spec=end.spec and program.on_mesh(end.spec), shape=end.shard)
+            for end in manifest.outputs
         ]
         self.weight_bytes = manifest.weight_bytes
 
@@ -99,23 +105,27 @@ class Sketch:
         batchings = [program.batching(Mesh(way), goal.objective) for way in ways]
         lengths = {_length_of(axis): [way[axis] for way in ways] for axis in self.family}
         part = program.costs([each.part_rows for each in batchings], lengths)
-        whole = part if program.step else program.costs([b.rows for b in batchings], lengths)
-        graph = whole.as_run(program.graph)
-        weights, peaks, _ = stage_load(whole, graph, program.manifest.weights)
-        work, closing, crossing = Work.of(graph, part), program.closing(part), self._crossing(part)
+        (stage,) = program.stages
+        resident = list(map(program.resident, batchings))
+        counts = [way.get(STAGES, 1) for way in ways]
+        work_shares, weight_shares = zip(*map(self._balance.shares, counts), strict=True)
+        memory = rank_memory(
+            program,
+            stage,
+            part if resident == batchings else program.costs([b.rows for b in resident], lengths),
+            np.array([each.parts for each in resident], object),
+            np.array(counts, object),
+            Share(np.array(weight_shares, object), np.array(work_shares, object)),
+        )
+        work, closing = Work.of(stage.graph, part), program.closing(part)
+        crossing = self._crossing(part)
         stays_full = program.stays_full(goal.objective)
 
         for column, (way, batching) in enumerate(zip(ways, batchings, strict=True)):
             stages = way.get(STAGES, 1)
             busy, full = self._balance.shares(stages)
             computing, updating = (each.computing(cluster, column) for each in (work, closing.work))
-            held = round(full * (at(weights, column) + at(closing.state, column)))
-            peak, gradients = at(peaks, column), at(closing.gradients, column)
-            if program.step:
-                gradients = round(full * gradients)
-                peak = training_bytes(
-                    round(max(busy, full) * peak), gradients, batching.parts, stages
-                )
+            weights, activations, overhead = (round(at(each, column)) for each in memory)
             options = []
             for mesh in space.orders(way, cluster.ranks_per_host):
                 talking = work.communicating(cluster, mesh, column)
@@ -131,7 +141,7 @@ class Sketch:
                 )
                 options.append((mesh, times))
             mesh, times = min(options, key=lambda option: sum(option[1]))
-            yield Candidate(Mesh(mesh), *times, held, peak, batching.rows)
+            yield Candidate(Mesh(mesh), *times, weights, activations, overhead, batching.rows)
 
     def _crossing(self, costs: Costs) -> ByRank:
         """What passes between stages: most likely the kind of tensor that most products take."""
@@ -146,6 +156,13 @@ def _dividing_least(graph: ir.Graph) -> int:
     return min(_PRIMES, key=lambda prime: sum(length % prime == 0 for length in lengths))
 
 
+def _count_heads(node: ir.Node, width: Size, own_width: Size) -> None:
+    """Tell a fused attention how many heads it has, from the widths of its result."""
+    for name in node.attributes.keys() & HEAD_COUNTS:
+        heads = own_width * node.attributes[name].as_int() // width
+        node.metadata_props[ops.RANK_ATTRIBUTES] = json.dumps({name: str(heads)})
+
+
 def _localize(layouts: Layouts, mesh: Mesh) -> Flops:
     """Give values the shapes, and products the flops, of the first rank of `mesh`."""
     first = dict.fromkeys(mesh, 0)
@@ -157,6 +174,8 @@ def _localize(layouts: Layouts, mesh: Mesh) -> Flops:
     for value, spec in layouts.specs.items():
         if spec.splits:
             set_shape(value, local_shape(spec))
+            if (node := value.producer()) and value is node.outputs[0] and len(spec.shape) == 3:
+                _count_heads(node, spec.shape[-1], local_shape(spec)[-1])
     counts: Counter[Size] = Counter()
     for sharding, layout in layouts.ops.items():
         if sharding.rule.flops:

@@ -33,6 +33,7 @@ class StepSettings:
 
     micro_batches: int
     state_copies: int  # of each trained weight, in the optimizer
+    bucket_bytes: int  # so many of the gradients are reduced at a time, or else a single one
     updates: Callable[[PassManager], Iterable[Update]]
 
 

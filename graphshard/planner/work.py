@@ -55,8 +55,7 @@ class Work:
             elif node.op_type not in _FREE:
                 read = node.output if node.op_type in _PICKS else node.input
                 self.traffic = self.traffic + costs.total([*read, *node.output])
-                # Ranks keep their size arithmetic from run to run.
-                self.nodes += costs.tensor(node.output[0])[0] != onnx.TensorProto.INT64
+                self.nodes += 1
 
 
 def at(amounts: ByRank, column: int) -> int:

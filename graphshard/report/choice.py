@@ -14,12 +14,13 @@ def choice_text(choice: Choice) -> str:
     shown = [best, *[each for each in others if each not in hidden][:_FASTEST_ROWS]]
     rates = choice.objective == "throughput"
     titles = ["", "mesh", *["batch", "rows/s"] * rates, "time", "communication"]
-    table = [[*titles, "weights", "activations", ""], *(_row(each, rates) for each in shown)]
+    table = [
+        [*titles, "weights", "activations", "memory", ""],
+        *(_row(each, rates) for each in shown),
+    ]
     notes = [f"and {rest:,} more"] if (rest := len(choice.candidates) - len(shown)) else []
     if not all(each.compiled for each in shown):
         notes.append("~ sketched, not compiled")
-    over = ", which is over --memory" if choice.memory and choice.peak > choice.memory else ""
-    notes.append(f"with onnxruntime's own, the choice peaks at {spell_bytes(choice.peak)}{over}")
     return "\n".join([_heading(choice), "", as_table(table), *notes])
 
 
@@ -46,5 +47,6 @@ def _row(each: Candidate, rates: bool) -> list[str]:
         f"{each.communicating / (each.seconds or 1):.0%}",
         spell_bytes(each.weight_bytes),
         spell_bytes(each.activation_bytes),
+        spell_bytes(each.memory),
         each.verdict,
     ]

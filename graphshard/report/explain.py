@@ -18,8 +18,9 @@ from graphshard.format.weights import weight_files
 from graphshard.input_sizes import Inputs
 from graphshard.lowering.program import lower
 from graphshard.planner.cluster import Cluster, read_cluster
-from graphshard.planner.costs import Costs, rank_loads
+from graphshard.planner.costs import Costs
 from graphshard.planner.ranks import RankSizes
+from graphshard.planner.stage import lower_stages
 from graphshard.report.explanation import CollectiveInfo, Explanation, RankShare
 from graphshard.report.inputs import given_sizes
 from graphshard.report.page import write_page
@@ -46,9 +47,9 @@ def explain(
     `program` a file for the ONNX model that `rank` runs.
     """
     sharded = ShardedModel.load(model)
-    taken = [*sharded.files, cluster, None if isinstance(inputs, Mapping) else inputs]
+    taken = [cluster, None if isinstance(inputs, Mapping) else inputs]
     for output in filter(None, [html, program]):
-        check_output(output, *filter(None, taken))
+        check_output(output, *sharded.files, *filter(None, taken))
         taken.append(output)
     if rank not in range(count := sharded.manifest.mesh.size):
         raise InputError(f"--rank is {rank}: give a number from 0 to {count - 1}")
@@ -69,8 +70,13 @@ def _describe(
     graph, manifest = sharded.proto.graph, sharded.manifest
     mesh, links = manifest.mesh, read_cluster(cluster)
     sizes = dict.fromkeys(manifest.symbols, DEFAULT_SIZE) | given
-    costs = Costs(graph, manifest, RankSizes(mesh, sizes))
-    columns = rank_loads(costs, graph, manifest).tolist()
+    stages = lower_stages(graph, manifest, accelerated=links.accelerated)
+    costs = Costs([graph, *(stage.graph for stage in stages)], manifest, RankSizes(mesh, sizes))
+    loads = (
+        (costs.weight_bytes(stage), costs.peak_bytes(stage.graph), costs.flops(stage.graph))
+        for stage in stages
+    )
+    columns = costs.by_stage(mesh, loads)
     flops = costs.sizes(manifest.flops)[0]
     # The compiler has replaced some symbols by others that must equal them.
     sizes = {name: size for name, size in sizes.items() if name in costs.sizes.used}
@@ -89,7 +95,7 @@ def _describe(
             if node.domain == ops.DOMAIN and node.op_type != ops.SCATTER
         ],
         fallbacks=manifest.fallbacks,
-        locations=_locations(costs.values, mesh),
+        locations=_locations(ops.values(graph), mesh),
     )
 
 
@@ -121,10 +127,10 @@ def _collective(
     )
 
 
-def _locations(values: Mapping[str, onnx.ValueInfoProto], mesh: Mesh) -> dict[str, dict[str, Any]]:
+def _locations(values: Iterable[onnx.ValueInfoProto], mesh: Mesh) -> dict[str, dict[str, Any]]:
     host = {"memory": "cpu", "device_ids": [0] * mesh.size}
     device = {"memory": "device", "device_ids": list(range(mesh.size))}
     return {
-        name: device if ops.metadata(value).get(ops.LOCATION) == ops.DEVICE else host
-        for name, value in values.items()
+        value.name: device if ops.metadata(value).get(ops.LOCATION) == ops.DEVICE else host
+        for value in values
     }

@@ -13,6 +13,7 @@ from graphshard.planner.search import Progress, choose
 from graphshard.planner.subject import StepSettings, Subject, Update
 from graphshard.training.compile.programs import trained_forms
 from graphshard.training.compile.task import Task
+from graphshard.training.compile.transfers import BUCKET_BYTES
 from graphshard.training.worker.optimizers import optimizer_of
 
 
@@ -28,7 +29,8 @@ def choose_for(
     names = {value.name for value in graph.inputs}
     inputs = {name: array for name, array in (batch or {}).items() if name in names}
     plan = replace(task.plan, input_sizes=typical_lengths(graph, task.plan, None, inputs))
-    step = StepSettings(settings.accumulate, len(optimizer_of(settings).state), _updates)
+    state_copies = len(optimizer_of(settings).state)
+    step = StepSettings(settings.accumulate, state_copies, BUCKET_BYTES, _updates)
     subject = Subject(task.model, lambda each: make_task(each).manager, step)
     return choose(subject, plan, goal, progress)
 

@@ -1,7 +1,7 @@
 """All that comes before a Trainer's ranks: its keywords are checked, and the model is compiled."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -150,6 +150,7 @@ class Preparation:
             )
         if wanted.save_plan is not None and is_writer():
             check_output(wanted.save_plan, *self.sources)
+        goal = replace(goal, cluster=replace(goal.cluster, provider=self.options.provider))
         chosen = choose_for(task, make_task, goal, wanted.typical_batch, progress)
         return make_task(chosen.plan), chosen
 

@@ -1,6 +1,8 @@
 """Quicker forms of nodes, against the nodes themselves in stock onnxruntime."""
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 from graphshard import Mesh
@@ -59,3 +61,15 @@ def test_an_attentions_quantized_projections_become_one(extras, level_of_v, prod
     }}"""
     weights = [each.split()[-1] for each in declared]
     assert lowered_ops(*make_model(text, weights, feed)).count("MatMulNBits") == products
+
+
+def test_onnxruntime_keeps_a_float16_table_as_it_is(tmp_path):
+    text = """g (int64[3] ids, float16[50, 8] table) => (float16[3, 8] y) {
+        at = Abs (ids)  rows = Gather (table, at)  y = Add (rows, rows) }"""
+    model, feed = make_model(text, "table", {"ids": np.array([4, -7, 49])})
+    assert lowered_ops(model, feed).count("Cast") == 2
+    program, options = lower(model, Manifest(Mesh("x=1")), 0).model, onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    onnxruntime.InferenceSession(program.SerializeToString(), options)
+    (table,) = onnx.load(tmp_path / "optimized.onnx").graph.initializer
+    assert table.data_type == onnx.TensorProto.FLOAT16

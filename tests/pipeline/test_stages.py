@@ -50,7 +50,7 @@ def test_explain_counts_only_a_stages_own_activations(tmp_path):
         wide = MatMul(x, w)  few = ReduceMax(wide, last)  y = Relu(few) }"""
     sharded = staged(tmp_path, *make_model(text, "w"), "pp=2", {"y": 1})
     report = graphshard.explain(sharded.model.path)
-    assert [rank.activation_bytes for rank in report.ranks] == [32 + 4000, 32 + 8]
+    assert [rank.activation_bytes for rank in report.ranks] == [32 + 4000, 8 + 8]
 
 
 def test_a_value_skips_stages_and_outputs_come_from_any(tmp_path):

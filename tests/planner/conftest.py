@@ -26,6 +26,12 @@ def mlp(save):
 
 
 @pytest.fixture
+def wide_mlp(save):
+    """Its 17 MB of weights count for something beside a rank's process."""
+    return save(MLP.replace("1024", "8192"), "up down", batch=3)[0]
+
+
+@pytest.fixture
 def decoder(tmp_path):
     """Writes a Llama-shaped model, whose weight file is sparse or absent."""
 

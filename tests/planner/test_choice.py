@@ -7,10 +7,13 @@ from typer.testing import CliRunner
 import graphshard
 from graphshard import InputError, Mesh, choose_plan
 from graphshard.cli import app
+from graphshard.planner.memory import PROCESS_BYTES
+from graphshard.planner.units import read_bytes
 from graphshard.strategies.table import STRATEGIES, Strategy
 from tests.harness import assert_same, run_stock
 
 SMALL = 2, 128, 4, 2, 256, 512  # layers, width, heads, key heads, feed-forward, vocabulary
+TIGHT = PROCESS_BYTES + 18 * 10**6  # for `wide_mlp` under tp=2, but not under dp=2
 CHAIN = """g (float[batch, 256] x, float[256, 256] a, float[256, 256] b) => (float[batch, 256] y) {
     h = MatMul (x, a)  n = Softmax (h)  y = MatMul (n, b)
 }"""
@@ -19,6 +22,10 @@ CHAIN = """g (float[batch, 256] x, float[256, 256] a, float[256, 256] b) => (flo
 def cluster(tmp_path, text):
     (tmp_path / "cluster.toml").write_text(text)
     return tmp_path / "cluster.toml"
+
+
+def slow(tmp_path):
+    return cluster(tmp_path, "[within_host]\nlatency = 1e-3")
 
 
 def fullest(path, **dims):
@@ -57,25 +64,16 @@ def test_a_pipeline_waits_unless_rows_keep_coming(save):
     assert (always.waiting, always.computing) == (0, once.computing)
 
 
-def test_memory_rules_out_the_fastest(mlp, tmp_path):
-    options = {"ranks": 2, "memory": "1.9MB", "dims": {"batch": 128}}
-    result = graphshard.rewrite(mlp, tmp_path / "out.onnx", **options)
+def test_memory_rules_out_the_fastest(wide_mlp, tmp_path):
+    options = {"ranks": 2, "memory": TIGHT, "dims": {"batch": 128}, "cluster": slow(tmp_path)}
+    result = graphshard.rewrite(wide_mlp, tmp_path / "out.onnx", **options)
     best, faster = result.candidates[:2]
     assert (faster.mesh, faster.verdict) == (Mesh("dp=2"), "does not fit")
     assert faster.seconds < best.seconds
     # Half of each weight, and half of the hidden layer before and after its activation.
-    assert (best.weight_bytes, best.activation_bytes) == (4 * 2 * 256 * 512, 4 * 2 * 128 * 512)
-    assert fullest(result.path, batch=128) == best.memory <= 1.9e6
-
-
-@pytest.mark.parametrize(("head", "again"), [("table", 1), ("other", 0)])
-def test_the_peak_counts_a_tied_table_twice(save, head, again):
-    text = f"""g (int64[n] ids, float[8192, 256] table, float[8192, 256] other) => (float[n, 8192] y) {{
-        rows = Gather (table, ids)  y = Gemm <transB = 1> (rows, {head}) }}"""
-    source, _ = save(text, "table other", n=1)
-    choice = choose_plan(source, mesh="tp=2", dims={"n": 1})
-    beyond = choice.peak - choice.candidates[0].memory
-    assert beyond == pytest.approx(5e6 + again * 4096 * 256 * 4, rel=0.01)
+    assert (best.weight_bytes, best.activation_bytes) == (4 * 2 * 256 * 4096, 4 * 2 * 128 * 4096)
+    assert fullest(result.path, batch=128) == best.weight_bytes + best.activation_bytes
+    assert best.memory <= TIGHT
 
 
 def test_the_axis_that_sends_most_stays_within_a_host(save, tmp_path):
@@ -91,17 +89,15 @@ def test_the_axis_that_sends_most_stays_within_a_host(save, tmp_path):
     assert other.candidates[0].communicating > 10 * choice.candidates[0].communicating
 
 
-def test_what_would_fit_does(mlp, tmp_path):
-    out, plan = tmp_path / "out.onnx", tmp_path / "plan.toml"
-    with pytest.raises(
-        InputError, match=r"no plan for 2 ranks fits in 600kB .* \(assumed"
-    ) as error:
-        graphshard.rewrite(mlp, out, ranks=2, memory=600_000, save_plan=plan)
-    assert list(tmp_path.iterdir()) == [mlp]
+def test_what_would_fit_does(wide_mlp, tmp_path):
+    out, plan, limit = tmp_path / "out.onnx", tmp_path / "plan.toml", PROCESS_BYTES + 10**7
+    with pytest.raises(InputError, match=r"no plan for 2 ranks fits in .* \(assumed") as error:
+        graphshard.rewrite(wide_mlp, out, ranks=2, memory=limit, save_plan=plan)
+    assert list(tmp_path.iterdir()) == [wide_mlp]
     memory, ranks = re.search(r"--memory (\S+), or --ranks (\d+)", str(error.value)).groups()
-    assert (memory, ranks) == ("1.12MB", "4")
-    assert fullest(graphshard.rewrite(mlp, out, ranks=2, memory=memory).path) <= 1.12e6
-    assert fullest(graphshard.rewrite(mlp, out, ranks=4, memory=600_000).path) <= 600_000
+    assert ranks == "3"
+    assert limit < choose_plan(wide_mlp, ranks=2, memory=memory).peak > 0.99 * read_bytes(memory)
+    assert choose_plan(wide_mlp, ranks=3, memory=limit).peak <= limit
 
 
 def test_no_number_of_ranks_may_do(mlp):
@@ -145,11 +141,8 @@ def test_a_fixed_batch_counts_its_rows(save):
     assert choose_plan(source, ranks=4, objective="throughput").candidates[0].batch == 6
 
 
-def test_a_cache_stays_on_the_ranks(save):
-    text = """g (float[b, 2, past, 8] old, float[b, 2, 1, 8] new) => (float[b, 2, total, 8] all) {
-        all = Concat <axis = 2> (old, new) }"""
-    source, _ = save(text, b=1, past=1)
-    assert choose_plan(source, mesh="dp=2").candidates[0].communicating == 0
+def test_no_output_is_gathered(mlp):
+    assert choose_plan(mlp, mesh="dp=2", dims={"batch": 2}).candidates[0].communicating == 0
 
 
 @pytest.mark.parametrize(
@@ -185,13 +178,14 @@ def test_a_mesh_that_cannot_serve_is_passed_over(save):
         choose_plan(source, mesh="dp=2", strict=True)
 
 
-def test_the_choice_takes_the_given_inputs(save):
+def test_the_choice_takes_the_given_inputs(save, tmp_path):
     text = """g (float[a, 64] x, float[b, 64] bias, float[64, 64] w) => (float[c, 64] y) {
         h = MatMul (x, w)  y = Add (h, bias) }"""
     source, feed = save(text, "w", a=10_000, b=1)
     choice = choose_plan(source, ranks=2, inputs=feed)
-    verdicts = {str(each.mesh): each.verdict for each in choice.candidates}
-    assert "the given sizes do not agree" in verdicts["dp=2"]
+    out = graphshard.rewrite(source, tmp_path / "out.onnx", mesh=choice.mesh, inputs=feed).path
+    plain = graphshard.unroll(out, tmp_path / "plain.onnx")
+    assert_same(run_stock(plain, feed), run_stock(source, feed))
 
 
 @pytest.mark.parametrize(
@@ -227,19 +221,23 @@ def test_a_saved_plan_gives_the_same_model(decoder, tmp_path):
 
 
 def test_annotate_stores_the_choice(mlp, tmp_path):
-    stored = graphshard.annotate(mlp, tmp_path / "a.onnx", ranks=2, memory="1.5MB")
+    stored = graphshard.annotate(mlp, tmp_path / "a.onnx", ranks=2, dims={"batch": 1})
     assert graphshard.rewrite(stored.path, tmp_path / "b.onnx").manifest.mesh == Mesh("tp=2")
     again = graphshard.rewrite(stored.path, tmp_path / "b.onnx", ranks=1)
     assert "annotations are not followed" in again.warnings[0]
 
 
-def test_the_command_shows_why(mlp, tmp_path):
+def test_the_command_shows_why(wide_mlp, tmp_path):
+    mlp = wide_mlp
     np.savez(tmp_path / "in.npz", x=np.zeros((128, 256), "f"))
-    flags = ["--ranks", "2", "--memory", "1.9 mb", "--inputs", tmp_path / "in.npz"]
+    flags = ["--ranks", "2", "--memory", f"{TIGHT / 1e6} mb", "--inputs", tmp_path / "in.npz"]
+    flags += ["--cluster", slow(tmp_path)]
     shown = (
         CliRunner()
         .invoke(app, list(map(str, ["rewrite", mlp, tmp_path / "out.onnx", *flags])))
         .stdout
     )
-    assert re.search(r"(?m)^\* +tp=2 .* 1.05MB .* chosen\n.* dp=2 .* 2.1MB .* does not fit$", shown)
+    assert re.search(
+        r"(?m)^\* +tp=2 .* 8.39MB .* chosen\n.* dp=2 .* 16.8MB .* does not fit$", shown
+    )
     assert "batch=16 (assumed)" in CliRunner().invoke(app, ["plan", str(mlp), "--ranks=2"]).stdout

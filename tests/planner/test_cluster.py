@@ -60,12 +60,15 @@ def test_a_file_reads_back_and_may_leave_things_out(tmp_path):
     assert read_cluster(path) == TWO_LINKS
     path.write_bytes(b"\xef\xbb\xbf[Rank]\r\nNode-Latency = 0\r\nflops = 5\r\n")
     assert read_cluster(path) == Cluster(rank=Processor(flops=5, node_latency=0))
+    path.write_text('version = 2\nprovider = "CUDA"')
+    assert read_cluster(path).accelerated
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("version = 2", "has version 2"),
+        ("version = 3", "has version 3"),
+        ('provider = "tpu"', "choose cpu, cuda"),
         ("hosts = 2", "has 'hosts', but takes only ranks_per_host"),
         ("ranks_per_host = 0", "whole number from 1 up"),
         ("rank = 3", r"make it a table, \[rank\]"),
@@ -87,7 +90,8 @@ def test_calibration_recovers_the_machine_that_gave_the_timings():
     numbers = _MATRICES * _WIDTH**2
     read = 4 * numbers / 1e10
     products = [1, 1 + read, 1 + read + 2 * numbers * (_ROWS - 1) / 1e11]
-    assert vars(_processor(products, 2 * _SUMS * 1e-6)) == pytest.approx(vars(real.rank))
+    small_nodes = 1 + (2 * _SUMS - _MATRICES) * 1e-6
+    assert vars(_processor(products, small_nodes)) == pytest.approx(vars(real.rank))
     times = [real.seconds("AllReduce", {"x": 4}, "x", size) for size in (0, 4 * _SUM_LENGTH)]
     assert vars(_link(4, *times)) == pytest.approx(vars(real.within_host))
 

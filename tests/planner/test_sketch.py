@@ -5,6 +5,7 @@ import pytest
 import graphshard
 from graphshard import Mesh, choose_plan
 from graphshard.planner import search
+from graphshard.planner.memory import PROCESS_BYTES
 
 DIMS = {"batch": 3, "seq": 50}
 
@@ -19,15 +20,18 @@ def test_uneven_shards_and_too_few_heads(decoder, monkeypatch, mesh):
     assert (compiled.compiled, sketched.compiled) == (True, False)
     assert sketched.weight_bytes == pytest.approx(compiled.weight_bytes, rel=1e-3)
     assert sketched.activation_bytes == pytest.approx(compiled.activation_bytes, rel=0.1)
+    beyond = sketched.memory - PROCESS_BYTES, compiled.memory - PROCESS_BYTES
+    assert beyond[0] == pytest.approx(beyond[1], rel=0.15)
     assert sketched.seconds == pytest.approx(compiled.seconds, rel=0.05)
 
 
-def test_a_large_output_counts_as_its_shard(save, tmp_path):
+def test_an_output_counts_as_its_shard(save, tmp_path):
     source, _ = save("g (float[n, 256] x) => (float[n, 256] y) { y = Relu (x) }", n=1)
     out = graphshard.rewrite(source, tmp_path / "out.onnx", mesh="dp=4").path
     assert graphshard.explain(out, dims={"n": 4096}).ranks[0].activation_bytes < 5.1 * 2**20
     grows = "g (float[n, 1] x, float[1, 256] w) => (float[n, 256] y) { y = MatMul (x, w) }"
-    choice = choose_plan(save(grows, "w", n=1)[0], mesh="dp=4", memory="2MB", dims={"n": 4096})
+    source, limit = save(grows, "w", n=1)[0], PROCESS_BYTES + 2 * 10**6
+    choice = choose_plan(source, mesh="dp=4", memory=limit, dims={"n": 4096})
     assert "whole outputs, of 4.2MB, which do not fit" in choice.warnings[0]
 
 
@@ -42,7 +46,8 @@ def test_a_70b_model_with_no_weights_on_1024_ranks(decoder):
     assert len(choice.candidates) > 250
 
 
-def test_a_weight_that_every_layer_reads_counts_once_a_stage(save):
+def test_a_weight_that_every_layer_reads_counts_once_a_stage(save, monkeypatch):
+    monkeypatch.setattr(search, "_MOST_SPARE", 0)
     layers = " ".join(
         f"h{n} = MatMul (x{n}, w{n}) x{n + 1} = MatMul (h{n}, shared)" for n in range(4)
     )
