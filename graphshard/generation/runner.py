@@ -123,10 +123,10 @@ class Runner:
         self._executor.flush()
 
         for cache in self._whole:
-            whole = self._gather(cache.present, values) if self._has(cache.stage) else None
+            present = self._gather(cache.present, values) if self._has(cache.stage) else None
             if cache.stage is not None:
-                whole = broadcast(self._rank, cache.stage, whole)
-            values[cache.present] = whole
+                present = broadcast(self._rank, cache.stage, present)
+            values[cache.present] = present
         self._shelf.put(self._own, width, values)
         self._expected = [(s, request, n + 1) for s, request, n in state] if repeats else []
         return self._logits(values) if self._has(decoder.stage) else None

@@ -21,6 +21,7 @@ from graphshard.sharding.size import static
 Feed = Mapping[str, np.typing.NDArray[Any]]
 Numbers = np.typing.NDArray[np.float64]
 
+_UNKNOWN: Numbers = np.empty(0)
 _LENGTH = 6
 _NEW_TOKENS = 2  # more than one, to tell the last position from each token's own
 _MOST_NUMBERS = 16
@@ -105,7 +106,7 @@ class Lengths:
                 if along_rows and (last := self._last(node.input[1])):
                     limits.append(rows[node.input[0]] - (last + 1 - _LENGTH))
             elif node.op_type == "GreaterOrEqual" and self._last(node.input[0]):
-                end = self._first.get(node.input[1], ())
+                end = self._first.get(node.input[1], _UNKNOWN)
                 if len(end) == 1 and self._is_refusal(node):
                     limits.append(int(end[0] - self._first[node.input[0]][-1]) - 1 + _LENGTH)
         return min(limits, default=None)
@@ -123,7 +124,7 @@ class Lengths:
 
     def _last(self, name: str) -> int | None:
         """The last number of a value, if that rises by one with each token."""
-        first, second = (known.get(name, ()) for known in (self._first, self._second))
+        first, second = (known.get(name, _UNKNOWN) for known in (self._first, self._second))
         rises = len(first) and len(second) and second[-1] - first[-1] == 1
         return int(first[-1]) if rises else None
 
