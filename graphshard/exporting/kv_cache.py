@@ -54,7 +54,7 @@ def _encoder_decoder_call(plain: ModuleCall) -> ModuleCall:
     return ModuleCall(plain.module, step, inputs | past, dims)
 
 
-class _SeamedCache(transformers.DynamicCache):  # type: ignore[misc]
+class _SeamedCache(transformers.DynamicCache):
     def __init__(self, seam: torch.Tensor) -> None:
         super().__init__()
         self._seam = seam
