@@ -30,8 +30,12 @@ def split(model: str, workspace: Workspace) -> Path:
     """A row split moves int4's logits, and so its tokens. `verify` stands in for comparing them."""
     folder = models.build(model)
     path = workspace.sharded(folder / "model.onnx", "tp=2")
-    if not (verdict := graphshard.verify(folder / "model.onnx", path, folder / "inputs_odd.npz")):
-        raise BenchError(f"the sharded {model} is wrong: {verdict}")
+
+    def verify(_: Path) -> None:
+        if not (found := graphshard.verify(folder / "model.onnx", path, folder / "inputs_odd.npz")):
+            raise BenchError(f"the sharded {model} is wrong: {found}")
+
+    workspace.folder(f"{model}-verified", verify)
     return path
 
 

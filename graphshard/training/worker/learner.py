@@ -53,7 +53,7 @@ class Learner:
         """`gradient` gives the loss, the gradients of `trained` and the new `statistics`."""
         self._rank, self._settings = rank, Settings(**settings)
         self._trained, self._statistics = trained, statistics
-        rank.engine.frugal = True
+        rank.engine.keeps_order = True
         self._optimizer = optimizer_of(self._settings)
         self._kernels: Kernels = DeviceKernels(rank) if rank.engine.accelerated else HostKernels()
         self.tensors = Tensors(rank)
