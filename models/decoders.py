@@ -67,10 +67,10 @@ def genai_llama1b(path: Path) -> MakeFeed:
     config.update({"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16})
     config.update({"num_attention_heads": 32, "num_key_value_heads": 8, "initializer_range": 0.02})
     torch.manual_seed(0)
-    saved = path.with_name("pretrained")
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(saved)
-    transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(saved)
-    _run_builder(saved, "int4", path)
+    with tempfile.TemporaryDirectory() as saved:
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(saved)
+        transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(saved)
+        _run_builder(Path(saved), "int4", path)
     return partial(decode_step, SMOLLM, path)  # whose heads are as wide
 
 

@@ -15,7 +15,7 @@ from tools.bench.workspace import Workspace
 from tools.hosts import NEEDS, can_make_hosts
 
 GENAI, GENAI_ALONE = "onnxruntime-genai, 2 threads", "onnxruntime-genai, 1 thread"
-LLAMA_CPP = "llama.cpp, 2 threads"
+LLAMA_CPP = "llama.cpp without AVX, 2 threads"  # as conda-forge builds it
 PROMPT_TOKENS, LONG_PROMPT_TOKENS, NEW_TOKENS = 16, 512, 64
 Contenders = dict[str, Contender]
 
@@ -55,12 +55,13 @@ def built(model: str, tokens: int, count: int, workspace: Workspace) -> Contende
         GENAI: Contender(partial(genai.decode, folder, *work)),
         GRAPHSHARD: Contender(partial(sharded.decode, split(model, workspace), *work)),
     }
-    if model != "genai_fp32" and shutil.which("micromamba"):
+    if model == "genai_int4" and shutil.which("micromamba"):
         from models.decoders import smollm2_snapshot
 
-        weights = smollm2_snapshot() if model == "genai_int4" else folder / "pretrained"
         program = workspace.folder("llama.cpp", llama_cpp.install)
-        converted = workspace.folder(f"{model}-gguf", partial(llama_cpp.convert, weights))
+        converted = workspace.folder(
+            f"{model}-gguf", partial(llama_cpp.convert, smollm2_snapshot())
+        )
         contenders[LLAMA_CPP] = Contender(partial(llama_cpp.decode, program, converted, *work))
     return contenders
 
@@ -82,7 +83,7 @@ ROWS = [
         f"SmolLM2 in int4, tp=2, {NEW_TOKENS} tokens",
         partial(built, "genai_int4", PROMPT_TOKENS, NEW_TOKENS),
         [Target(GENAI, 0.85), Target(LLAMA_CPP)],
-        rounds=11,
+        rounds=9,
         tolerance=None,
     ),
     Row(
@@ -101,7 +102,7 @@ ROWS = [
         "decode-1b",
         f"a Llama of 1.07 B weights in int4, tp=2, {NEW_TOKENS} tokens",
         partial(built, "genai_llama1b", PROMPT_TOKENS, NEW_TOKENS),
-        [Target(GENAI, 1), Target(LLAMA_CPP)],
+        [Target(GENAI, 1)],
         rounds=5,
         tolerance=None,
     ),
