@@ -16,7 +16,7 @@ from graphshard.analysis.dimensions import Dimension
 from graphshard.analysis.structure import Structure, weight_bytes
 from graphshard.analysis.workload import Workload
 from graphshard.graph.facts import all_nodes, subgraphs
-from graphshard.rules.op_sharding import Kind, OpSharding, Port
+from graphshard.rules.op_sharding import Kind, OpSharding, Port, uses_by_value
 
 # A collective's latency counts as this part of a typical layer's result. So a small model is split
 # as the same model at full size is.
@@ -53,6 +53,7 @@ class Offers:
     def __init__(self, structure: Structure, workload: Workload) -> None:
         self._structure, self._workload = structure, workload
         self._dimensions, self._matrices = structure.dimensions, structure.matrices
+        self._uses = uses_by_value(structure.op_shardings)
         self._odds = _odds_of_running(structure.graph)
         results = [workload.bytes(layer.results[0].value) for layer in structure.layers]
         self._latency = _LATENCY * statistics.median(results or [1])
@@ -154,7 +155,7 @@ class Offers:
                     del offers[factor]
                 elif label in sharding.reduced:
                     partial = (port for port in sharding.results if label not in port.labels)
-                    offer.charge(sum(self._price(port.value) for port in partial), odds)
+                    offer.charge(sum(self._price_of_sum(port.value) for port in partial), odds)
                 elif kind is Kind.CROSSED:  # statistics, such as a mean and a variance
                     offer.charge(2 * self._latency, odds)
 
@@ -190,6 +191,17 @@ class Offers:
 
     def _makes_weight(self, sharding: OpSharding) -> bool:
         return any(port.value in self._matrices for port in sharding.results)
+
+    def _price_of_sum(self, value: ir.Value) -> float:
+        """A sum waits while linear ops shrink its parts, as when experts' results are mixed."""
+        while len(uses := self._uses[value]) == 1 and not value.is_graph_output():
+            ((sharding, port),) = uses
+            if list(sharding.rule.linear) != [port.position] or len(sharding.results) != 1:
+                break
+            if self._price(sharding.results[0].value) > self._price(value):
+                break
+            value = sharding.results[0].value
+        return self._price(value)
 
     def _price(self, value: ir.Value) -> float:
         at_hand = value.is_initializer()

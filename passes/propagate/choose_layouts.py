@@ -119,11 +119,21 @@ class ChooseLayouts(Pass):
         axes = frozenset.intersection(*(spec.partial for spec in specs)) - layout.axes
         if not axes or sharding.rule.reduction != "sum":
             return layout
-        shared = any(len(self._uses[p.value]) > 1 or p.value.is_graph_output() for p in ports)
         before, after = (
             sum(self.sizes.bytes(p.value) for p in ps) for ps in (ports, sharding.results)
         )
-        return layout if shared or after > before else layout.as_partial(axes)
+        grows = after > before and not any(map(self._is_routed, sharding.ports))
+        return layout if grows or any(map(self._is_shared, ports)) else layout.as_partial(axes)
+
+    def _is_routed(self, port: Port) -> bool:
+        """Whether only the run tells its size. Experts' tokens together are at least all tokens."""
+        return any(map(self.program.symbols.age, port.shape or ()))
+
+    def _is_shared(self, port: Port) -> bool:
+        """Whether another use would complete the sum anyway. `y[rows] += z` is one use."""
+        uses = sorted((s.node.op_type, p.position) for s, p in self._uses[port.value])
+        updates = uses in ([(read, 0), ("ScatterND", 0)] for read in ("Gather", "GatherND"))
+        return port.value.is_graph_output() or (len(uses) > 1 and not updates)
 
     def _demanded(self, sharding: OpSharding) -> ShardingSpec:
         wanted = {port: self._common_need(port.value) for port in sharding.results if port.shape}

@@ -123,14 +123,14 @@ def test_lookup_in_quantized_blocks(entry, points):
 @pytest.mark.parametrize(
     ("attributes", "rows"),
     [
-        ('k = 2, activation_type = "relu"', 4),
-        ('k = 3, activation_type = "swiglu", swiglu_fusion = 1, normalize_routing_weights = 1', 8),
+        ('k = 2, activation_type = "relu"', 5),
+        ('k = 3, activation_type = "swiglu", swiglu_fusion = 1, normalize_routing_weights = 1', 10),
     ],
 )
 @pytest.mark.parametrize("ties", [False, True])
 def test_mixture_of_experts(mesh, attributes, rows, ties):
     text = f"""g (float[batch, seq, 8] a, float[8, 5] gate, float[5, {rows}, 8] up, float[5, {rows}] b,
-            float[5, 8, 4] down, float[5, 8] c) => (float[] y) {{
+            float[5, 8, 5] down, float[5, 8] c) => (float[] y) {{
         shape = Constant<value_ints = [-1, 8]>()
         flat = Reshape(a, shape)
         exact = MatMul(flat, gate)
@@ -139,7 +139,7 @@ def test_mixture_of_experts(mesh, attributes, rows, ties):
     }}"""
     sharded = check(text, mesh, "gate=replicate", weights="gate up b down c", sizes=SIZES)
     assert sharded.collectives == ["AllReduce"] * ("tp" in mesh) + ["AllGather"] * ("dp" in mesh)
-    assert mesh == "dp=4" or sharded.spec("down") == "[5:tp, 8, 4]"
+    assert mesh == "dp=4" or sharded.spec("down") == "[5:tp, 8, 5]"
 
 
 @pytest.mark.parametrize("ties", [False, True])

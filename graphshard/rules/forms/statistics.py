@@ -58,6 +58,15 @@ class Exponentials(NamedTuple):
     total: ir.Value
 
 
+class Centred(NamedTuple):
+    """A rank holds `x - own_mean`. The mean and the variance are those of all ranks' parts."""
+
+    own: ir.Value
+    own_mean: ir.Value
+    mean: ir.Value
+    variance: ir.Value
+
+
 class Across:
     """Reductions over the `dims` of a shard, completed among the ranks that share those.
 
@@ -81,9 +90,14 @@ class Across:
         return self._average(self.reduce("ReduceSumSquare", x), self._count)
 
     def moments(self, x: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """Mean and variance. Each rank centres its own part, so a large mean cancels nothing."""
+        """Mean and variance."""
+        found = self.centre(x)
+        return found.mean, found.variance
+
+    def centre(self, x: ir.Value) -> Centred:
+        """Each rank centres its own part, so a large mean cancels nothing."""
         b, group = self._b, self._group
-        mean = self._average(b.ReduceSum(x, self._dims), self._share(group.me))
+        mean = own_mean = self._average(b.ReduceSum(x, self._dims), self._share(group.me))
         centred = b.Sub(x, mean)
         # ReduceSumSquare adds one term at a time, and loses 0.4% of an image's four million.
         squares = b.ReduceSum(b.Mul(centred, centred), self._dims)
@@ -97,7 +111,7 @@ class Across:
             mean = b.Add(first, self._average(shift, self._count))
             gaps = b.Sub(means, mean)
             squares = self._over_members(b.Add(each_squares, b.Mul(b.Mul(counts, gaps), gaps)))
-        return mean, self._average(squares, self._count)
+        return Centred(centred, own_mean, mean, self._average(squares, self._count))
 
     def exponentials(self, x: ir.Value) -> Exponentials:
         b = self._b

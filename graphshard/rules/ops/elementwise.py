@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
-from graphshard.graph.facts import constant_of
 from graphshard.graph.op import Op
 from graphshard.graph.shapes.size_rules import BROADCASTING, Dims, broadcast_shapes, size_rule
 from graphshard.graph.shapes.symbols import Symbols
 from graphshard.rules.forms.skips import across_skips
+from graphshard.rules.known_values import is_finite_constant, is_routing_weight, is_zero
 from graphshard.rules.labels import broadcasting, dims
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Rule, rule
@@ -36,14 +35,19 @@ def _gated_sizes(op: Op, symbols: Symbols) -> list[Dims]:
 
 @rule("Add Sub Sum Neg Identity")
 def _additive(op: Op) -> Rule:
-    return replace(elementwise(op), linear=range(len(op.inputs)))
+    terms = [at for at in range(len(op.inputs)) if not is_zero(op.input(at))]
+    return replace(elementwise(op), linear=terms)
 
 
 @rule("Mul")
 def _multiply(op: Op) -> Rule:
     # Only a finite factor passes a partial sum: a rank's 0 times infinity would be NaN.
-    factors = [constant_of(op.input(at)) for at in (1, 0)]
-    scaled = [at for at, f in enumerate(factors) if f is not None and np.isfinite(f).all()]
+    scaled = [
+        at
+        for is_finite in (is_finite_constant, is_routing_weight)
+        for at in (0, 1)
+        if is_finite(op.input(1 - at))
+    ]
     return replace(elementwise(op), linear=scaled[:1])
 
 

@@ -9,7 +9,7 @@ from graphshard.graph.op import NoRule, Op
 from graphshard.graph.program import replace_value
 from graphshard.graph.shapes.size_rules import Dims, size_rule
 from graphshard.graph.shapes.symbols import Symbols
-from graphshard.rules.forms.statistics import Across, along
+from graphshard.rules.forms.statistics import Across, Centred, along
 from graphshard.rules.labels import Dim, broadcasting, dims
 from graphshard.rules.local import Local
 from graphshard.rules.rule import Rule, rule
@@ -94,8 +94,8 @@ def _instance_normalization(op: Op) -> Rule:
         if not local.axes(*space):
             return local.same()[0]
         b, x = local.b, local.b.widen(local.input())
-        mean, variance = Across(local, space).moments(x)
-        return _scale_channels(b, op, b.Sub(x, mean), variance, local.input(1), local.input(2))
+        gain, bias = (along(b, b.cast(local.input(at), x.dtype), 1, op.rank()) for at in (1, 2))
+        return b.cast(_standardize(b, op, Across(local, space).centre(x), gain, bias), op.dtype())
 
     return Rule([labels, [1], [1]], [labels], crossed=space, local=normalize)
 
@@ -118,10 +118,10 @@ def _group_normalization(op: Op) -> Rule:
         b, (batch, _, *lengths) = local.b, local.shape()
         channels = [local.size("group"), local.size("member")]
         x = b.reshape(b.widen(local.input()), [batch, *channels, *lengths])
-        mean, variance = Across(local, range(2, op.rank() + 1), ["member", *space]).moments(x)
+        centred = Across(local, range(2, op.rank() + 1), ["member", *space]).centre(x)
         shape = [channels[0], 1 if per_group else channels[1], *[1] * len(space)]
         gain, bias = (b.reshape(b.cast(local.input(at), x.dtype), shape) for at in (1, 2))
-        y = _affine(b, b.Sub(x, mean), b.Mul(gain, _inverse_deviation(b, op, variance)), bias)
+        y = _standardize(b, op, centred, gain, bias)
         return b.cast(b.reshape(y, local.shape()), op.dtype())
 
     return Rule(
@@ -196,6 +196,12 @@ def _local_response_normalization(op: Op) -> Rule:
 def _inverse_deviation(b: Builder, op: Op, variance: ir.Value) -> ir.Value:
     epsilon = b.number(op.attribute("epsilon", 1e-5), variance)
     return b.Reciprocal(b.Sqrt(b.Add(variance, epsilon)))
+
+
+def _standardize(b: Builder, op: Op, x: Centred, gain: ir.Value, bias: ir.Value) -> ir.Value:
+    """From the rank's own centred part, so that the image itself need not be kept."""
+    scale = b.Mul(gain, _inverse_deviation(b, op, x.variance))
+    return _affine(b, x.own, scale, b.Add(bias, b.Mul(b.Sub(x.own_mean, x.mean), scale)))
 
 
 def _affine(

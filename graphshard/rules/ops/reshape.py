@@ -76,7 +76,7 @@ def _expand(op: Op) -> Rule:
         fixed = [own for own, total in zip(shape, totals, strict=True) if isinstance(total, int)]
         return local.unless_empty(product(fixed), lambda: local.same(local.input(), shape))
 
-    return Rule([trailing(labels, op.rank())], [labels], local=expand_own_part)
+    return Rule([trailing(labels, op.rank())], [labels], linear=[0], local=expand_own_part)
 
 
 @rule("ConstantOfShape")

@@ -13,6 +13,7 @@ from graphshard.rules.forms.shard_index import (
     own_index_tuples,
     tuple_length,
 )
+from graphshard.rules.known_values import is_zero
 from graphshard.rules.labels import Label, Labels, dims
 from graphshard.rules.local import Local
 from graphshard.rules.rule import LocalForm, Rule, rule
@@ -86,12 +87,13 @@ def _scatter_rule(
     """Ranks may share the updates if a reduction can combine what each makes of its own."""
     mode = op.attribute("reduction", "none")
     combines = mode in _REDUCTIONS and op.dtype() != ir.DataType.BOOL
+    terms = [2] if is_zero(op.input()) else [0, 2]
     return Rule(
         operands,
         operands[:1],
         reduced=places if combines else [],
         reduction=_REDUCTIONS.get(mode, "sum"),
-        linear=[0, 2] if mode in ("none", "add") else [],
+        linear=terms if mode in ("none", "add") else [],
         local=scatter,
     )
 
