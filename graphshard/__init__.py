@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from graphshard.rules.rule import Rule as Rule
     from graphshard.runtime.run_script import launch as launch
     from graphshard.runtime.session import run as run
+    from graphshard.serving import serve as serve
     from graphshard.sharding import Mesh as Mesh
     from graphshard.sharding import ShardingSpec as ShardingSpec
     from graphshard.training.loop import train as train
@@ -53,6 +54,7 @@ _HOMES = {
     "inspect": "report.inspect",
     "launch": "runtime.run_script",
     "run": "runtime.session",
+    "serve": "serving",
     "unroll": "format.unroll",
     "verify": "report.verify",
 }

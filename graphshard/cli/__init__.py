@@ -16,6 +16,7 @@ from graphshard.cli import (
     generate,
     launch,
     plans,
+    serve,
     train,
     transform,
 )
@@ -33,6 +34,7 @@ app.command()(transform.rewrite)
 app.command()(execute.run)
 app.command()(execute.verify)
 app.command()(generate.generate)
+app.command()(serve.serve)
 app.command()(train.train)
 app.command()(describe.explain)
 app.command()(describe.diff)

@@ -28,7 +28,7 @@ def find_template(files: ModelFiles, tokenizer_config: Mapping[str, Any]) -> str
     if isinstance(found, str):
         return found
     if not found:
-        raise ValueError("it has no chat template: leave out --chat")
+        raise ValueError("it has no chat template: leave out --chat, or ask for a plain completion")
     named = found if isinstance(found, dict) else {each["name"]: each["template"] for each in found}
     if "default" not in named:
         raise ValueError(f"none of its chat templates is the default: {', '.join(sorted(named))}")

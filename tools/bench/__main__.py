@@ -17,6 +17,7 @@ FAMILIES = [
     "decoding",
     "inference",
     "rewriting",
+    "serving",
     "training",
 ]
 CORES = 2

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from tools.bench.row import BenchError, Contender
+from tools.bench.row import BenchError, Contender, SelfTimed
 
 IDLE_WINDOW, IDLE_PATIENCE, EXIT_PATIENCE = 0.05, 10, 10  # seconds
 
@@ -120,7 +120,8 @@ def _serve(contender: Contender, environment: dict[str, str], pipe: Connection) 
                 outputs = None  # or the last run's would count as this one's memory
                 start = time.perf_counter()
                 outputs = run()
-                times.append(time.perf_counter() - start)
+                taken = time.perf_counter() - start
+                times.append(outputs.seconds if isinstance(outputs, SelfTimed) else taken)
             pipe.send((times, [np.asarray(each) for each in outputs or ()] if fetch else []))
 
 

@@ -17,6 +17,14 @@ Run = Callable[[], Sequence[Any]]
 Measure = Literal["time", "peak memory", "activation memory"]
 
 
+class SelfTimed(list[Any]):
+    """The outputs of a Run of which only a part counts, with that part's seconds."""
+
+    def __init__(self, outputs: Sequence[Any], seconds: float) -> None:
+        super().__init__(outputs)
+        self.seconds = seconds
+
+
 @dataclass(frozen=True)
 class Contender:
     """One way to do a row's work, in processes of its own.

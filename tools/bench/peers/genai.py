@@ -33,6 +33,8 @@ def continue_batch(model: Any, batch: list[list[int]], count: int) -> list[Any]:
 
 
 @contextmanager
-def decode(folder: Path, prompt: list[int], count: int, threads: int = 2) -> Iterator[Run]:
+def decode(
+    folder: Path, prompt: list[int], count: int, threads: int = 2, rows: int = 1
+) -> Iterator[Run]:
     model, fresh = open_model(folder, threads), prompts(prompt)
-    yield lambda: continue_batch(model, [next(fresh)], count)
+    yield lambda: continue_batch(model, [next(fresh) for _ in range(rows)], count)
