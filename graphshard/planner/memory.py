@@ -17,7 +17,8 @@ from graphshard.planner.stage import Stage
 PROCESS_BYTES = 112_000_000  # Python, numpy, MPI and onnxruntime, with their code
 _NODE_BYTES = 12_000  # a node of the program, in Python's copies and in onnxruntime's
 # The gaps between the arena's blocks, and the regions that it outgrows, against its live values.
-_GAPS_PERCENT, _TRAINING_GAPS_PERCENT = 80, 50
+_GAPS_PERCENT, _TRAINING_GAPS_PERCENT = 60, 50
+_HEAP_WASTE_RATIO = 25  # of the weights, padding and the heap's gaps take up to one part in these
 _ARENA_INDEX_RATIO = 16  # the index is a 32nd of each region, which may be half unused
 
 
@@ -58,6 +59,7 @@ def _inference(
 ) -> tuple[ByRank, ByRank, ByRank]:
     graph, weights = stage.graph, costs.weight_bytes(stage)
     held, loading = (weights, weights) if program.accelerated else constant_bytes(costs, stage)
+    held, loading = (each + each // _HEAP_WASTE_RATIO for each in (held, loading))
     # A rank is sent whole inputs, but keeps a cache in shards.
     sent = [end.name for end in program.manifest.inputs if end.name not in program.caches]
     shards = [info.name for info in graph.input if info.name not in sent]

@@ -100,7 +100,7 @@ def beyond_the_process(save):
 )
 def test_a_weight_counts_as_often_as_it_is_held(beyond_the_process, body, copies):
     text = f"g (float[1, 1024] x, int64[1] ids, float[1024, 1024] w) => (float[1, 1024] y) {{ {body} }}"
-    assert beyond_the_process(text, "w") == pytest.approx(4 * copies, abs=0.2)
+    assert beyond_the_process(text, "w") == pytest.approx(4 * copies * 1.04, abs=0.1)
 
 
 def test_only_the_cpu_widens_float16(beyond_the_process, tmp_path):
