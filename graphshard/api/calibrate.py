@@ -91,8 +91,7 @@ def _processor(products: Sequence[float], small_nodes: float) -> Processor:
     return Processor(
         flops=2 * numbers * (_ROWS - 1) / max(many_rows - one_row, _RESOLUTION),
         memory_bandwidth=4 * numbers / max(one_row - idle, _RESOLUTION),
-        # Both runs pay for the way to the ranks and back.
-        node_latency=max(small_nodes - idle, _RESOLUTION) / (2 * _SUMS - _MATRICES),
+        node_latency=small_nodes / (2 * _SUMS),
     )
 
 

@@ -22,8 +22,8 @@ class Processor:
     """What one rank computes with."""
 
     flops: float = 9e10
-    memory_bandwidth: float = 1.2e10
-    node_latency: float = 2e-6
+    memory_bandwidth: float = 1.3e10
+    node_latency: float = 3e-6
 
     def seconds(self, flops: int, traffic: int, nodes: int) -> float:
         return flops / self.flops + traffic / self.memory_bandwidth + nodes * self.node_latency

@@ -90,8 +90,7 @@ def test_calibration_recovers_the_machine_that_gave_the_timings():
     numbers = _MATRICES * _WIDTH**2
     read = 4 * numbers / 1e10
     products = [1, 1 + read, 1 + read + 2 * numbers * (_ROWS - 1) / 1e11]
-    small_nodes = 1 + (2 * _SUMS - _MATRICES) * 1e-6
-    assert vars(_processor(products, small_nodes)) == pytest.approx(vars(real.rank))
+    assert vars(_processor(products, 2 * _SUMS * 1e-6)) == pytest.approx(vars(real.rank))
     times = [real.seconds("AllReduce", {"x": 4}, "x", size) for size in (0, 4 * _SUM_LENGTH)]
     assert vars(_link(4, *times)) == pytest.approx(vars(real.within_host))
 
