@@ -120,7 +120,7 @@ def test_optimizers_and_mse(options, tmp_path):
     np.testing.assert_allclose(found, moved, atol=max(2e-7, 1e-3 * np.abs(moved).max()))
 
 
-@pytest.mark.parametrize("mesh", ["dp=2", slow("tp=2"), slow("fsdp=4")])
+@pytest.mark.parametrize("mesh", ["dp=2", slow("tp=2"), slow("cp=2"), slow("fsdp=4")])
 def test_batch_normalization_spans_the_ranks_and_tracks_as_torch_does(mesh, tmp_path):
     batches = [Convolutional.data(5, seed) for seed in range(4)]
     expected = follow(Convolutional(), batches, tmp_path, {"mesh": mesh}, lr=0.01, accumulate=2)
