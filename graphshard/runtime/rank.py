@@ -48,6 +48,9 @@ class Rank:
         self.engine = Engine(
             provider, threads, options.custom_ops, options.session_settings, owns_process=started
         )
+        changed = options.session_settings.attributes if options.session_settings else {}
+        #: Whether a failed run's memory stays allocated, and unused until the next run.
+        self.has_arena = bool(changed.get("enable_cpu_mem_arena", True))
 
     def commit(self) -> None:
         """All ranks have finished the last call."""

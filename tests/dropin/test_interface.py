@@ -183,6 +183,24 @@ def test_session_options_reach_the_ranks(path, monkeypatch):
         assert_all_same(session.run(None, {"x": X}), original.run(None, {"x": X}))
 
 
+def test_a_refused_run_leaves_ranks_without_an_arena_usable(tmp_path):
+    """The sum goes through the transport, and is so large that freeing it unmaps it."""
+    text = """g (double[2,1] table, int64[n] ids, double[1,w] row) => (double[1,w] y) {
+        axes = Constant <value_ints = [0]> ()
+        picked = Gather (table, ids)
+        rows = Mul (picked, row)
+        y = ReduceSum (rows, axes)
+    }"""
+    path = save(tmp_path / "model.onnx", text, n=2, w=1)
+    options = ort.SessionOptions()
+    options.enable_cpu_mem_arena = False
+    feed = {"table": np.array([[1.0], [2.0]]), "ids": [0, 1], "row": floats(1, 8).astype(float)}
+    with Session(path, options, mesh="x=2", shard={"ids": "x"}) as session:
+        with pytest.raises(InputError, match=r"out of range.*rank 1"):
+            session.run(None, feed | {"ids": [0, 9], "row": np.ones((1, 5_000_000))})
+        assert_all_same(session.run(None, feed), stock(path).run(None, feed))
+
+
 DOWN = ort.OrtValue.ortvalue_from_numpy(floats(64, 16))
 
 

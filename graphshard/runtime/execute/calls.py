@@ -63,14 +63,19 @@ class Calls:
     def _serve(self, number: int) -> None:
         kernel, call, work = self.kernels[number], self._calls[number], self._works[number]
         operands = [self._operand(kernel, at) for at in range(_count(call.node.input))]
-        if isinstance(work, Collective):
-            if self._recording:
-                self._rank.timeline.lap(Label.of_segment(call.after, call.node.input[0]))
+        if isinstance(work, Collective) and self._recording:
+            self._rank.timeline.lap(Label.of_segment(call.after, call.node.input[0]))
+        if isinstance(work, Draw):
+            self._give(kernel, work(operands))
+        elif self._rank.has_arena:
             work(operands, allocate=partial(self._results, kernel))
-        else:
-            for at, drawn in enumerate(work(operands)):
-                self._result(kernel, at, drawn, drawn.shape)[...] = drawn
+        else:  # a collective that is cut off goes on, after the failed run has freed its memory
+            self._give(kernel, work([x.copy() for x in operands]))
         kernel.outcome = Outcome.DONE
+
+    def _give(self, kernel: Kernel, results: Sequence[Array]) -> None:
+        for at, result in enumerate(results):
+            self._result(kernel, at, result, result.shape)[...] = result
 
     def _operand(self, kernel: Kernel, at: int) -> Array:
         if not library().graphshard_operand(kernel, at, tensor := self._tensor):
