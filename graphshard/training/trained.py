@@ -9,7 +9,7 @@ import onnx_ir as ir
 from graphshard.errors import RunError
 from graphshard.format.external import choose_data_file
 from graphshard.format.files import PathLike, atomic_together, check_output, check_room_beside
-from graphshard.graph.modes import stop_training, trains
+from graphshard.graph.modes import draws, stop_training, trains
 from graphshard.graph.publish import IR_VERSION, is_large
 from graphshard.graph.stored import check_unchanged
 from graphshard.runtime.values import Array
@@ -68,6 +68,8 @@ def _set_inference_mode(model: ir.Model) -> None:
         switch = next(iter(node.inputs[2:]), None) if node.op_type == "Dropout" else None
         if switch and switch.is_graph_input() and not switch.is_initializer():
             continue
+        if switch and not draws(node):
+            continue  # it is off already, and the graph that trains may read its switch too
         stop_training(node)
         model.ir_version = max(model.ir_version, IR_VERSION)
         if switch and switch.is_initializer() and not (switch.uses() or switch.is_graph_input()):

@@ -137,6 +137,15 @@ def test_random_layers_draw_only_in_training_and_alike_on_any_mesh(tmp_path):
 
 
 @pytest.mark.full
+def test_a_trained_model_trains_again_with_a_dropout_that_only_training_has(tmp_path):
+    module = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1), nn.Dropout1d(0.1), nn.Dropout(0.1))
+    batch, source = {"input": torch.randn(5, 4)}, tmp_path / "in.onnx"
+    graphshard.export(module, source, batch, training=True)
+    first, _, trained = train(source, batch, lr=0.0)
+    assert train(trained.replace(source), batch, lr=0.0)[0] == first
+
+
+@pytest.mark.full
 def test_other_outputs_in_training_on_a_pipeline_and_after_a_checkpoint(tmp_path):
     def both(self, x):
         y = layers.centered(self, x)
