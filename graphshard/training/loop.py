@@ -133,6 +133,7 @@ class _Bookmark:
 
     epoch: int = 0
     rows: int = 0
+    seed: int | None = None
     data: str | None = None  # its description
     checksum: str | None = None
     peak_lr: float | None = None
@@ -140,11 +141,13 @@ class _Bookmark:
 
     @classmethod
     def of(cls, resumed: Checkpoint | None) -> "_Bookmark":
-        match resumed and resumed.position:
+        if resumed is None:
+            return cls()
+        match resumed.position:
             case dict(position) if _KEY in position:
                 return cls(**position[_KEY])
             case [int(epoch), int(rows), str(description)]:  # version 1
-                return cls(epoch, rows, description)
+                return cls(epoch, rows, resumed.settings["seed"], description)
         return cls()
 
 
@@ -173,7 +176,7 @@ class _Run:
         if examples.runs_out and (settings.epochs or 1) > 1:
             raise InputError("the data is an iterator, which lasts one epoch: give a list instead")
         if self._held_out and not self._held_out.runs_out:
-            prepared.batches.parts(next(self._held_out.epoch(Position(), None)))
+            prepared.batches.parts(next(self._held_out.epoch(Position())))
         elif self._held_out and settings.eval_every:
             raise InputError("the evaluation data is an iterator, which lasts once: give a list")
         checksum = None
@@ -191,9 +194,9 @@ class _Run:
                 "same data, or start a new run from the trained model"
             )
         self._bookmark = _Bookmark(
-            0, 0, examples.description, checksum, self._peak_lr, asdict(settings)
+            0, 0, None, examples.description, checksum, self._peak_lr, asdict(settings)
         )
-        position = Position(start.epoch, start.rows)
+        position = Position(start.epoch, start.rows, start.seed)
         batches = batches_from(examples, position, settings.epochs, prepared.settings.seed)
         self._batches = itertools.islice(batches, settings.steps and settings.steps - done)
 
@@ -216,7 +219,7 @@ class _Run:
                 raise not_finite(trainer.steps, record["loss"])
             if self._held_out and (ends or is_due(settings.eval_every, trainer.steps)):
                 try:
-                    record["eval_loss"] = trainer.evaluate(self._held_out.epoch(Position(), None))
+                    record["eval_loss"] = trainer.evaluate(self._held_out.epoch(Position()))
                 except InputError as error:
                     warn(f"no evaluation after step {trainer.steps}: {error}")
             if log:

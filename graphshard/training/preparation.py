@@ -116,9 +116,7 @@ class Preparation:
                 f"the checkpoint {folder} is of version 1, which has no learning rate or other "
                 "settings: any that are not given take their defaults"
             )
-        if chosen.get("seed", saved["seed"]) != saved["seed"]:
-            self.warnings.append(f"going on with the checkpoint's seed, {saved['seed']}")
-        return {**saved, **chosen, "seed": saved["seed"]}
+        return {**saved, **chosen}
 
     def _place(
         self, make_task: Callable[[Plan | None], Task], progress: Progress | None

@@ -79,8 +79,7 @@ def test_a_run_resumes_exactly(unbroken, cut):
 
 @pytest.mark.parametrize("mesh", ["dp=1", pytest.param("dp=2,tp=2", marks=pytest.mark.full)])
 def test_a_run_resumes_on_another_mesh(unbroken, cut, mesh):
-    done = run(cut, cut / "in.onnx", mesh=mesh, resume=True, seed=0)
-    assert "the checkpoint's seed, 3" in done.warnings[-1]
+    done = run(cut, cut / "in.onnx", mesh=mesh, resume=True)
     np.testing.assert_allclose(curve(done.history), curve(unbroken[0].history[4:]), rtol=1e-5)
     for name, expected in weights_of(unbroken[0].path).items():
         np.testing.assert_allclose(weights_of(done.path)[name], expected, atol=1e-5)
@@ -208,6 +207,23 @@ def test_a_flag_that_is_given_outranks_the_checkpoint(cut, cli):
     done = cli("train", cut / "in.onnx", cut / "out.onnx", *flags, "--lr=0.6", "--epochs=2")
     assert done.status == 0, done.err
     assert [line["lr"] for line in read_log(cut / "log")[4:]] == pytest.approx([0.2, 0.1])
+
+
+def test_a_seed_that_is_given_shuffles_from_the_next_epoch_on(tmp_path):
+    """At a rate of 0, the loss of a batch of one tells its row."""
+    source = Mlp().export(tmp_path / "in.onnx")
+    options = {"data": Mlp.data(6), "batch_size": 1, "lr": 0, "checkpoint": tmp_path / "saved"}
+
+    def losses(**more):
+        done = graphshard.train(source, tmp_path / "out.onnx", **options | more)
+        return [line["loss"] for line in done.history]
+
+    seen = losses(steps=2, seed=3) + losses(steps=4, seed=4, resume=True)
+    seen += losses(steps=12, resume=True)
+    assert len(set(seen[:6])) == 6
+    fresh = losses(steps=12, seed=4, checkpoint=None)
+    assert seen[6:] == fresh[6:]
+    assert seen[:6] != fresh[:6]
 
 
 def test_a_folder_that_is_no_checkpoint_is_never_removed(tmp_path):

@@ -21,6 +21,7 @@ Arrays: TypeAlias = dict[str, Array]
 class Position(NamedTuple):
     epoch: int = 0
     rows: int = 0  # done in that epoch
+    seed: int | None = None  # that has shuffled it
 
 
 class Table:
@@ -35,11 +36,11 @@ class Table:
         order = "shuffled" if shuffle else "unshuffled"
         self.description = f"{self._rows} {order} rows in batches of {batch_size}"
 
-    def epoch(self, start: Position, seed: int | None) -> Iterator[Arrays]:
+    def epoch(self, start: Position) -> Iterator[Arrays]:
         """The rest of an epoch. Without a seed, the rows come in their order."""
         order = np.arange(self._rows)
-        if self._shuffle and seed is not None:
-            np.random.default_rng([seed, start.epoch]).shuffle(order)
+        if self._shuffle and start.seed is not None:
+            np.random.default_rng([start.seed, start.epoch]).shuffle(order)
         for first in range(start.rows, self._rows, self._batch_size):
             yield take(self._arrays, order[first : first + self._batch_size])
 
@@ -54,7 +55,7 @@ class BatchStream:
         self.runs_out = isinstance(source, Iterator)
         self.batches_per_epoch = operator.length_hint(source)  # 0 if unknown
 
-    def epoch(self, start: Position, seed: int | None) -> Iterator[Arrays]:
+    def epoch(self, start: Position) -> Iterator[Arrays]:
         passed = 0
         for batch in self._source:
             # Copies, since a run looks one batch ahead and a loader may reuse its memory.
@@ -93,7 +94,7 @@ def open_data(
     table = Table(batches.arrays(content, where), batch_size, shuffle)
     try:
         counted = sum(
-            p.counts.sum() for batch in table.epoch(Position(), None) for p in batches.parts(batch)
+            p.counts.sum() for batch in table.epoch(Position()) for p in batches.parts(batch)
         )
     except InputError as error:
         raise InputError(f"in {where}, {error}") from None
@@ -105,10 +106,10 @@ def open_data(
 def batches_from(
     data: Data, start: Position, epochs: int | None, seed: int
 ) -> Iterator[tuple[Arrays, Position]]:
-    """Each batch, with the position after it."""
+    """Each batch, with the position after it. An epoch that has begun keeps its order."""
     epochs = start.epoch + 1 if data.runs_out else epochs
     for epoch in itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs):
-        rows = start.rows if epoch == start.epoch else 0
-        for batch in data.epoch(Position(epoch, rows), seed):
-            rows += rows_of(batch)
-            yield batch, Position(epoch, rows)
+        at = start if epoch == start.epoch and start.rows else Position(epoch, 0, seed)
+        for batch in data.epoch(at):
+            at = at._replace(rows=at.rows + rows_of(batch))
+            yield batch, at
