@@ -49,10 +49,6 @@ def make_calls(graph: onnx.GraphProto, accelerated: bool) -> list[Call]:
     return chain.calls
 
 
-def call_number(node: onnx.NodeProto) -> int | None:
-    return node.attribute[0].i if node.domain == DOMAIN else None
-
-
 class _Chain:
     def __init__(self, main: onnx.GraphProto, accelerated: bool) -> None:
         self.calls: list[Call] = []

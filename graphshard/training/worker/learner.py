@@ -19,8 +19,8 @@ from graphshard.runtime.providers import arena_bytes
 from graphshard.runtime.rank import Rank
 from graphshard.runtime.values import Array, Value, to_host
 from graphshard.sharding.size import static
-from graphshard.training.checkpoint import shard_files
 from graphshard.training.settings import Settings, clip_factor
+from graphshard.training.worker import shard_files
 from graphshard.training.worker.accumulation import Accumulation, MicroBatch
 from graphshard.training.worker.kernels import DeviceKernels, HostKernels, Kernels
 from graphshard.training.worker.optimizers import numbers_of, optimizer_of
