@@ -7,10 +7,10 @@ import onnx_ir as ir
 from graphshard.graph.op import Op
 from graphshard.graph.shapes.size_rules import BROADCASTING, Dims, broadcast_shapes, size_rule
 from graphshard.graph.shapes.symbols import Symbols
-from graphshard.rules.forms.skips import across_skips
 from graphshard.rules.known_values import is_finite_constant, is_routing_weight, is_zero
 from graphshard.rules.labels import broadcasting, dims
 from graphshard.rules.local import Local
+from graphshard.rules.ops.skips import across_skips
 from graphshard.rules.rule import Rule, rule
 
 UNARY = """

@@ -14,9 +14,9 @@ from graphshard.graph.facts import known_shape
 from graphshard.graph.op import Op
 from graphshard.graph.shapes.geometry import SlidingWindow, Span, has_sizes, slice_spans
 from graphshard.rules.forms.halo import fetch, shifted
-from graphshard.rules.forms.skips import across_skips
 from graphshard.rules.labels import Dim, Label, dims
 from graphshard.rules.local import Local
+from graphshard.rules.ops.skips import across_skips
 from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import Size, divide
 from graphshard.sharding.spec import Coordinates

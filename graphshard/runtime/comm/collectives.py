@@ -100,7 +100,21 @@ def all_to_all(
     own = pieces[group.index].shape
     _expect(own[concat_dim], receive_counts[group.index])
     shapes = [_resized(own, concat_dim, count) for count in receive_counts]
-    return _join(x, shapes, concat_dim, lambda to: _exchange(group, pieces, to, shapes), allocate)
+    if split_dim != concat_dim:
+        return _join(
+            x, shapes, concat_dim, lambda to: _exchange(group, pieces, to, shapes), allocate
+        )
+    # In a halo exchange a rank keeps nearly all, which goes to its place without buffers.
+    (whole,) = allocate(x, [_resized(own, concat_dim, sum(receive_counts))])
+    places = _slices(whole, concat_dim, _starts(receive_counts), receive_counts)
+    places[group.index][...] = pieces[group.index]
+    pieces[group.index] = places[group.index] = _slices(x, split_dim, [0], [0])[0]
+    shapes[group.index] = _resized(own, concat_dim, 0)
+    _exchange(group, pieces, flat := _empty(x, shapes), shapes)
+    for place, piece in zip(places, _unpack(flat, shapes), strict=True):
+        if math.prod(piece.shape):
+            place[...] = piece
+    return [whole]
 
 
 def permute(
