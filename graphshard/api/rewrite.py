@@ -58,7 +58,7 @@ def rewrite(
 ) -> Rewrite:
     """Shard the model at `source` and write it to `output`, with its weight files beside it.
 
-    `mesh`, `shard` and the file `plan` make up the plan (docs/plans.md); with none of them, the
+    `mesh`, `shard` and the file `plan` make up the plan (docs/sharding.md); with none of them, the
     model's own annotations do. `ranks` and the next four are for the planner, as in `choose_plan`.
     `strict` makes a fallback an error. `rules` is a Python file that registers rules. `dims` or
     `inputs` give typical sizes for comparing costs; the result serves any. `dump` is a folder for

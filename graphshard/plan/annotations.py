@@ -1,4 +1,4 @@
-"""A plan as ONNX's multi-device annotations, with the rest in metadata (docs/plans.md)."""
+"""A plan as ONNX's multi-device annotations, with the rest in metadata (docs/sharding.md)."""
 
 import json
 from collections import Counter

@@ -27,7 +27,7 @@ def register_rule(op: str, equation: str, *, reduced: str = "", whole: str = "")
 def register_rule(
     op: str, equation: str | None = None, *, reduced: str = "", whole: str = ""
 ) -> Callable[[RuleFunction], RuleFunction] | None:
-    """Say how the dimensions of an op, named `domain.Type`, correspond (docs/custom-ops.md).
+    """Say how the dimensions of an op, named `domain.Type`, correspond (docs/operators.md).
 
     Give an `equation` as for einsum, such as `...k,kj->...j`. A letter that the result lacks is
     never split, unless it is `reduced`: the results of its shards then add up. A letter in `whole`

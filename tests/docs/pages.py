@@ -1,4 +1,4 @@
-"""The manual's pages, and how their fenced blocks run. docs/testing.md gives the conventions."""
+"""The manual's pages, and how their fenced blocks run. docs/architecture.md gives the conventions."""
 
 import doctest
 import io

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import graphshard
+from graphshard.autodiff.backward import DEFINITIONS, GRADIENTS
 from graphshard.graph.shapes.size_rules import SIZE_RULES
 from graphshard.rules.rule import RULES
 from tests.docs.pages import COMMANDS, PAGES, ROOT, Block, blocks, commands, flags, run
@@ -50,8 +51,8 @@ def test_tutorial_starts_from_nothing():
 def test_page(page):
     write_tiny_gpt()
     with ExitStack() as afterwards:
-        if page.stem in ("architecture", "custom-ops"):  # their rules would last for the process
-            for table in RULES, SIZE_RULES:
+        if page.stem in ("architecture", "operators"):  # their rules would last for the process
+            for table in RULES, SIZE_RULES, GRADIENTS, DEFINITIONS:
                 afterwards.enter_context(mock.patch.dict(table))
         run_page(page, {"graphshard": graphshard, "np": np})
 

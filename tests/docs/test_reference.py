@@ -66,6 +66,12 @@ def test_pages_that_the_source_names_exist():
     assert {ROOT / name for name in re.findall(r"\bdocs/[\w-]+\.md", text)} <= set(PAGES)
 
 
+def test_the_map_has_every_folder():
+    folders = {file.parent.name for file in ROOT.glob("graphshard/*/__init__.py")}
+    rows = re.findall(r"(?m)^\| (.*?) \|", sections("architecture.md")["The folders"])
+    assert set(re.findall(r"`(\w+)/`", " ".join(rows))) == folders
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_has_a_section_with_its_flags_and_no_others(name):
     page = sections("commands.md")

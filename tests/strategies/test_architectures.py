@@ -1,4 +1,4 @@
-"""`tp=2` halves every architecture. docs/strategies.md has the table, and this holds it true."""
+"""`tp=2` halves every architecture. docs/sharding.md has the table, and this holds it true."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ import graphshard
 import models
 from tests.harness import assert_same, run_stock, shard
 
-PAGE = Path(__file__).parents[2] / "docs" / "strategies.md"
+PAGE = Path(__file__).parents[2] / "docs" / "sharding.md"
 ROW = r"^\| `(\w+)` \|[^|]*\| (\d+)% \| (\d+)% \| (\d+) \|$"
 TABLE = {name: row for name, *row in re.findall(ROW, PAGE.read_text(encoding="utf-8"), re.M)}
 NAMES = [name for name, module in models.RECIPES.items() if module == "architectures"]

@@ -51,7 +51,7 @@ class Artifacts(NamedTuple):
 
 
 def require_package() -> None:
-    where = "in an environment of its own: see docs/ort-training.md"
+    where = "in an environment of its own: see docs/training.md"
     if find_spec("onnxruntime.training") is None:
         raise InputError(f"--engine ort-training needs onnxruntime-training-cpu 1.19.2, {where}")
     try:
