@@ -15,6 +15,7 @@ import transformers
 
 from graphshard.errors import InputError
 from graphshard.exporting.call import ModuleCall
+from graphshard.exporting.dynamic_rope import unbranch_dynamic_rope
 from graphshard.exporting.fixed_sizes import fixed_by_code, one_size_only, with_sizes
 from graphshard.exporting.kv_cache import cached_call, encode_once
 from graphshard.exporting.pretrained_call import OWN_EXAMPLE, other_ways, plain_call
@@ -92,6 +93,7 @@ def load_pretrained(
         _require_safetensors(source, config)
         model, report = _load(source, config, model_class, labels, seed)
         new, unused = _compare_weights(source, model, report, task, bool(asked), labels is not None)
+        unbranch_dynamic_rope(model)
         only_text = (asked is not None or kv_cache) and task.head == "ForCausalLM"
         call, layers = with_sizes(plain_call(model, only_text), sizes), list(model.modules())
         record = {recorded_task.TASK: task.name} | loss_record(call)

@@ -13,7 +13,7 @@ import msgspec
 from graphshard.errors import InputError, RunError
 from graphshard.format.sharded import ShardedModel
 from graphshard.generation.decoder import Decoder, describe
-from graphshard.generation.loop import Answer, Loops, Order, Setup
+from graphshard.generation.loop import LoopReply, Loops, Order, Setup
 from graphshard.generation.requests import Request, Update
 from graphshard.generation.sampling import Sampling
 from graphshard.runtime.execute.inference import identify
@@ -118,7 +118,7 @@ class Batcher:
                 self._sent = None
                 return []
             return self._take(
-                reply if isinstance(reply, Answer) else msgspec.convert(reply, Answer)
+                reply if isinstance(reply, LoopReply) else msgspec.convert(reply, LoopReply)
             )
 
     def release_session(self) -> None:
@@ -139,7 +139,7 @@ class Batcher:
         steps = 1 if self._suspects else _MOST_STEPS
         return Order(self._number, setup, added, sorted(sent - self._sent), steps, closed)
 
-    def _take(self, answer: Answer) -> list[Update]:
+    def _take(self, answer: LoopReply) -> list[Update]:
         updates = []
         for update in answer.updates:
             if update.id in answer.failures:

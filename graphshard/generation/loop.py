@@ -12,9 +12,9 @@ import msgspec
 from graphshard.format.stages import stage_of
 from graphshard.generation.decoder import Decoder
 from graphshard.generation.requests import Logprobs, Request, Update
-from graphshard.generation.runner import Runner
+from graphshard.generation.runner import ModelRunner
 from graphshard.generation.sampling import Sampler, log_probabilities, no_choice
-from graphshard.generation.scheduler import Scheduler, Slot, Step
+from graphshard.generation.scheduler import BatchSlot, Scheduler, Step
 from graphshard.runtime.execute.executor import Executor
 from graphshard.runtime.rank import Rank
 from graphshard.runtime.values import Array
@@ -36,7 +36,7 @@ class Order(NamedTuple):
     closed: list[int]  # other batchers, which are gone
 
 
-class Answer(NamedTuple):
+class LoopReply(NamedTuple):
     updates: list[Update]
     failures: dict[int, str]
 
@@ -48,7 +48,7 @@ class Loops:
         self._rank, self._executor = rank, executor
         self._loops: dict[int, Loop] = {}
 
-    def __call__(self, message: Any) -> Answer | None:
+    def __call__(self, message: Any) -> LoopReply | None:
         """None if the batcher is not known here, as on ranks that have been started again."""
         order = message if isinstance(message, Order) else msgspec.convert(message, Order)
         for number in order.closed:
@@ -76,7 +76,7 @@ class _Running:
 class Loop:
     def __init__(self, rank: Rank, executor: Executor, decoder: Decoder, max_batch: int) -> None:
         self._rank, self._decoder = rank, decoder
-        self._runner = Runner(rank, executor, decoder)
+        self._runner = ModelRunner(rank, executor, decoder)
         self._scheduler = Scheduler(decoder.traits, max_batch, self._runner.lanes)
         self._running: dict[int | None, _Running] = {}
         ranks = range(rank.mesh.size)
@@ -84,7 +84,7 @@ class Loop:
         self._updates: dict[int, Update] = {}
         self._failures: dict[int, str] = {}
 
-    def follow(self, order: Order) -> Answer:
+    def follow(self, order: Order) -> LoopReply:
         """Make steps until time is up, or a request has its first or its last token."""
         deadline = time.monotonic() + _SECONDS
         for number in order.removed:
@@ -95,7 +95,7 @@ class Loop:
         for _ in range(order.most_steps):
             if not self._scheduler.busy or self._step(self._scheduler.schedule(), deadline):
                 break
-        return Answer(list(self._updates.values()), self._failures)
+        return LoopReply(list(self._updates.values()), self._failures)
 
     def _add(self, number: int, request: Request, got: Sequence[int]) -> None:
         source = request.prompt if self._decoder.has_encoder else ()
@@ -155,7 +155,13 @@ class Loop:
         return answers
 
     def _choose(
-        self, row: int, slot: Slot, each: _Running, logits: Array, width: int, offers: list[float]
+        self,
+        row: int,
+        slot: BatchSlot,
+        each: _Running,
+        logits: Array,
+        width: int,
+        offers: list[float],
     ) -> list[tuple[int, bool, list[Logprobs]]]:
         """What only one rank works out for a row, from its whole `logits`."""
         assert slot.request is not None
@@ -176,7 +182,7 @@ class Loop:
         return reports
 
     def _extend(
-        self, slot: Slot, each: _Running, score: float, token: int, logprobs: list[Logprobs]
+        self, slot: BatchSlot, each: _Running, score: float, token: int, logprobs: list[Logprobs]
     ) -> bool:
         """Returns whether `token` is the request's first or last."""
         number, sampler, longest = slot.request, each.sampler, self._decoder.context_length

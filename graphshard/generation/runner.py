@@ -9,8 +9,8 @@ import numpy as np
 
 from graphshard.format.manifest import Boundary
 from graphshard.generation.decoder import CacheTensor, Decoder
-from graphshard.generation.scheduler import Slot, Step
-from graphshard.generation.storage import CacheShard, Extent, Pool, Shelf
+from graphshard.generation.scheduler import BatchSlot, Step
+from graphshard.generation.storage import CachePool, CacheShard, Extent, Shelf
 from graphshard.lowering.appends import shared_buffers
 from graphshard.lowering.logits import FIRST_POSITION
 from graphshard.runtime.execute.channel import broadcast
@@ -39,7 +39,7 @@ class Logits(NamedTuple):
     spec: ShardingSpec | None  # of the whole, unless the block is that
 
 
-class Runner:
+class ModelRunner:
     """While the same slots each take one more token, a step reuses nearly all of the last."""
 
     def __init__(self, rank: Rank, executor: Executor, decoder: Decoder) -> None:
@@ -70,15 +70,15 @@ class Runner:
         shards = list(map(self._shard, own))
         pooled = [s for s in shards if shared.get(s.past) == s.present and s.shape[1]]
         wholes = [CacheShard(c, c.past, c.present, self._shape(c, 1)) for c in self._whole]
-        self._pool = Pool(pooled, decoder.context_length)
+        self._pool = CachePool(pooled, decoder.context_length)
         self._shelf = Shelf([s for s in shards if s not in pooled] + wholes, decoder.padding)
         self._pools = bool(pooled)
-        self._fillers: list[Slot] = []
+        self._fillers: list[BatchSlot] = []
 
         #: The slots of the last step's rows. Those without a request only fill up a lane.
-        self.rows: list[Slot] = []
-        self._own: list[Slot] = []
-        self._expected: list[tuple[Slot, int | None, int]] = []
+        self.rows: list[BatchSlot] = []
+        self._own: list[BatchSlot] = []
+        self._expected: list[tuple[BatchSlot, int | None, int]] = []
         self._steady: dict[str, Value] = {}
         self._growing: list[tuple[Array, Array]] = []  # a size, and what a step adds to it
         self._checks, self._checks_grow = executor.side_graph(program.sizes.checks), False
@@ -139,11 +139,11 @@ class Runner:
         whole = gather_whole(self._rank, logits.spec, block)
         return whole if whole.ndim == 3 else whole[:, None]
 
-    def _arrange(self, slots: Sequence[Slot]) -> None:
+    def _arrange(self, slots: Sequence[BatchSlot]) -> None:
         """All lanes get equally many rows."""
         lanes = [[slot for slot in slots if slot.lane == lane] for lane in range(self.lanes)]
         count = max(map(len, lanes))
-        self._fillers += [Slot(self._lane) for _ in range(count - len(self._fillers))]
+        self._fillers += [BatchSlot(self._lane) for _ in range(count - len(self._fillers))]
         lanes = [lane + self._fillers[: count - len(lane)] for lane in lanes]
         self.rows, self._own = [slot for lane in lanes for slot in lane], lanes[self._lane]
 

@@ -33,7 +33,7 @@ class Traits:
 
 
 @dataclass(eq=False)
-class Slot:
+class BatchSlot:
     """The place of one sequence's cache, which outlives its request as a prefix for others."""
 
     lane: int  # the data-parallel replica that holds it
@@ -51,8 +51,8 @@ class Slot:
 
 
 class Copy(NamedTuple):
-    source: Slot
-    target: Slot
+    source: BatchSlot
+    target: BatchSlot
     length: int
 
 
@@ -60,7 +60,7 @@ class Step(NamedTuple):
     """Make the `copies` in order, and then feed each slot's next `width` tokens."""
 
     copies: list[Copy]
-    slots: list[Slot]
+    slots: list[BatchSlot]
     width: int
 
 
@@ -74,9 +74,11 @@ class Waiting(NamedTuple):
 class Scheduler:
     def __init__(self, traits: Traits, max_batch: int, lanes: int = 1, chunk: int = CHUNK) -> None:
         self._traits, self._max_batch, self._chunk = traits, max_batch, chunk
-        self._slots = [Slot(lane) for _ in range(-(-max_batch // lanes)) for lane in range(lanes)]
+        self._slots = [
+            BatchSlot(lane) for _ in range(-(-max_batch // lanes)) for lane in range(lanes)
+        ]
         self._waiting = deque[Waiting]()
-        self._running: list[Slot] = []
+        self._running: list[BatchSlot] = []
         self._steps = 0
         self._read = 0  # tokens of prompts since the last step of single tokens
 
@@ -126,7 +128,7 @@ class Scheduler:
             if self._traits.has_cache:
                 slot.cached += step.width
 
-    def _prompts(self) -> tuple[list[Slot], int]:
+    def _prompts(self) -> tuple[list[BatchSlot], int]:
         """Attention takes several tokens behind a past for one row only, so a lane gives one.
 
         Short prompts of one length, which have no past, go together.
@@ -150,14 +152,14 @@ class Scheduler:
         self._read += width * max(taken.values())
         return slots, width
 
-    def _least(self, slot: Slot) -> int:
+    def _least(self, slot: BatchSlot) -> int:
         """The fewest tokens in a run that computes them as the whole prompt's would."""
         traits, length = self._traits, len(slot.tokens)
         if length > traits.steady_until or not traits.has_cache:
             return slot.pending
         return traits.regime(length) - slot.cached
 
-    def _can_join(self, slot: Slot, first: Slot, width: int) -> bool:
+    def _can_join(self, slot: BatchSlot, first: BatchSlot, width: int) -> bool:
         traits = self._traits
         if slot is first or not traits.batches:
             return slot is first
@@ -176,7 +178,7 @@ class Scheduler:
             if any(other.lane == slot.lane for other in idle)
         }
 
-        def worth(slot: Slot) -> tuple[int, int, bool]:
+        def worth(slot: BatchSlot) -> tuple[int, int, bool]:
             crowd = sum(other.lane == slot.lane for other in self._running)
             return shared[slot] - self._chunk * crowd, -slot.cached, slot.request is None
 
@@ -191,7 +193,7 @@ class Scheduler:
         target.prompt_length, target.last_step = len(new.tokens), 0
         self._running.append(target)
 
-    def _reusable(self, slot: Slot, tokens: Sequence[int]) -> int:
+    def _reusable(self, slot: BatchSlot, tokens: Sequence[int]) -> int:
         """How many of `tokens` the slot has. The last is always fed, for its logits."""
         traits = self._traits
         if max(slot.cached, len(tokens)) > traits.steady_until:
@@ -206,5 +208,5 @@ class Scheduler:
         return count if can_rewind and count >= traits.regime(len(tokens)) else 0
 
 
-def _last_step(slot: Slot) -> int:
+def _last_step(slot: BatchSlot) -> int:
     return slot.last_step

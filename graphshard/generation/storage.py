@@ -7,7 +7,7 @@ import numpy as np
 
 from graphshard.format.element_types import DTYPES
 from graphshard.generation.decoder import CacheTensor, Padding
-from graphshard.generation.scheduler import Copy, Slot
+from graphshard.generation.scheduler import BatchSlot, Copy
 from graphshard.lowering.appends import TOKENS
 from graphshard.runtime.values import Array, Value, to_host
 
@@ -34,13 +34,13 @@ class Extent(NamedTuple):
         return self.text if cache.appends else self.source if cache.of_source else None
 
 
-class Pool:
+class CachePool:
     """Tensors that attention extends in place. A slot is a row of each, and a batch some rows."""
 
     def __init__(self, shards: Sequence[CacheShard], longest: int) -> None:
         self._shards, self._longest = shards, longest
         self._arrays = [np.zeros((0, *s.shape[1:]), DTYPES[s.cache.element_type]) for s in shards]
-        self._rows: list[Slot] = []
+        self._rows: list[BatchSlot] = []
         self._height = 0
         #: How many tokens a row has room for.
         self.capacity = 0
@@ -51,7 +51,7 @@ class Pool:
         for array in self._arrays:
             array[target, :, : copy.length] = array[source, :, : copy.length]
 
-    def batch(self, slots: Sequence[Slot], total: int) -> dict[str, Array]:
+    def batch(self, slots: Sequence[BatchSlot], total: int) -> dict[str, Array]:
         """Pasts and presents with room for `total` tokens. Rows move, to lie side by side."""
         self._reserve(slots, total)
         rows, count = self._rows, len(slots)
@@ -74,7 +74,7 @@ class Pool:
             array[other, :, : rows[one].cached] = held
         rows[one], rows[other] = rows[other], rows[one]
 
-    def _reserve(self, slots: Sequence[Slot], total: int) -> None:
+    def _reserve(self, slots: Sequence[BatchSlot], total: int) -> None:
         used = len(self._rows)
         self._rows += [slot for slot in slots if slot not in self._rows]
         if len(self._rows) <= self._height and total <= self.capacity:
@@ -95,8 +95,8 @@ class Shelf:
     def __init__(self, shards: Sequence[CacheShard], padding: Padding) -> None:
         self._shards, self._padding = shards, padding
         self._pasts, self._presents = [s.past for s in shards], [s.present for s in shards]
-        self._kept: dict[Slot, list[Array]] = {}
-        self._slots: Sequence[Slot] = ()
+        self._kept: dict[BatchSlot, list[Array]] = {}
+        self._slots: Sequence[BatchSlot] = ()
         self._lengths: Sequence[Extent] = ()
         self._latest: list[Value] = []
 
@@ -104,7 +104,7 @@ class Shelf:
         self._take_apart()
         self._kept[copy.target] = self._kept.get(copy.source, [])  # they are never written to
 
-    def batch(self, slots: Sequence[Slot], longest: Extent) -> dict[str, Value]:
+    def batch(self, slots: Sequence[BatchSlot], longest: Extent) -> dict[str, Value]:
         """Pasts, padded to `longest`."""
         self._take_apart()
         return {s.past: self._join(at, slots, longest) for at, s in enumerate(self._shards)}
@@ -113,13 +113,13 @@ class Shelf:
         """The pasts of the same batch, a step later."""
         return dict(zip(self._pasts, self._latest, strict=True))
 
-    def put(self, slots: Sequence[Slot], width: int, values: Mapping[str, Value]) -> None:
+    def put(self, slots: Sequence[BatchSlot], width: int, values: Mapping[str, Value]) -> None:
         """Keep the presents of a step that has fed `width` tokens."""
         if self._shards:
             self._slots, self._latest = slots, [values[name] for name in self._presents]
             self._lengths = [Extent(slot.cached + width, len(slot.source)) for slot in slots]
 
-    def _join(self, at: int, slots: Sequence[Slot], longest: Extent) -> Array:
+    def _join(self, at: int, slots: Sequence[BatchSlot], longest: Extent) -> Array:
         cache, _, _, shape = self._shards[at]
         rows = {n: self._kept[slot][at] for n, slot in enumerate(slots) if slot.cached}
         extents = [Extent(slot.cached, len(slot.source)) for slot in slots]

@@ -21,7 +21,7 @@ Axes = list[tuple[str, ...]]
 _Reading = list[tuple[Target, Axes | None]]
 
 
-class Request(NamedTuple):
+class AxisRequest(NamedTuple):
     entry: Entry
     exact: bool
     axes: Axes
@@ -33,9 +33,9 @@ def resolve(
     layers: Layers,
     style_axis: Callable[[Mesh], str],
     warn: Callable[[str], None],
-) -> dict[ir.Value, Request]:
+) -> dict[ir.Value, AxisRequest]:
     """An exact name outranks a glob. Other disagreements are errors."""
-    requests: defaultdict[ir.Value, list[Request]] = defaultdict(list)
+    requests: defaultdict[ir.Value, list[AxisRequest]] = defaultdict(list)
     for entry in plan.entries:
         match = names.match(entry.name)
         try:
@@ -45,11 +45,11 @@ def resolve(
         _report_misfits(entry, reading, warn)
         for target, axes in reading:
             if axes is not None:
-                requests[target.value].append(Request(entry, match.exact, axes))
+                requests[target.value].append(AxisRequest(entry, match.exact, axes))
     return {value: _agreed(value, rivals) for value, rivals in requests.items()}
 
 
-def _agreed(value: ir.Value, requests: list[Request]) -> Request:
+def _agreed(value: ir.Value, requests: list[AxisRequest]) -> AxisRequest:
     first, *others = [request for request in requests if request.exact] or requests
     for other in others:
         if other.axes != first.axes:

@@ -17,7 +17,7 @@ from graphshard.passes.manager import PassManager
 from graphshard.planner.costs import Costs
 from graphshard.planner.ranks import ByRank, RankSizes, same
 from graphshard.planner.stage import Stage, lower_stages
-from graphshard.planner.subject import StepSettings, Update
+from graphshard.planner.subject import StepSettings, WeightUpdate
 from graphshard.planner.work import Work
 from graphshard.runtime.execute.streaming import Stream
 from graphshard.sharding import Mesh, ShardingSpec, reshard_steps
@@ -54,7 +54,7 @@ class Priceable:
     given: dict[str, int]  # the symbols whose size the user gave
     batch: str | None
     step: StepSettings | None
-    updates: list[Update]
+    updates: list[WeightUpdate]
     accelerated: bool
 
     @classmethod

@@ -17,7 +17,7 @@ from graphshard.sharding import ShardingSpec
 from graphshard.strategies.table import planned_axes
 
 
-class Update(NamedTuple):
+class WeightUpdate(NamedTuple):
     """A trained weight: how it rests, how its gradient is made, and how it is updated."""
 
     dtype: int
@@ -34,7 +34,7 @@ class StepSettings:
     micro_batches: int
     state_copies: int  # of each trained weight, in the optimizer
     bucket_bytes: int  # so many of the gradients are reduced at a time, or else a single one
-    updates: Callable[[PassManager], Iterable[Update]]
+    updates: Callable[[PassManager], Iterable[WeightUpdate]]
 
 
 @dataclass(frozen=True)

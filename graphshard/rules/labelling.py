@@ -114,7 +114,7 @@ class _Terms(NamedTuple):
 
 @memoized
 def _label(terms: _Terms, tensors: tuple[LabelledTensor, ...]) -> Labelling:
-    draft = _Draft(terms, _label_sizes(terms, tensors))
+    draft = _DraftLabelling(terms, _label_sizes(terms, tensors))
     dims = tuple(map(draft.number, tensors))
     draft.keep_unsafe_labels_whole(tensors, dims)
     return Labelling(draft.numbers, tuple(draft.sizes), tuple(draft.kinds), draft.doubts, dims)
@@ -134,7 +134,7 @@ def _label_sizes(terms: _Terms, tensors: Iterable[LabelledTensor]) -> dict[Label
     return sizes
 
 
-class _Draft:
+class _DraftLabelling:
     def __init__(self, terms: _Terms, sizes: Mapping[Label, Size]) -> None:
         self._terms = terms
         self.numbers = {label: number for number, label in enumerate(sizes)}

@@ -60,8 +60,6 @@ class Engine:
         self.threads = threads
         self._custom_ops, self._settings = custom_ops, settings or SessionSettings()
         self.accelerated = provider.name != Provider.name
-        #: Whether sessions run nodes in the given order, and not each as late as it can.
-        self.keeps_order = False
         self.run_options = ort.RunOptions()
         self.run_options.log_severity_level = _FATAL_ONLY
         can_share = hasattr(ort, "set_global_thread_pool_sizes")  # onnxruntime-training cannot
@@ -114,8 +112,8 @@ class Engine:
         options.enable_mem_pattern = False
         # Its plan would keep a dead value's memory for a later one, and the arena reuses it anyway.
         options.enable_mem_reuse = False
-        if self.keeps_order:
-            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        # The given order, on which the planner's count of memory rests.
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         options.add_session_config_entry("session.use_env_allocators", "1")
         if self._global_pool:
             options.use_per_session_threads = False

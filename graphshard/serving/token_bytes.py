@@ -36,7 +36,7 @@ class TokenBytes:
             return str(self._added[token]).encode()
         text: str = self._tokenizer.decode([*self._before, token])[self._skipped :]
         if "\ufffd" in text:
-            piece = self._tokenizer.id_to_token(token)
+            piece = self._tokenizer.id_to_token(token) or ""
             if found := _BYTE_FALLBACK.fullmatch(piece):
                 return bytes.fromhex(found[1])
             if set(piece) <= _BYTE_LEVEL.keys():

@@ -10,7 +10,7 @@ from graphshard.plan.syntax import Plan
 from graphshard.planner.candidate import Choice
 from graphshard.planner.goal import Goal
 from graphshard.planner.search import Progress, choose
-from graphshard.planner.subject import StepSettings, Subject, Update
+from graphshard.planner.subject import StepSettings, Subject, WeightUpdate
 from graphshard.training.compile.programs import trained_forms
 from graphshard.training.compile.task import Task
 from graphshard.training.compile.transfers import BUCKET_BYTES
@@ -35,6 +35,6 @@ def choose_for(
     return choose(subject, plan, goal, progress)
 
 
-def _updates(manager: PassManager) -> Iterator[Update]:
+def _updates(manager: PassManager) -> Iterator[WeightUpdate]:
     for weight, stored, gradient, update, holders, _ in trained_forms(manager):
-        yield Update(int(weight.dtype or 0), stored, gradient, update, holders)
+        yield WeightUpdate(int(weight.dtype or 0), stored, gradient, update, holders)

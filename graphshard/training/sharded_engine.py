@@ -74,7 +74,7 @@ class ShardedEngine:
         settings, shipped = self._task.settings, self.compiled.shipped
         self.ranks = open_ranks(
             Learner,
-            asdict(settings),
+            settings,
             shipped,
             self.buckets,
             self._trained,

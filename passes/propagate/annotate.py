@@ -16,7 +16,7 @@ from graphshard.passes.context import GraphState, Pass
 from graphshard.passes.results import BoundRules, Original, TypicalSizes
 from graphshard.plan.constraints import Constraints, caused
 from graphshard.plan.names import Names
-from graphshard.plan.requests import Request, resolve
+from graphshard.plan.requests import AxisRequest, resolve
 from graphshard.plan.syntax import Annotation
 from graphshard.rules.op_sharding import OpSharding, shardable_shape
 from graphshard.sharding import ShardingSpec
@@ -34,7 +34,7 @@ class Annotate(Pass):
     def run(self) -> tuple[Constraints, TypicalSizes]:
         sizes = self._typical_sizes()
         structure = self.bound.structure(self.graph, sizes.given)
-        self._requests: dict[ir.Value, Request] = {}
+        self._requests: dict[ir.Value, AxisRequest] = {}
         if self.plan.entries or self.plan.annotations:
             self._names = Names(self.graph, self.original.names)
             layers = Layers(structure)

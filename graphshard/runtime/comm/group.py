@@ -12,7 +12,7 @@ from graphshard.runtime.comm.mailbox import Mailbox
 
 Tensor: TypeAlias = Any
 # A collective under way, which keeps its buffers alive.
-Request: TypeAlias = Any
+Pending: TypeAlias = Any
 # A collective's kind, and what another member must know to take part in it.
 Record: TypeAlias = Sequence[Any]
 
@@ -32,7 +32,7 @@ class Group(ABC):
         self.begun = 0
         #: The last of those begun: at least all that another member may not have.
         self.records: list[Record] = []
-        self._unfinished = deque[Request]()
+        self._unfinished = deque[Pending]()
 
     def sum(self, x: Tensor, total: Tensor) -> None:
         """Add up the members' float32, float64, int32 or int64 vectors. `total` may be `x`."""
@@ -89,7 +89,7 @@ class Group(ABC):
             self._unfinished.append(self._join([r[at] if at < len(r) else None for r in ahead]))
             self.begun += 1
 
-    def _join(self, records: Sequence[Record | None]) -> Request:
+    def _join(self, records: Sequence[Record | None]) -> Pending:
         def zeros(length: int, dtype: str = "uint8") -> Tensor:
             return np.zeros(length, dtype)
 
@@ -108,7 +108,7 @@ class Group(ABC):
         self.begun += 1
         self.records.append(record)
 
-    def _run(self, request: Request, target: Tensor, *record: Any) -> None:
+    def _run(self, request: Pending, target: Tensor, *record: Any) -> None:
         if not isinstance(target, np.ndarray):  # an accelerator's library can abort
             self._wait(request)
             return
@@ -118,24 +118,24 @@ class Group(ABC):
         self._unfinished.pop()
 
     @abstractmethod
-    def _start_sum(self, total: Tensor) -> Request: ...
+    def _start_sum(self, total: Tensor) -> Pending: ...
 
     @abstractmethod
     def _start_all_gather(
         self, source: Tensor, target: Tensor, lengths: Sequence[int]
-    ) -> Request: ...
+    ) -> Pending: ...
 
     @abstractmethod
     def _start_all_to_all(
         self, source: Tensor, sent: Sequence[int], target: Tensor, received: Sequence[int]
-    ) -> Request: ...
+    ) -> Pending: ...
 
     @abstractmethod
-    def _start_broadcast(self, buffer: Tensor, sender: int) -> Request: ...
+    def _start_broadcast(self, buffer: Tensor, sender: int) -> Pending: ...
 
     @abstractmethod
-    def _post(self, request: Request) -> None:
+    def _post(self, request: Pending) -> None:
         """Keep the request going until `flush`."""
 
     @abstractmethod
-    def _wait(self, request: Request) -> None: ...
+    def _wait(self, request: Pending) -> None: ...

@@ -15,7 +15,7 @@ from pathlib import Path
 from mpi4py import MPI
 
 from graphshard.runtime.comm.errors import PeerError
-from graphshard.runtime.comm.group import Group, Request, Tensor
+from graphshard.runtime.comm.group import Group, Pending, Tensor
 from graphshard.runtime.comm.heartbeat import Heartbeat
 from graphshard.runtime.comm.transport import Transport
 
@@ -79,18 +79,18 @@ class _Outbox:
     """MPI moves a large message only while its sender calls MPI. So a thread keeps calling."""
 
     def __init__(self) -> None:
-        self._requests = deque[Request]()
+        self._requests = deque[Pending]()
         self._lock = threading.Lock()
         self._pushing = False
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Pending) -> None:
         with self._lock:
             self._requests.append(request)
             if self._pending() and not self._pushing and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
                 self._pushing = True
                 threading.Thread(target=self._push, daemon=True).start()
 
-    def pop(self) -> Request | None:
+    def pop(self) -> Pending | None:
         with self._lock:
             return self._requests.popleft() if self._requests else None
 
@@ -121,10 +121,10 @@ class MpiGroup(Group):
         self._unfinished.extend(iter(self._posted.pop, None))
         super().flush()
 
-    def _start_sum(self, total: Tensor) -> Request:
+    def _start_sum(self, total: Tensor) -> Pending:
         return [self._comm.Iallreduce(MPI.IN_PLACE, total)], total
 
-    def _start_all_gather(self, source: Tensor, target: Tensor, lengths: Sequence[int]) -> Request:
+    def _start_all_gather(self, source: Tensor, target: Tensor, lengths: Sequence[int]) -> Pending:
         if len(target) <= _LONGEST_MESSAGE:
             return [self._comm.Iallgatherv(source, [target, lengths])], source, target
         start = sum(lengths[: self.index])
@@ -133,20 +133,20 @@ class MpiGroup(Group):
 
     def _start_all_to_all(
         self, source: Tensor, sent: Sequence[int], target: Tensor, received: Sequence[int]
-    ) -> Request:
+    ) -> Pending:
         # No member knows whether the others' lengths fit Ialltoallv.
         requests = [self._comm.Irecv(*message) for message in _messages(target, received)]
         requests += [self._comm.Isend(*message) for message in _messages(source, sent)]
         return requests, source, target
 
-    def _start_broadcast(self, buffer: Tensor, sender: int) -> Request:
+    def _start_broadcast(self, buffer: Tensor, sender: int) -> Pending:
         parts = _messages(buffer, [len(buffer)])
         return [self._comm.Ibcast(part, sender) for part, _ in parts], buffer
 
-    def _post(self, request: Request) -> None:
+    def _post(self, request: Pending) -> None:
         self._posted.add(request)
 
-    def _wait(self, request: Request) -> None:
+    def _wait(self, request: Pending) -> None:
         start, waited = time.monotonic(), 0.0
         try:
             while True:

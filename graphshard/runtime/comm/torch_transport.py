@@ -22,7 +22,7 @@ import torch.distributed
 
 from graphshard.format.element_types import ELEMENT_TYPES
 from graphshard.runtime.comm.errors import PeerError
-from graphshard.runtime.comm.group import Group, Request, Tensor
+from graphshard.runtime.comm.group import Group, Pending, Tensor
 from graphshard.runtime.comm.transport import DEFAULT_TIMEOUT, DeviceMemory, Transport
 from graphshard.runtime.launch.hosts import LOOPBACK, address_towards
 from graphshard.runtime.launch.launcher import STORE_FILE, Launcher
@@ -99,11 +99,11 @@ class TorchGroup(Group):
         if "cuda" in self._backends:
             self._backends.pop("cuda").abort()
 
-    def _start_sum(self, total: Tensor) -> Request:
+    def _start_sum(self, total: Tensor) -> Pending:
         tensor = _tensor(total)
         return self._start(tensor, lambda backend: [backend.allreduce([tensor])])
 
-    def _start_all_gather(self, source: Tensor, target: Tensor, lengths: Sequence[int]) -> Request:
+    def _start_all_gather(self, source: Tensor, target: Tensor, lengths: Sequence[int]) -> Pending:
         whole = _tensor(target)
         starts = [0, *itertools.accumulate(lengths)]
         target[starts[self.index] : starts[self.index + 1]] = source
@@ -113,22 +113,22 @@ class TorchGroup(Group):
 
     def _start_all_to_all(
         self, source: Tensor, sent: Sequence[int], target: Tensor, received: Sequence[int]
-    ) -> Request:
+    ) -> Pending:
         arguments = (_tensor(target), _tensor(source), list(received), list(sent))
         return self._start(arguments[0], lambda backend: [backend.alltoall_base(*arguments)])
 
-    def _start_broadcast(self, buffer: Tensor, sender: int) -> Request:
+    def _start_broadcast(self, buffer: Tensor, sender: int) -> Pending:
         # Unlike gloo's own send and receive, a broadcast can be polled, so an alarm can end it.
         tensor = _tensor(buffer)
         return self._start(tensor, lambda backend: [backend.broadcast(tensor, sender)])
 
-    def _post(self, request: Request) -> None:
+    def _post(self, request: Pending) -> None:
         posted = self._unfinished
         posted.append(request)
         while len(posted) > 1 and all(work.is_completed() for work in posted[0][0]):
             posted.popleft()  # if it failed, so do the later ones
 
-    def _start(self, tensor: torch.Tensor, start: Callable[[Any], list[Any]]) -> Request:
+    def _start(self, tensor: torch.Tensor, start: Callable[[Any], list[Any]]) -> Pending:
         if tensor.is_cuda and "cuda" not in self._backends:
             self.share_bytes(b"!")  # no alarm can end NCCL's own rendezvous
             prefix = f"{self._name}/nccl/{self._transport.resets}"
@@ -139,7 +139,7 @@ class TorchGroup(Group):
         with _losing_peers():
             return start(self._backends[tensor.device.type]), tensor.is_cuda
 
-    def _wait(self, request: Request) -> None:
+    def _wait(self, request: Pending) -> None:
         (works, is_nccl), start = request, time.monotonic()
         with _losing_peers():
             for work in works:

@@ -77,7 +77,6 @@ class Inference:
             rank.group(split_axes(boundary.spec))
         if pipelined:
             rank.group([AXIS])
-        rank.engine.frugal = True  # the planner counts on it
         self.executor = Executor(rank, program, model.path.parent)
         self._caches = Caches(rank, self.executor)
 

@@ -44,16 +44,15 @@ class Learner:
     def __init__(
         self,
         rank: Rank,
-        settings: Mapping[str, Any],
+        settings: Settings,
         gradient: Shipped,
         buckets: Sequence[Bucket],
         trained: Sequence[str],
         statistics: Sequence[str],
     ) -> None:
         """`gradient` gives the loss, the gradients of `trained` and the new `statistics`."""
-        self._rank, self._settings = rank, Settings(**settings)
+        self._rank, self._settings = rank, settings
         self._trained, self._statistics = trained, statistics
-        rank.engine.keeps_order = True
         self._optimizer = optimizer_of(self._settings)
         self._kernels: Kernels = DeviceKernels(rank) if rank.engine.accelerated else HostKernels()
         self.tensors = Tensors(rank)
@@ -91,6 +90,7 @@ class Learner:
         self._evaluation = Runner(self._rank, program, self._settings.seed)
 
     def evaluate(self, inputs: Mapping[str, Array], labels: Array | None) -> list[float]:
+        self._evaluation.place(self.tensors)
         run = self._evaluation.begin(self.tensors, inputs, labels=labels)
         self._evaluation.executor.flush()
         return self._losses(self._evaluation.loss(run))
