@@ -138,7 +138,12 @@ def test_random_layers_draw_only_in_training_and_alike_on_any_mesh(tmp_path):
 
 @pytest.mark.full
 def test_a_trained_model_trains_again_with_a_dropout_that_only_training_has(tmp_path):
-    module = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1), nn.Dropout1d(0.1), nn.Dropout(0.1))
+    class Noisy(nn.Linear):
+        def forward(self, input):
+            y = super().forward(input)
+            return y * torch.rand_like(y) if self.training else y
+
+    module = nn.Sequential(nn.Dropout(0.1), Noisy(4, 4), nn.Dropout(0.1))
     batch, source = {"input": torch.randn(5, 4)}, tmp_path / "in.onnx"
     graphshard.export(module, source, batch, training=True)
     first, _, trained = train(source, batch, lr=0.0)
