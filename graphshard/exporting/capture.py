@@ -44,7 +44,7 @@ def capture(call: ModuleCall, opset: int, training: bool) -> Capture:
         with redirect_stderr(io.StringIO()):  # a failing trace prints its graph there
             found.model = torch.onnx.export(
                 _Flat(call, training, found),
-                tuple(call.inputs.values()),
+                tuple(x.clone() for x in call.inputs.values()),  # and so no inference tensors
                 input_names=list(call.inputs),
                 dynamic_shapes=(tuple(dict(call.dims.get(name, {})) for name in call.inputs),),
                 custom_translation_table=table,

@@ -2,9 +2,11 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch.nn.modules import module as all_modules
+from torch.nn.parameter import is_lazy
 
 
 def named_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -44,12 +46,25 @@ def in_mode(module: torch.nn.Module, training: bool) -> Iterator[None]:
         elif not any(part.training for part in module.modules()):
             module.train()
         with torch.inference_mode(False), torch.enable_grad():
+            _replace_inference_tensors(tables)
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast)
         for table, entries in zip(tables, saved, strict=True):
             table.clear()
             table.update(entries)
+
+
+def _replace_inference_tensors(tables: list[dict[str, Any]]) -> None:
+    """Autograd takes none that was made under `inference_mode`. Tied ones share their copy."""
+    copies: dict[torch.Tensor, torch.Tensor] = {}
+    for table in tables:
+        for name, old in table.items():
+            if isinstance(old, torch.Tensor) and not is_lazy(old) and old.is_inference():
+                new = old.detach().clone()
+                if isinstance(old, torch.nn.Parameter):
+                    new = torch.nn.Parameter(new, old.requires_grad)
+                table[name] = copies.setdefault(old, new)
 
 
 @contextmanager

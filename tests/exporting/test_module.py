@@ -105,3 +105,13 @@ def test_bad_input(tmp_path, source, inputs, options, message):
     with pytest.raises(graphshard.InputError, match=message):
         graphshard.export(source, tmp_path / "model.onnx", inputs, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_module_is_made_and_exported_under_inference_mode(tmp_path):
+    with torch.inference_mode():
+        module, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(3, 4)
+        module[1].weight = weight = module[0].weight
+        graphshard.export(module, path := tmp_path / "m.onnx", [x], training=True)
+        assert_same(run_stock(path, {"input": x.numpy()}), {"output": module(x).numpy()})
+    assert module[0].weight is weight and module[1].weight is weight
+    assert {"0.weight", "1.weight"} & weights_of(path).keys() == {"0.weight"}
