@@ -82,10 +82,6 @@ class Sampler:
             self._append(token)
 
     @property
-    def new_tokens(self) -> list[int]:
-        return self.tokens[self._prompt_length :]
-
-    @property
     def ended(self) -> bool:
         """Whether the last token chosen is an end-of-text token."""
         return self.count > 0 and self.tokens[-1] in self.sampling.eos_token_id

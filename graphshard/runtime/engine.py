@@ -114,7 +114,6 @@ class Engine:
         options.enable_mem_reuse = False
         # The given order, on which the planner's count of memory rests.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-        options.add_session_config_entry("session.use_env_allocators", "1")
         if self._global_pool:
             options.use_per_session_threads = False
         else:
@@ -129,8 +128,8 @@ class Engine:
         for key, text in self._settings.entries.items():
             if key != DISABLED_OPTIMIZERS:
                 options.add_session_config_entry(key, text)
-        if not options.enable_cpu_mem_arena:
-            options.add_session_config_entry("session.use_env_allocators", "0")
+        if options.enable_cpu_mem_arena:
+            options.add_session_config_entry("session.use_env_allocators", "1")
         return options
 
     def shrink_arenas(self, kinds: Sequence[str]) -> None:

@@ -222,6 +222,12 @@ class ShardingSpec:
             raise InputError(f"{self} cannot be both split and partial over {min(clash)!r}")
         return replace(self, partial=partial, reduction=reduction if partial else "sum")
 
+    def swap(self, first: int, second: int) -> ShardingSpec:
+        """The spec of the tensor with two dimensions exchanged, each keeping its partition."""
+        order = list(range(len(self.shape)))
+        order[first], order[second] = order[second], order[first]
+        return self.map_dims(dict(enumerate(order)), [self.shape[dim] for dim in order])
+
     def map_dims(self, mapping: Mapping[int, int], shape: Sequence[Size]) -> ShardingSpec:
         """Carry this spec to a stored form of `shape`, where dimension `d` is `mapping[d]`."""
         landed: dict[int, int] = {}

@@ -26,6 +26,8 @@ VOCABULARY_SHARE = 0.02
 _LEAST_YIELD = 0.1
 # A residual stream also takes from each of its layers the choice of the dimension beside it.
 _STREAM_HANDICAP = 1.5
+# Heads of keys take their KV cache off a rank too, which heads of queries do not.
+_CACHE_BONUS = 1.1
 # Parts of the weights or the flops that are still whole: what is good enough, what topping up
 # aims at, and what is too much to spare the layers that widen, whose results are dear to gather.
 _ENOUGH, _LITTLE, _FAR_TOO_MUCH = 0.24, 0.12, 0.36
@@ -156,6 +158,8 @@ class _TensorParallel:
         is_stream = not offer.labels and self._structure.usage[offer.factor].is_stream
         if is_stream and offer.factor not in self._structure.heads:
             saving /= _STREAM_HANDICAP
+        if offer.factor in self._structure.heads and not self._border.isdisjoint(offer.values):
+            saving *= _CACHE_BONUS
         return saving / offer.traffic
 
     def _by_yield(self, offers: list[Offer]) -> list[Offer]:

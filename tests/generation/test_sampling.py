@@ -131,4 +131,4 @@ def test_a_seed_draws_as_numpys_choice_does():
     with np.errstate(divide="ignore"):
         for _ in range(50):
             sampler.append(sampler.pick(np.log(chances)))
-    assert sampler.new_tokens == [random.choice(5, p=chances) for _ in range(50)]
+    assert sampler.tokens[1:] == [random.choice(5, p=chances) for _ in range(50)]

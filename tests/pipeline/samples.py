@@ -38,7 +38,7 @@ def plan_file(folder, table):
 def staged(folder, model, feed, mesh, table, *entries):
     """The model under a table of stages, once it has given the unsharded answer."""
     sharded = shard(model, mesh, *entries, plan=plan_file(folder, table))
-    assert_same(sharded.run_unrolled(feed), run_stock(model, feed))
+    assert_same(sharded.run_unrolled(feed), run_stock(model, feed, optimize=False))
     return sharded
 
 

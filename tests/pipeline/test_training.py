@@ -158,6 +158,8 @@ def test_a_checkpoint_resumes_on_other_meshes_with_the_same_dropout(tmp_path):
 
 def test_what_a_pipeline_cannot_do_well_is_said(tmp_path):
     source = Convolutional().export(tmp_path / "in.onnx")
-    assert "--accumulate 2 or more" in compiled(source, "pp=2", loss="cross-entropy").warnings[0]
+    uneven, idle = compiled(source, "pp=2", loss="cross-entropy").warnings
+    assert "leaves 100% of the flops on one rank" in uneven
+    assert "--accumulate 2 or more" in idle
     with pytest.raises(InputError, match="'mean' would be on several pipeline stages"):
         Trainer(source, mesh="pp=2", plan=plan_file(tmp_path, {"mean": "all"}))

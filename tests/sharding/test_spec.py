@@ -94,12 +94,13 @@ def test_two_and_a_half_dimensions():
     assert ShardingSpec.parse("depth+row,...,col", mesh, [16, 256]).local_shape(5) == (4, 128)
 
 
-def test_map_dims_follows_a_transposed_tensor():
+def test_swap_and_map_dims_follow_a_transposed_tensor():
     whole = np.arange(5 * 2 * 12).reshape(5, 2, 12)
     spec = ShardingSpec.parse("a,...", MESH, whole.shape).split(2, ["b"], outer=2, units=3)
     rotated = spec.map_dims({0: 1, 1: 2, 2: 0}, [12, 5, 2])
     for rank in range(4):
         part = spec.shard(whole, rank)
+        assert_array_equal(spec.swap(0, 2).shard(whole.swapaxes(0, 2), rank), part.swapaxes(0, 2))
         assert_array_equal(rotated.shard(whole.transpose(2, 0, 1), rank), part.transpose(2, 0, 1))
 
 
