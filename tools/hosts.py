@@ -45,13 +45,16 @@ class Hosts:
         for number in 0, 1:  # a link takes up to a second to run, and until then MPI ignores it
             wait = "until ip link show wire | grep -q 'state UP'; do sleep 0.05; done"
             self.do(number, "timeout", "60", "sh", "-c", wait)
-        # Hydra calls it as `ssh -x HOST COMMAND`. Like a real remote command, it outlives its ssh.
-        ssh = root / "ssh"
-        ssh.write_text(f'#!/bin/sh\nshift 2\nexec setsid -fw {" ".join(self.on(1))} sh -c "$*"\n')
+        # It is called as `ssh [-x] HOST COMMAND`. Like a real remote command, it outlives its ssh.
+        ssh, there = root / "ssh", " ".join(self.on(1))
+        ssh.write_text(
+            f'#!/bin/sh\n[ "$1" = -x ] && shift\nshift\nexec setsid -fw {there} sh -c "$*"\n'
+        )
         ssh.chmod(0o700)
         self.environment = os.environ | {
             "HYDRA_LAUNCHER": "ssh",
             "HYDRA_LAUNCHER_EXEC": str(ssh),
+            "PRTE_MCA_plm_ssh_agent": str(ssh),
             "PYTHONPATH": str(Path(__file__).parents[1]),
             "TMPDIR": str(root / "scratch0"),
             "UCX_TLS": "self,tcp",  # the hosts share memory, but are to use the wire

@@ -1,4 +1,4 @@
-"""Fix the one order in which all ranks run the nodes, with few segments.
+"""Fix the one order in which all ranks run the nodes, with collectives side by side.
 
     k = AllGather (k_shard)                    k = AllGather (k_shard)
     s = MatMul (q, k)                    →     v = AllGather (v_shard)

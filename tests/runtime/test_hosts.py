@@ -1,8 +1,6 @@
 """Two hosts, as namespaces of this machine that reach only each other."""
 
-import os
 import shutil
-import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
@@ -14,7 +12,6 @@ import pytest
 from tests.runtime.samples import (
     AS_ROOT,
     GRAPHSHARD,
-    ROOT,
     all_end,
     check_decoder,
     decoder_feed,
@@ -23,10 +20,9 @@ from tests.runtime.samples import (
 )
 from tests.training.reference import assert_agrees, train_in_torch
 from tests.training.toys import Decoder
+from tools.hosts import ADDRESSES, NEEDS, Hosts, can_make_hosts
 
 pytestmark = pytest.mark.full
-ADDRESSES = ["10.77.0.1", "10.77.0.2"]
-NAMESPACES = ["--net", "--mount", "--uts", "--ipc"]
 CUT_LINK = """
 import sys, time
 import graphshard
@@ -40,71 +36,19 @@ with graphshard.Session(sys.argv[1], hostfile=sys.argv[2], transport=sys.argv[3]
 """
 
 
-class Hosts:
-    """Each sees the model's folder with only its own rank's weight files, and its own TMPDIR."""
+class DecoderHosts(Hosts):
+    """Each sees the model's folder with only its own rank's weight files."""
 
     def __init__(self, root, cleanup):
-        self.root, self.model, self.hostfile = root, root / "model" / "out.onnx", root / "hosts"
+        super().__init__(root, cleanup)
+        self.environment |= AS_ROOT
+        self.model = root / "model" / "out.onnx"
         self.model.parent.mkdir()
         save_decoder(self.model)
-        self.hostfile.write_text("\n".join(ADDRESSES))
-        self.pids = []
         for number in 0, 1:
             others = shutil.ignore_patterns(f"*.x-{1 - number}.safetensors")
             own = shutil.copytree(self.model.parent, root / f"host{number}", ignore=others)
-            holder = subprocess.Popen(
-                ["unshare", *NAMESPACES, "sh", "-c", "echo; exec cat"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-            )
-            cleanup.enter_context(holder)
-            if not holder.stdout.readline():
-                pytest.skip("cannot make namespaces")
-            self.pids.append(str(holder.pid))
             self.do(number, "mount", "--bind", own, self.model.parent)
-            self.do(number, "mount", "-t", "sysfs", "sysfs", "/sys")  # MPI finds the wire there
-            scratch = root / f"scratch{number}"
-            scratch.mkdir()
-            self.do(number, "mount", "--bind", scratch, root / "scratch0")
-            self.do(number, "hostname", f"host{number}")
-        self.do(
-            0, "ip", "link", "add", "wire", "type", "veth", "peer", "wire", "netns", self.pids[1]
-        )
-        for number, address in enumerate(ADDRESSES):
-            self.do(number, "ip", "address", "add", f"{address}/24", "dev", "wire")
-            for device in "lo", "wire":
-                self.do(number, "ip", "link", "set", device, "up")
-        for number in 0, 1:  # a link takes up to a second to run, and until then MPI ignores it
-            wait = "until ip link show wire | grep -q 'state UP'; do sleep 0.05; done"
-            self.do(number, "timeout", "60", "sh", "-c", wait)
-        # It is called as `ssh [-x] HOST COMMAND`. Like a real remote command, it outlives its ssh.
-        ssh, there = root / "ssh", " ".join(self.on(1))
-        ssh.write_text(
-            f'#!/bin/sh\n[ "$1" = -x ] && shift\nshift\nexec setsid -fw {there} sh -c "$*"\n'
-        )
-        ssh.chmod(0o700)
-        self.environment = (
-            os.environ
-            | AS_ROOT
-            | {
-                "HYDRA_LAUNCHER": "ssh",
-                "HYDRA_LAUNCHER_EXEC": str(ssh),
-                "PRTE_MCA_plm_ssh_agent": str(ssh),
-                "PYTHONPATH": str(ROOT),
-                "TMPDIR": str(root / "scratch0"),
-                "UCX_TLS": "self,tcp",  # the hosts share memory, but are to use the wire
-            }
-        )
-
-    def on(self, number):
-        return ["nsenter", "--target", self.pids[number], *NAMESPACES]
-
-    def do(self, number, *command):
-        subprocess.run([*self.on(number), *command], check=True)
-
-    def start(self, *command):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen([*self.on(0), *command], env=self.environment, **pipes)
 
     def processes(self):
         networks = {Path(f"/proc/{pid}/ns/net").readlink() for pid in self.pids}
@@ -118,10 +62,10 @@ class Hosts:
 
 @pytest.fixture
 def hosts(tmp_path):
-    if os.geteuid() or not all(map(shutil.which, ["unshare", "nsenter", "ip"])):
-        pytest.skip("needs root, util-linux and iproute2")
+    if not can_make_hosts():
+        pytest.skip(f"needs {NEEDS}")
     with ExitStack() as cleanup:
-        yield Hosts(tmp_path, cleanup)
+        yield DecoderHosts(tmp_path, cleanup)
 
 
 @pytest.fixture(params=["mpi", "torch"])

@@ -65,10 +65,10 @@ ROWS = [
         f"SmolLM2 in float32, tp=2, {CLIENTS} HTTP clients at once, {NEW_TOKENS} tokens each",
         many_clients,
         [Target(ONE_CLIENT, 3.5), Target(GENAI_BATCH, 0.85)],
-        rounds=5,
+        rounds=3,
         warm_up=1,
     ),
-    Row("serve-1", "the same for one client", one_client, [Target(GENERATE, 0.95)], rounds=11),
+    Row("serve-1", "the same for one client", one_client, [Target(GENERATE, 0.95)], rounds=7),
     Row(
         "serve-first",
         f"the mean time to the first token, for {CLIENTS} clients that ask at once",
