@@ -41,7 +41,7 @@ def test_a_70b_model_with_no_weights_on_1024_ranks(decoder):
     choice = choose_plan(source, ranks=1024, memory="40GB", dims={"batch": 256, "seq": 2048})
     best = choice.candidates[0]
     assert (best.mesh.size, best.compiled) == (1024, True)
-    shares = best.mesh.get("tp", 1) * best.mesh.get("pp", 1)
+    shares = best.mesh.group_size(best.mesh.keys() & {"tp", "pp", "row", "col"})
     assert 141e9 / shares < best.weight_bytes < best.memory <= 40e9
     assert len(choice.candidates) > 250
 
