@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from graphshard.graph.marks import Role, role_of
 from graphshard.graph.op import Op
 from graphshard.graph.shapes.size_rules import BROADCASTING, Dims, broadcast_shapes, size_rule
 from graphshard.graph.shapes.symbols import Symbols
@@ -55,6 +56,8 @@ def _multiply(op: Op) -> Rule:
 def _cast_like(op: Op) -> Rule:
     labels = dims(op.rank())
     unread = [f"like {dim}" for dim in range(op.rank(1))]
+    if role_of(op.node) == Role.UPDATE:  # training knows the buffer and its new value by this node
+        return Rule([labels, unread], [labels], crossed=unread)
     return Rule(
         [labels, unread],
         [labels],

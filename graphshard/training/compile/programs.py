@@ -76,4 +76,6 @@ def _gives(manager: PassManager) -> dict[str, str]:
     for weight in backward.trained:
         parts = manager[GradientParts].by_stage.get(weight) or {0: backward.gradients[weight]}
         gives |= {part.name or "": weight.name or "" for part in parts.values()}
+    # A rank passes over what its stage does not give, so a lost name would go unnoticed there.
+    assert gives.keys() <= {value.name for value in manager.graph.outputs}
     return gives
