@@ -38,7 +38,8 @@ def wheel(repository, folder):
     (path,) = folder.glob("*.whl")
     packed = {name for name in zipfile.ZipFile(path).namelist() if ".dist-info/" not in name}
     sources = {str(file.relative_to(repository)) for file in repository.glob("graphshard/**/*.py")}
-    sources |= {f"graphshard/passes/{file.name}" for file in repository.glob("passes/*.py")}
+    passes = repository.glob("passes/**/*.py")
+    sources |= {f"graphshard/{file.relative_to(repository)}" for file in passes}
     templates = repository.glob("graphshard/report/templates/*")
     sources |= {str(file.relative_to(repository)) for file in templates}
     assert packed >= sources | {"graphshard/py.typed"}

@@ -28,7 +28,7 @@ LONGROPE |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
 FAMILIES = {
     "Gemma2": WINDOW | {"query_pre_attn_scalar": 16},
-    "GptOss": WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "GptOss": WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "eos_token_id": 2},
     "Lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "Phi3": ORIGINAL | {"rope_parameters": LONGROPE},
     "Llama": {"max_position_embeddings": 8, "rope_parameters": DYNAMIC},

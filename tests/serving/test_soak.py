@@ -20,7 +20,8 @@ BAD = [b"{", {"prompt": [999]}, {"prompt": "a", "best_of": 3}, {"prompt": [1] * 
 
 def one_request(server, seed, known):
     draw = random.Random(seed)
-    text = "".join(draw.choices(TEXT, k=draw.randint(1, 40)))
+    # Of few words: the tokenizer caches up to 10,000, which takes it 5 MB.
+    text = " ".join(draw.choices(TEXT.split(), k=draw.randint(1, 10)))
     body = {"max_tokens": draw.randint(1, 6), "n": draw.randint(1, 2), "seed": seed, "stop": "o"}
     kind = draw.choice(["known", "whole", "scored", "chat", "bad", "leaves", "leaves early"])
     if kind == "known":
