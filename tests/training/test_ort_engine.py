@@ -119,7 +119,9 @@ def test_resuming_with_dropout_is_exact(tmp_path):
     assert train_there(source, data, steps=4, resume=True, **options).returncode == 0
     np.testing.assert_equal(weights_of(tmp_path / "theirs.onnx"), whole)
     with pytest.raises(graphshard.InputError, match="needs --engine ort-training"):
-        graphshard.Trainer(source, loss="causal-lm", resume=options["checkpoint"])
+        graphshard.Trainer(source, engine="graphshard", resume=options["checkpoint"])
+    with pytest.raises(graphshard.InputError, match="ort-training needs onnxruntime-training"):
+        graphshard.Trainer(source, resume=options["checkpoint"])
 
 
 @pytest.mark.full
