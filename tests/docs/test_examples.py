@@ -4,17 +4,12 @@ import os
 import runpy
 import shlex
 import sys
-from contextlib import ExitStack
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 
 import graphshard
-from graphshard.autodiff.backward import DEFINITIONS, GRADIENTS
-from graphshard.graph.shapes.size_rules import SIZE_RULES
-from graphshard.rules.rule import RULES
 from tests.docs.pages import COMMANDS, PAGES, ROOT, Block, blocks, commands, flags, run
 
 README, TUTORIAL = ROOT / "README.md", ROOT / "docs" / "tutorial.md"
@@ -50,11 +45,7 @@ def test_tutorial_starts_from_nothing():
 @pytest.mark.parametrize("page", [p for p in PAGES if p not in (README, TUTORIAL)], ids=name)
 def test_page(page):
     write_tiny_gpt()
-    with ExitStack() as afterwards:
-        if page.stem in ("architecture", "operators"):  # their rules would last for the process
-            for table in RULES, SIZE_RULES, GRADIENTS, DEFINITIONS:
-                afterwards.enter_context(mock.patch.dict(table))
-        run_page(page, {"graphshard": graphshard, "np": np})
+    run_page(page, {"graphshard": graphshard, "np": np})
 
 
 @pytest.mark.full

@@ -9,7 +9,6 @@ from graphshard import InputError
 from graphshard.dropin import cache_key
 from graphshard.dropin.rewrite_cache import cached_rewrite
 from graphshard.format.sharded import ShardedModel
-from graphshard.rules.rule import RULES
 from tests.dropin.samples import floats, save, save_adapted
 
 CUSTOM = """<ir_version: 10, opset_import: ["" : 20, "my" : 1]>
@@ -49,14 +48,12 @@ def test_a_rewrite_is_found_by_content_alone(path, tmp_path, cache, monkeypatch)
     assert len(set(found)) == len(found)
 
 
-def test_rules_count_as_content(tmp_path, monkeypatch):
+def test_rules_count_as_content(tmp_path):
     def fallbacks():
         sharded = cached_rewrite(path, mesh="x=2", shard={"h": "x,_"})
         return len(ShardedModel.load(sharded).manifest.fallbacks)
 
     path, whole = save(tmp_path / "model.onnx", CUSTOM, n=1), []
-    monkeypatch.setitem(RULES, "my.Scale", None)  # so that it is removed again
-    del RULES["my.Scale"]
     assert fallbacks() == 1
     graphshard.register_rule("my.Scale", "ij->ij")
     assert fallbacks() == 0

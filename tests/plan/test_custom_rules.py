@@ -2,8 +2,6 @@ import pytest
 
 import graphshard
 from graphshard import InputError
-from graphshard.graph.shapes.size_rules import SIZE_RULES
-from graphshard.rules.rule import RULES
 from tests.harness import check
 
 DISTANCES = """g (float[n, 4] a, float[5, 4] b) => (float[n, 5] y) {
@@ -11,15 +9,6 @@ DISTANCES = """g (float[n, 4] a, float[5, 4] b) => (float[n, 5] y) {
     y = Relu(d)
 }"""
 SIZES = [{"n": 6}, {"n": 3}]
-
-
-@pytest.fixture(autouse=True)
-def _forget_rules():
-    saved = [(table, dict(table)) for table in (RULES, SIZE_RULES)]
-    yield
-    for table, entries in saved:
-        table.clear()
-        table.update(entries)
 
 
 def test_an_equation_ends_a_fallback():

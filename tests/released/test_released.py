@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -11,9 +10,7 @@ import pytest
 import graphshard
 from graphshard import InputError
 from graphshard.format.sharded import ShardedModel
-from graphshard.graph.shapes.size_rules import SIZE_RULES
 from graphshard.planner.cluster import read_cluster
-from graphshard.rules.rule import RULES
 from graphshard.testing import assert_golden, rewrite_diff
 from tests.cli.calling import call
 from tests.format.handmade import flip
@@ -108,8 +105,7 @@ def test_documented_calls():
     mesh = graphshard.Mesh("dp=2,tp=3")
     assert mesh.group(1, "dp") == (1, 4)
     assert graphshard.ShardingSpec.parse("tp,_", mesh, (10, 2)).local_shape(5) == (2, 2)
-    with patch.dict(RULES), patch.dict(SIZE_RULES):
-        graphshard.register_rule("org.example.released::Twice", "ij->ij")
+    graphshard.register_rule("org.example.released::Twice", "ij->ij")
     assert call("verify", "model.onnx", "tp.onnx") == 0
     assert call("diff", "model.onnx", "tp.onnx") == 1
     assert call("run", "none.onnx") == 2

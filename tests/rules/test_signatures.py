@@ -69,10 +69,8 @@ def test_an_unfamiliar_node_has_no_gradient():
         with_gradients(one_node("y = Gemm(x, x)", opset=29)[0], ["x"])
 
 
-def test_a_users_rule_holds_for_every_form(monkeypatch):
+def test_a_users_rule_holds_for_every_form():
     name = "com.microsoft.Gelu"
-    for table in RULES, SIZE_RULES:
-        monkeypatch.setitem(table, name, table[name])
     graphshard.register_rule(name, "...->...")
     assert reasons(one_node(f"y = {name}<new = 1>(x)")[0]) == []
 
