@@ -18,7 +18,7 @@ from graphshard.cli.plans import show_planning
 from graphshard.runtime.launch.launcher import is_writer
 
 if TYPE_CHECKING:
-    from graphshard.training.loop import Training
+    from graphshard.training.run import Training
 
 _RECENT_STEPS = 20
 _SECONDS_BETWEEN_LINES = 10

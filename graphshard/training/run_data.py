@@ -1,0 +1,89 @@
+"""A run's batches, from where a checkpoint has left off."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from graphshard.errors import InputError
+from graphshard.training.checkpoint.folders import Checkpoint
+from graphshard.training.data.batches import Batch
+from graphshard.training.data.checksum import data_checksum
+from graphshard.training.data.stream import Position, Source, batches_from, open_data
+from graphshard.training.loop_settings import LoopSettings
+from graphshard.training.preparation import Preparation
+
+KEY = "graphshard.train"  # tells this loop's position from that of a user's loop
+
+
+@dataclass
+class Bookmark:
+    """What the loop keeps in a checkpoint."""
+
+    epoch: int = 0
+    rows: int = 0
+    seed: int | None = None
+    data: str | None = None  # its description
+    checksum: str | None = None
+    peak_lr: float | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, resumed: Checkpoint | None) -> "Bookmark":
+        if resumed is None:
+            return cls()
+        match resumed.position:
+            case dict(position) if KEY in position:
+                return cls(**position[KEY])
+            case [int(epoch), int(rows), str(description)]:  # version 1
+                return cls(epoch, rows, resumed.settings["seed"], description)
+        return cls()
+
+
+class RunData:
+    def __init__(
+        self,
+        prepared: Preparation,
+        settings: LoopSettings,
+        start: Bookmark,
+        contents: list[tuple[Source, Batch | Iterable[Batch]]],
+        *,
+        kept: bool,
+    ) -> None:
+        """`kept` says whether the run writes checkpoints."""
+        self.peak_lr = prepared.settings.lr
+        examples, *held_out = (
+            open_data(*each, prepared.batches, settings.batch_size, settings.shuffle)
+            for each in contents
+        )
+        self.held_out = next(iter(held_out), None)
+        self.last = settings.last_step(examples.batches_per_epoch)
+        done = prepared.resumed.step if prepared.resumed else 0
+        if settings.steps and done > settings.steps:
+            raise InputError(f"the checkpoint is of step {done}: give more --steps")
+        if examples.runs_out and (settings.epochs or 1) > 1:
+            raise InputError("the data is an iterator, which lasts one epoch: give a list instead")
+        if self.held_out and not self.held_out.runs_out:
+            prepared.batches.parts(next(self.held_out.epoch(Position())))
+        elif self.held_out and settings.eval_every:
+            raise InputError("the evaluation data is an iterator, which lasts once: give a list")
+        checksum = None
+        if kept:
+            checksum = data_checksum(contents[0][1], prepared.batches)
+            _ = prepared.task.identity  # now, while the source is as it was read
+        if start.data not in (None, examples.description):
+            raise InputError(
+                f"the checkpoint's run had {start.data}, and this one has "
+                f"{examples.description}: resume with the same data and --batch-size"
+            )
+        if start.checksum and checksum and start.checksum != checksum:
+            raise InputError(
+                "the checkpoint's run had other data, or had it in another order: resume with the "
+                "same data, or start a new run from the trained model"
+            )
+        self.bookmark = Bookmark(
+            0, 0, None, examples.description, checksum, self.peak_lr, asdict(settings)
+        )
+        position = Position(start.epoch, start.rows, start.seed)
+        batches = batches_from(examples, position, settings.epochs, prepared.settings.seed)
+        self.batches = itertools.islice(batches, settings.steps and settings.steps - done)
