@@ -29,8 +29,8 @@ from graphshard.runtime.rpc.ranks import checking
 from graphshard.runtime.session import ShardedSession
 
 if TYPE_CHECKING:
-    from graphshard.generation.template import Message
     from graphshard.generation.vocabulary import Vocabulary
+    from graphshard.tokenizing.template import Message
 
 Prompt = str | Sequence[int]
 

@@ -8,7 +8,6 @@ from typing import Any
 from graphshard.format.sharded import ShardedModel
 from graphshard.generation.batcher import MAX_BATCH, Batcher, checked, limited
 from graphshard.generation.decoder import Decoder, describe
-from graphshard.generation.files import ModelFiles
 from graphshard.generation.requests import Request
 from graphshard.generation.sampling import Sampling
 from graphshard.generation.text import stop_texts
@@ -19,6 +18,7 @@ from graphshard.serving.app import CHAT, COMPLETIONS
 from graphshard.serving.choices import ChatReply, CompletionChoice, CompletionReply
 from graphshard.serving.protocol import ApiError, ChatBody, CompletionBody, GenerationBody
 from graphshard.serving.token_bytes import TokenBytes
+from graphshard.tokenizing.files import ModelFiles
 
 MAX_SCORES = 1 << 22  # log-probabilities that one answer may come to
 _UNSTATED_CONTEXT = 8192

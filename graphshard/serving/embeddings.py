@@ -4,7 +4,6 @@ import base64
 from dataclasses import dataclass
 
 from graphshard.errors import InputError
-from graphshard.generation.files import ModelFiles
 from graphshard.generation.vocabulary import Vocabulary
 from graphshard.runtime.session import ShardedSession
 from graphshard.serving import protocol
@@ -41,7 +40,7 @@ class EmbeddingService:
         output = _find_output(session, pooling)
         modules = SentenceModules(vocabulary.files, pooling, is_pooled=output == _POOLED)
         self.batcher = EncoderBatcher(session, output, modules.embed, max_batch or MAX_BATCH)
-        stated = max_context or modules.max_tokens or _context(vocabulary.files)
+        stated = max_context or modules.max_tokens or vocabulary.context_length or _UNSTATED_CONTEXT
         self.name, self.context_length = name, min(stated, self.batcher.width or stated)
         self.routes = {EMBEDDINGS: self._embed}
         self._vocabulary, self._modules = vocabulary, modules
@@ -100,12 +99,3 @@ def _find_output(session: ShardedSession, pooling: str | None) -> str:
         f"cannot serve embeddings: no output of the model is its {_PER_TOKEN[0]}; "
         "export it with --task feature-extraction"
     )
-
-
-def _context(files: ModelFiles) -> int:
-    stated = (
-        files.json("tokenizer_config.json").get("model_max_length"),
-        files.json("config.json").get("max_position_embeddings"),
-    )
-    # transformers writes 1e30 where a tokenizer has no limit.
-    return min((n for n in stated if isinstance(n, int) and n < 1e9), default=_UNSTATED_CONTEXT)

@@ -9,7 +9,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from graphshard.errors import InputError
-from graphshard.generation.files import ModelFiles
+from graphshard.tokenizing.files import ModelFiles
 
 Vectors = NDArray[np.floating[Any]]
 VectorMap = Callable[[Vectors], Vectors]

@@ -9,9 +9,9 @@ import safetensors.numpy
 import tokenizers
 
 import graphshard
-from graphshard.generation.files import ModelFiles
 from graphshard.serving.encoder import EncoderBatcher
 from graphshard.serving.pooling import SentenceModules
+from graphshard.tokenizing.files import ModelFiles
 from tests.serving import tiny
 from tests.serving.running import COMPLETIONS, EMBEDDINGS, served
 

@@ -9,10 +9,11 @@ from typing import Any, NoReturn
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
+import jinja2.runtime
 import jinja2.sandbox
 import jinja2.utils
 
-from graphshard.generation.files import ModelFiles
+from graphshard.tokenizing.files import ModelFiles
 
 Message = Mapping[str, Any]
 _NAMED = "additional_chat_templates"
@@ -28,18 +29,16 @@ def find_template(files: ModelFiles, tokenizer_config: Mapping[str, Any]) -> str
     if isinstance(found, str):
         return found
     if not found:
-        raise ValueError("it has no chat template: leave out --chat, or ask for a plain completion")
+        raise ValueError("it has no chat template: give plain text, not --chat or messages")
     named = found if isinstance(found, dict) else {each["name"]: each["template"] for each in found}
     if "default" not in named:
         raise ValueError(f"none of its chat templates is the default: {', '.join(sorted(named))}")
     return str(named["default"])
 
 
-def render(template: str, messages: Sequence[Message], special_tokens: Mapping[str, str]) -> str:
-    """The text of `messages`, up to where the assistant's answer begins."""
-    return _compiled(template).render(
-        special_tokens, messages=messages, tools=None, documents=None, add_generation_prompt=True
-    )
+def render(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    usual = {"tools": None, "documents": None, "add_generation_prompt": True}
+    return _compiled(template).render({**usual, **variables}, messages=messages)
 
 
 @lru_cache(4)
@@ -58,7 +57,10 @@ def _compiled(template: str) -> jinja2.Template:
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for training, and adds nothing to the text."""
+    """`{% generation %}` marks the assistant's words for training.
+
+    It adds nothing to the text, unless the variable `generation_mark` is given to go around them.
+    """
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -67,8 +69,10 @@ class _GenerationTag(jinja2.ext.Extension):
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
         return jinja2.nodes.CallBlock(self.call_method("_body"), [], [], body, lineno=line)
 
-    def _body(self, caller: Any) -> Any:
-        return caller()
+    @jinja2.pass_context
+    def _body(self, context: jinja2.runtime.Context, caller: Any) -> str:
+        mark = context.get("generation_mark", "")
+        return f"{mark}{caller()}{mark}"
 
 
 class _Dict:
