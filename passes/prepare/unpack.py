@@ -12,7 +12,6 @@ EmbedLayerNormalization, since a split vocabulary must be summed before the norm
 import itertools
 from contextlib import suppress
 
-import numpy as np
 import onnx_ir as ir
 
 from graphshard.graph.builder import Builder
@@ -22,7 +21,8 @@ from graphshard.graph.packed import Unpacker
 from graphshard.graph.program import replace_value
 from graphshard.graph.shapes.geometry import Span, slice_spans
 from graphshard.passes.context import GraphState, Pass
-from graphshard.sharding.size import Size
+from graphshard.rules.contrib.grouped_attention import unpack_heads
+from graphshard.rules.contrib.layers import spell_out_lookups
 from graphshard.strategies.table import may_cut_weights
 
 # A piece of a packed value: the dimension, its span there, and the value that it becomes.
@@ -91,37 +91,12 @@ def _bounds(span: Span | None) -> tuple[int, int]:
 
 
 def _unpack_heads(b: Builder, op: Op) -> None:
-    if op.has(1):
-        return
-    kv_heads = op.attribute("kv_num_heads")
-    heads: list[Size] = [op.attribute("num_heads"), kv_heads, kv_heads]
-    lengths = [count * (op.shape()[-1] // sum(heads)) for count in heads]
-    for at, part in enumerate(b.node("Split", [op.input(), lengths], {"axis": -1}, results=3)):
+    for at, part in enumerate(unpack_heads(b, op)):
         op.node.replace_input_with(at, part)
 
 
 def _unfuse_lookups(b: Builder, op: Op) -> None:
-    batch, tokens = op.shape()
-    words = b.Gather(op.input(2), op.input(0))
-    rest = b.Gather(op.input(3), op.input(8) if op.has(8) else b.Range(0, tokens, 1))
-    if op.has(1):
-        rest = b.Add(rest, b.Gather(op.input(4), op.input(1)))
-    normal, *_, total = b.node(
-        "SkipLayerNormalization",
-        [words, rest, op.input(5), op.input(6)],
-        {"epsilon": op.attribute("epsilon", 1e-12)},
-        results=[True, False, False, op.has_result(2)],
-        domain=op.node.domain,
-    )
-    if op.has(7):
-        counts = b.ReduceSum(
-            b.Cast(b.Equal(op.input(7), np.array(1, np.int32)), to=ir.DataType.INT32),
-            [1],
-            keepdims=0,
-        )
-    else:
-        counts = b.full([batch], 0, ir.DataType.INT32)
-    for old, new in zip(op.outputs, (normal, counts, total), strict=False):
+    for old, new in zip(op.outputs, spell_out_lookups(b, op), strict=False):
         if old.name:
             replace_value(old, new)
 

@@ -64,17 +64,19 @@ def _hard_swish(b: BackwardBuilder, op: Op) -> list[ir.Value]:
     return [b.Mul(op.input(), b.HardSigmoid(op.input(), alpha=1 / 6, beta=0.5))]
 
 
-@definition("Swish")
+@definition("Swish com.microsoft.QuickGelu")
 def _swish(b: BackwardBuilder, op: Op) -> list[ir.Value]:
-    return [b.Mul(op.input(), b.Sigmoid(b.scale(op.input(), op.attribute("alpha", 1.0))))]
+    alpha = op.attribute("alpha", 1.0 if op.type == "Swish" else 1.702)
+    return [b.Mul(op.input(), b.Sigmoid(b.scale(op.input(), alpha)))]
 
 
-@gradient("Gelu")
+@gradient("Gelu com.microsoft.Gelu com.microsoft.BiasGelu com.microsoft.FastGelu")
 def _gelu(op: Backward) -> list[ir.Value]:
     """Gelu is x times a distribution function, so its slope is that plus x times the density."""
-    b, x = op.b, op.x
+    b = op.b
+    x = b.Add(op.x, op.input(1)) if op.has(1) else op.x
     square = b.Mul(x, x)
-    if op.attribute("approximate") == "tanh":
+    if op.attribute("approximate") == "tanh" or op.type == "FastGelu":
         rate = 2 * math.sqrt(2 / math.pi)
         below = b.Sigmoid(b.Mul(x, b.Add(b.Mul(square, rate * _GELU_CUBIC), rate)))
         inner = b.Add(b.Mul(square, 3 * rate * _GELU_CUBIC), rate)
@@ -82,7 +84,7 @@ def _gelu(op: Backward) -> list[ir.Value]:
     else:
         below = b.Add(b.Mul(b.Erf(b.Mul(x, math.sqrt(0.5))), 0.5), 0.5)
         spread = b.Mul(x, b.Exp(b.Sub(-0.5 * math.log(2 * math.pi), b.Mul(square, 0.5))))
-    return [b.Mul(op.dy, b.Add(below, spread))]
+    return [b.Mul(op.dy, b.Add(below, spread))] * 2
 
 
 @gradient("Softmax")

@@ -1,10 +1,17 @@
 """Fused attention, whose weights are computed again instead of being kept, and rotary positions."""
 
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import onnx_ir as ir
 
-from graphshard.autodiff.backward import Backward, BackwardBuilder, definition, gradient
+from graphshard.autodiff.backward import (
+    Backward,
+    BackwardBuilder,
+    definition,
+    gradient,
+    known_shape,
+)
 from graphshard.autodiff.rules.contraction import flip
 from graphshard.graph.op import NoRule, Op
 from graphshard.rules.ops.attention_parts import (
@@ -20,45 +27,71 @@ from graphshard.rules.ops.attention_parts import (
 from graphshard.sharding.size import Size
 
 
+def attend(
+    b: BackwardBuilder,
+    queries: ir.Value,
+    keys: ir.Value,
+    values: ir.Value,
+    op: Op,
+    hide: Callable[[ir.Value], ir.Value],
+    sink: ir.Value | float | None = None,
+) -> ir.Value:
+    """Any attention op, on tensors of [batch, heads, tokens, width].
+
+    `hide` applies masks and biases to the scores. A `sink` is the score of a key with no value.
+    """
+    (batch, heads, rows, width), kv_heads = known_shape(queries), known_shape(keys)[1]
+
+    def grouped_product(left: ir.Value, right: ir.Value) -> ir.Value:
+        """The heads of a group are stacked as rows, so keys and values need no copies."""
+        inner, columns = known_shape(right)[2:]
+        stacked = b.reshape(left, [batch, kv_heads, heads // kv_heads * rows, inner])
+        return b.reshape(b.MatMul(stacked, right), [batch, heads, rows, columns])
+
+    scale = op.attribute("scale")
+    queries = b.scale(queries, scale) if scale else b.Div(queries, b.Sqrt(b.number(width, keys)))
+    scores = grouped_product(queries, flip(b, keys))
+    if (cap := op.attribute("softcap", 0)) > 0:
+        scores = b.scale(b.Tanh(b.scale(scores, 1 / cap)), cap)
+    scores = hide(scores)
+    y = grouped_product(b.cast(b.Softmax(scores), values.dtype), values)
+    if sink is None:
+        return y
+    return b.Mul(y, b.cast(b.Sigmoid(b.Sub(b.ReduceLogSumExp(scores, [-1]), sink)), y.dtype))
+
+
+def split_heads(b: BackwardBuilder, x: ir.Value, heads: Size) -> ir.Value:
+    """`x` as [batch, heads, tokens, width], which it may be already."""
+    if len(shape := known_shape(x)) == 4:
+        return x
+    return b.transpose(b.reshape(x, [*shape[:2], heads, shape[2] // heads]), [0, 2, 1, 3])
+
+
+def join_heads(b: BackwardBuilder, y: ir.Value) -> ir.Value:
+    batch, heads, tokens, width = known_shape(y)
+    return b.reshape(b.transpose(y, [0, 2, 1, 3]), [batch, tokens, heads * width])
+
+
 @definition("Attention")
 def _attention(b: BackwardBuilder, op: Op) -> list[ir.Value]:
     a = Attention(op)
     if op.has(LENGTHS) or (op.has(MASK) and op.shape(MASK)[-1] != a.keys):
         raise NoRule("its keys are padded")
-    queries = _by_head(b, a, QUERY, a.heads, a.width)
-    keys = _by_head(b, a, KEY, a.kv_heads, a.width)
-    values = _by_head(b, a, VALUE, a.kv_heads, a.value_width)
+    keys, values = (split_heads(b, op.input(at), a.kv_heads) for at in (KEY, VALUE))
     if op.has(PAST_KEY):
         keys = b.Concat(op.input(PAST_KEY), keys, axis=2)
         values = b.Concat(op.input(PAST_VALUE), values, axis=2)
+    seen = _seen(b, a)
 
-    def grouped_product(left: ir.Value, inner: Size, right: ir.Value, columns: Size) -> ir.Value:
-        """The heads of a group are stacked as rows, so keys and values need no copies."""
-        stacked = b.reshape(left, [a.batch, a.kv_heads, a.heads // a.kv_heads * a.queries, inner])
-        return b.reshape(b.MatMul(stacked, right), [a.batch, a.heads, a.queries, columns])
+    def hide(scores: ir.Value) -> ir.Value:
+        if op.has(MASK) and op.dtype(MASK) != ir.DataType.BOOL:
+            scores = b.Add(scores, b.cast(op.input(MASK), op.dtype()))
+        return scores if seen is None else b.where(seen, scores, float(op.dtype().min))
 
-    scale = op.attribute("scale")
-    queries = b.scale(queries, scale) if scale else b.Div(queries, b.Sqrt(b.number(a.width, keys)))
-    scores = grouped_product(queries, a.width, flip(b, keys), a.keys)
-    if (cap := op.attribute("softcap", 0)) > 0:
-        scores = b.scale(b.Tanh(b.scale(scores, 1 / cap)), cap)
-    if op.has(MASK) and op.dtype(MASK) != ir.DataType.BOOL:
-        scores = b.Add(scores, b.cast(op.input(MASK), op.dtype()))
-    if (seen := _seen(b, a)) is not None:
-        scores = b.where(seen, scores, float(op.dtype().min))
-    y = grouped_product(b.Softmax(scores), a.keys, values, a.value_width)
+    y = attend(b, split_heads(b, op.input(QUERY), a.heads), keys, values, op, hide)
     if seen is not None:  # a query that sees no key gives zeros
         y = b.Mul(y, b.ReduceMax(b.cast(seen, op.dtype()), [-1]))
-    if a.packed:
-        y = b.reshape(b.transpose(y, [0, 2, 1, 3]), op.result_shape())
-    return [y, keys, values]
-
-
-def _by_head(b: BackwardBuilder, a: Attention, index: int, heads: Size, width: Size) -> ir.Value:
-    x = a.op.input(index)
-    if not a.packed:
-        return x
-    return b.transpose(b.reshape(x, [*a.op.shape(index)[:2], heads, width]), [0, 2, 1, 3])
+    return [join_heads(b, y) if a.packed else y, keys, values]
 
 
 def _seen(b: BackwardBuilder, a: Attention) -> ir.Value | None:
@@ -77,10 +110,13 @@ def _seen(b: BackwardBuilder, a: Attention) -> ir.Value | None:
     return reduce(b.And, conditions) if conditions else None
 
 
-@gradient("RotaryEmbedding")
-def _rotary_embedding(op: Backward) -> list[ir.Value]:
+@gradient("RotaryEmbedding com.microsoft.RotaryEmbedding")
+def _rotary_embedding(op: Backward) -> Sequence[ir.Value]:
     """Turn back by the same angles."""
-    if op.wants(1) or op.wants(2):
+    node, operands = op.node, [op.dy, *op.inputs[1:]]
+    sine = 3 if node.domain else 2
+    if op.wants(sine - 1) or op.wants(sine):
         raise NoRule("its angles are trained")
-    operands = op.dy, op.input(1), op.b.Neg(op.input(2)), *op.inputs[3:]
-    return [op.b.shaped(op.shape(), op.type, *operands, **op.node.attributes)]
+    operands[sine] = op.b.Neg(op.input(sine))
+    like = [(op.dtype(), op.shape())]
+    return op.b.node(op.type, operands, node.attributes, domain=node.domain, like=like)

@@ -4,23 +4,31 @@ The statistics are computed again, in float32 at least, so the forward node stay
 """
 
 from collections.abc import Sequence
+from functools import reduce
 
 import onnx_ir as ir
 
 from graphshard.autodiff.backward import Backward, BackwardBuilder, definition, gradient
 from graphshard.graph.op import NoRule, Op
+from graphshard.rules.contrib.layers import spell_out_lookups
 
-_EPSILON = 1e-5
+_EPSILON, _SKIP_EPSILON = 1e-5, 1e-12
 
 
 def _standardized(
-    op: Backward, x: ir.Value, dy: ir.Value, dims: Sequence[int], *, centered: bool = True
+    op: Backward,
+    x: ir.Value,
+    dy: ir.Value,
+    dims: Sequence[int],
+    *,
+    centered: bool = True,
+    epsilon: float = _EPSILON,
 ) -> tuple[ir.Value, ir.Value]:
     """`x` standardized over `dims`, and the gradient of `x` if `dy` is the gradient of that."""
     b = op.b
     if centered:
         x = b.Sub(x, b.mean(x, dims))
-    variance = b.Add(b.mean(b.Mul(x, x), dims), op.attribute("epsilon", _EPSILON))
+    variance = b.Add(b.mean(b.Mul(x, x), dims), op.attribute("epsilon", epsilon))
     inverse = b.Reciprocal(b.Sqrt(variance))
     unit = b.Mul(x, inverse)
     dx = b.Sub(dy, b.Mul(unit, b.mean(b.Mul(dy, unit), dims)))
@@ -39,6 +47,27 @@ def _layer(op: Backward) -> list[ir.Value]:
     centered = op.type == "LayerNormalization"
     unit, dx = _standardized(op, x, b.Mul(dy, scale), dims, centered=centered)
     return [dx, b.Mul(dy, unit), dy]
+
+
+@gradient("com.microsoft.SkipLayerNormalization com.microsoft.SkipSimplifiedLayerNormalization")
+def _skip_layer(op: Backward) -> list[ir.Value]:
+    """Where the node gives the sum that it normalizes, the sum's terms need not be kept."""
+    if op.has_gradient(1) or op.has_gradient(2):
+        raise NoRule("the loss depends on its statistics")
+    b, centered = op.b, op.type == "SkipLayerNormalization"
+    terms = map(op.input, filter(op.has, (0, 1, 4 if centered else 3)))
+    x = b.widen(op.outputs[3]) if op.has_result(3) else reduce(b.Add, map(b.widen, terms))
+    dy = b.cast(op.dy, x.dtype)
+    scaled = b.Mul(dy, b.cast(op.input(2), x.dtype))
+    unit, dx = _standardized(
+        op, x, scaled, [op.rank() - 1], centered=centered, epsilon=_SKIP_EPSILON
+    )
+    if op.has_gradient(3):
+        dx = b.Add(dx, b.cast(op.gradient(3), x.dtype))
+    return [dx, dx, b.Mul(dy, unit), *[dy] * centered, dx]
+
+
+definition("com.microsoft.EmbedLayerNormalization")(spell_out_lookups)
 
 
 @gradient("InstanceNormalization GroupNormalization")

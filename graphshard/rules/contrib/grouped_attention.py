@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from graphshard.graph.builder import Builder
 from graphshard.graph.facts import set_shape, shape_of
 from graphshard.graph.op import Op
 from graphshard.graph.shapes.size_rules import Dims, size_rule
@@ -14,8 +15,8 @@ from graphshard.rules.local import Local
 from graphshard.rules.rule import Rule, rule
 from graphshard.sharding.size import Size, maximum, product
 
-KEY, VALUE, PAST_KEY, PAST_VALUE, LENGTHS, TOTAL = range(1, 7)
-POSITIONS, BIAS, SINK, KEY_SCALE, VALUE_SCALE, QUERY_LENGTHS = 9, 10, 11, 12, 13, 16
+KEY, VALUE, PAST_KEY, PAST_VALUE, LENGTHS, TOTAL, COSINES, SINES, POSITIONS = range(1, 10)
+BIAS, SINK, KEY_SCALE, VALUE_SCALE, QUERY_NORM, KEY_NORM, QUERY_LENGTHS = range(10, 17)
 SCORES = 3  # the last result, after the two of the cache
 _HEADS = ("kv", "group")
 
@@ -23,6 +24,15 @@ _HEADS = ("kv", "group")
 def _width(op: Op) -> Size:
     packed = 0 if op.has(KEY) else 2 * head_count(op, "kv_num_heads")
     return op.shape()[2] // (head_count(op) + packed)
+
+
+def unpack_heads(b: Builder, op: Op) -> Sequence[ir.Value]:
+    """The queries, keys and values, which the first input may hold side by side."""
+    if op.has(KEY):
+        return [op.input(at) for at in (0, KEY, VALUE)]
+    counts = [head_count(op), *[head_count(op, "kv_num_heads")] * 2]
+    lengths = [count * _width(op) for count in counts]
+    return b.node("Split", [op.input(), lengths], {"axis": -1}, results=3)
 
 
 @size_rule("com.microsoft.GroupQueryAttention")

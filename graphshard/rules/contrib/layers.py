@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from functools import reduce
 
+import numpy as np
 import onnx_ir as ir
 
+from graphshard.graph.builder import Builder
 from graphshard.graph.op import NoRule, Op
 from graphshard.graph.shapes.size_rules import Dims, matmul_shape, size_rule
 from graphshard.graph.shapes.symbols import Symbols
@@ -82,7 +84,32 @@ def _embed_layer_normalization(op: Op) -> Rule:
     )
 
 
-def _matmul_order(op: Op, side: str) -> list[int]:
+def spell_out_lookups(b: Builder, op: Op) -> list[ir.Value]:
+    """The results of an EmbedLayerNormalization, from look-ups of their own."""
+    batch, tokens = op.shape()
+    words = b.Gather(op.input(2), op.input(0))
+    rest = b.Gather(op.input(3), op.input(8) if op.has(8) else b.Range(0, tokens, 1))
+    if op.has(1):
+        rest = b.Add(rest, b.Gather(op.input(4), op.input(1)))
+    normal, *_, total = b.node(
+        "SkipLayerNormalization",
+        [words, rest, op.input(5), op.input(6)],
+        {"epsilon": op.attribute("epsilon", 1e-12)},
+        results=[True, False, False, op.has_result(2)],
+        domain=op.node.domain,
+    )
+    if op.has(7):
+        counts = b.ReduceSum(
+            b.Cast(b.Equal(op.input(7), np.array(1, np.int32)), to=ir.DataType.INT32),
+            [1],
+            keepdims=0,
+        )
+    else:
+        counts = b.full([batch], 0, ir.DataType.INT32)
+    return [normal, counts, total]
+
+
+def matmul_order(op: Op, side: str) -> list[int]:
     """The stored dimensions of an operand of a FusedMatMul, in the order of a plain MatMul's."""
     order = list(range(op.rank("AB".index(side))))
     if op.attribute(f"transBatch{side}") and len(order) > 2:
@@ -93,7 +120,7 @@ def _matmul_order(op: Op, side: str) -> list[int]:
 @size_rule("com.microsoft.FusedMatMul")
 def _fused_matmul_sizes(op: Op, symbols: Symbols) -> list[Dims]:
     left, right = (
-        tuple(op.shape(at)[dim] for dim in _matmul_order(op, side)) for at, side in enumerate("AB")
+        tuple(op.shape(at)[dim] for dim in matmul_order(op, side)) for at, side in enumerate("AB")
     )
     return [matmul_shape(symbols, left, right)]
 
@@ -102,7 +129,7 @@ def _fused_matmul_sizes(op: Op, symbols: Symbols) -> list[Dims]:
 def _fused_matmul(op: Op) -> Rule:
     *operands, result = matmul_labels(op.rank(0), op.rank(1))
     stored = [
-        [labels[_matmul_order(op, side).index(dim)] for dim in range(len(labels))]
+        [labels[matmul_order(op, side).index(dim)] for dim in range(len(labels))]
         for side, labels in zip("AB", operands, strict=True)
     ]
     return Rule(stored, [result], reduced="k", flops=2)

@@ -26,6 +26,7 @@ from graphshard.plan.annotations import annotated_plan
 from graphshard.plan.syntax import Plan, StageEntry, read_cp_attention
 from graphshard.runtime.launch.launcher import find_launcher
 from graphshard.sharding import Mesh, ShardingSpec
+from graphshard.training.compile.cache import Cache
 from graphshard.training.compile.loss import check_outputs, choose_loss, join_outputs, loss_outputs
 from graphshard.training.compile.parameters import STATISTIC, choose_weights
 from graphshard.training.compile.stored import checksum
@@ -55,6 +56,7 @@ class Task:
         # A run that began with the tensors as they are stored must go on with those.
         as_stored = resumes is not None and resumes == _digest(self.model.graph)
         self._repair = Repair(self.model.graph) if as_stored else repair_parameters(self.model)
+        self.cache = Cache(self.model.graph)
         self.loss = choose_loss(self.model, settings)
         #: The training program, with sizes inferred. An engine takes it further.
         self.manager = manager = self._canonical(watch=dump)
@@ -125,6 +127,7 @@ class Task:
         model, warnings = self.model.clone(), list[str]()
         plan = plan or self._choose_plan(model, warnings)
         take_form(model, training=not evaluates)
+        self.cache.remove(model)
         model.graph.outputs[:] = loss_outputs(model.graph, self.loss)
         manager = PassManager(TRAINING_PASSES, Context(Program(model), plan, warnings), watch)
         manager.run(until=InferSizes)

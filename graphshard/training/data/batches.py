@@ -15,6 +15,7 @@ from graphshard.passes.training.add_loss import IGNORED_LABEL
 from graphshard.runtime.values import Array
 from graphshard.sharding.size import Shape, substitute
 from graphshard.training.compile.task import Task
+from graphshard.training.data.padding import Padding
 from graphshard.training.settings import OUTPUT_LOSS
 
 LABELS = "labels"
@@ -51,6 +52,7 @@ class Batches:
             if _is_read(value) or value.name in measured
         }
         self._tables = [(value.name or "", n) for value in graph.inputs for n in _looked_up(value)]
+        self._padding = Padding(graph, task.cache)
         self._output = _expected(graph.outputs[0])
         own = self._loss.startswith(OUTPUT_LOSS)
         labels = () if own else POSITIONS if self._loss == "span" else (LABELS,)
@@ -64,6 +66,9 @@ class Batches:
         if self._decoder_tokens and DECODER_INPUT not in batch and LABELS in batch:
             labels = _array(f"{LABELS!r} in {where}", batch[LABELS])
             batch = {**batch, DECODER_INPUT: _shifted_right(labels, *self._decoder_tokens)}
+        self._padding.refuse_pasts(batch, where)
+        if (ids := self._task.cache.ids) in batch and self._padding.optional - batch.keys():
+            batch = {**self._padding.defaults(_array(f"{ids!r} in {where}", batch[ids])), **batch}
         if missing := [name for name in self.names if name not in batch]:
             raise InputError(
                 f"{where} lacks {_listed(missing)}: it has {_listed(list(batch)) or 'nothing'}"
@@ -108,6 +113,7 @@ class Batches:
         for name, want in self._inputs.items():
             if want.shape is not None:
                 _check_shape(name, inputs[name], _known(want.shape, sizes))
+        self._padding.check(inputs)
         for name, length in self._tables:
             if (wrong := inputs[name][(inputs[name] < -length) | (inputs[name] >= length)]).size:
                 raise InputError(
