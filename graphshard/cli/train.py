@@ -53,6 +53,12 @@ def train(
     momentum: Annotated[float | None, _option("X", "For sgd.")] = None,
     betas: Annotated[tuple[float, float] | None, _option("X Y", "For adamw.")] = None,
     eps: Annotated[float | None, _option("X", "For adamw and adagrad.")] = None,
+    no_decay: Annotated[
+        list[str] | None, _option("NAME", "No weight decay for these weights. Repeatable.")
+    ] = None,
+    lr_scale: Annotated[
+        list[str] | None, _option("NAME=X", "X times the learning rate for these. Repeatable.")
+    ] = None,
     batch_size: Annotated[
         int | None, _option("N", "Rows a step, over all ranks; by default 8.")
     ] = None,
@@ -70,6 +76,12 @@ def train(
     ] = None,
     eval_data: Annotated[Path | None, _option("FILE", "Held-out data, like --data.")] = None,
     eval_every: Annotated[int | None, _option("N", "Evaluate every N steps, too.")] = None,
+    keep_best: Annotated[
+        bool | None, Option(help="Write the weights that had the lowest held-out loss.")
+    ] = None,
+    patience: Annotated[
+        int | None, _option("N", "Stop after N evaluations with no lower held-out loss.")
+    ] = None,
     accumulate: Annotated[int | None, _option("N", "Cut each batch into N micro-batches.")] = None,
     clip_norm: Annotated[float | None, _option("X", "The largest norm of the gradient.")] = None,
     amp: Annotated[bool | None, Option(help="Multiply in float16, with loss scaling.")] = None,
@@ -96,7 +108,7 @@ def train(
 ) -> None:
     """Train a model on a mesh. TRAINED is an ordinary unsharded model."""
     keywords = dict(locals())
-    keywords |= shared | {"freeze": freeze or None, "unfreeze": unfreeze or None}
+    keywords |= shared | {name: None for name, given in keywords.items() if given == []}
     del keywords["source"], keywords["trained"], keywords["shared"]
     if not is_writer():
         with on_ranks("training"):
@@ -107,6 +119,12 @@ def train(
         training = graphshard.train(source, trained, progress=update, watch=display, **keywords)
     display.warn(training)
     show(f"wrote {trained}" + (f": {_status(training)}" if training.history else ""))
+    if training.stopped:
+        show(f"stopped after step {training.steps}, {training.stopped}")
+    if training.best_step is not None:
+        show(
+            f"kept the weights of step {training.best_step}: held-out loss {training.best_loss:.4f}"
+        )
 
 
 class _Display(ExitStack):

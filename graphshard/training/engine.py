@@ -46,6 +46,12 @@ class TrainingEngine(Protocol):
     def evaluate(self, part: MicroBatch) -> Sequence[float]:
         """The sum for each of the loss's terms."""
 
+    def keep_best(self) -> None:
+        """Copy the weights that change. A checkpoint holds the copy too."""
+
+    def restore_best(self) -> None:
+        """Go back to the weights of that copy."""
+
     def fetch(self, name: str) -> Iterator[Array]:
         """The weight's elements, in pieces."""
 

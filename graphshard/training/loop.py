@@ -35,6 +35,8 @@ def train(
     shuffle: bool | None = None,
     eval_data: Source | None = None,
     eval_every: int | None = None,
+    keep_best: bool | None = None,
+    patience: int | None = None,
     checkpoint: PathLike | None = None,
     checkpoint_every: int | None = None,
     resume: bool = False,
@@ -46,7 +48,8 @@ def train(
 
     `data` and `eval_data` are each an .npz or .safetensors file, arrays by name, or an iterable of
     batches. A setting that is None is the resumed checkpoint's, or else its default. `watch` is
-    called before the first step and after each.
+    called before the first step and after each. If it calls `stop` or raises, the run ends there
+    and writes its files.
     """
     transport, provider = options.get("transport"), options.get("provider")
     with checking(transport, provider):
@@ -65,7 +68,11 @@ def train(
             schedule=schedule,
             eval_every=eval_every,
             checkpoint_every=checkpoint_every,
+            keep_best=keep_best,
+            patience=patience,
         )
+        _check_needs(settings.keep_best, "--keep-best", eval_data, "--eval-data FILE")
+        _check_needs(settings.patience, "--patience", eval_data, "--eval-data FILE")
         if options.get("lr") is None:
             options["lr"] = bookmark.peak_lr
         read = data, eval_data, options.get("plan"), options.get("cluster")
@@ -76,9 +83,8 @@ def train(
         if isinstance(table := contents[0][1], Mapping):
             arrays = {name: a for name, a in table.items() if getattr(a, "ndim", 0)}
             options.setdefault("typical_batch", take(arrays, slice(settings.batch_size)))
-        prepared = Preparation(source, resumed, **options)
+        prepared = Preparation(source, resumed, keeps_best=settings.keep_best, **options)
         run_data = RunData(prepared, settings, bookmark, contents, kept=checkpoint is not None)
-        run = Run(run_data, settings, checkpoint)
         _check_outputs(outputs, prepared.sources)
         if is_writer():
             check_trained_output(prepared.task, Path(output), prepared.sources)
@@ -99,11 +105,15 @@ def train(
         )
         if resume and not resumed:
             training.warnings.append(f"{checkpoint} has no checkpoint yet: starting from step 1")
+        run = Run(prepared, run_data, settings, checkpoint, trainer, training, lines)
         with closing(lines) if lines else nullcontext():
-            run.go(trainer, training, lines, watch)
+            run.go(watch)
         trainer.save(output)
     if run.unsaved:
         raise InputError(f"{output} is written, but not the last checkpoint: {run.unsaved}")
+    if run.interruption:
+        run.interruption.add_note(f"The run stopped after step {trainer.steps}, and wrote {output}")
+        raise run.interruption
     return training
 
 

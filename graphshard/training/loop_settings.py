@@ -19,6 +19,8 @@ class LoopSettings:
     schedule: str = "constant"
     eval_every: int | None = None
     checkpoint_every: int | None = None
+    keep_best: bool = False
+    patience: int | None = None
 
     @classmethod
     def over(cls, saved: Mapping[str, Any], **keywords: Any) -> Self:
@@ -28,15 +30,24 @@ class LoopSettings:
         return cls(**given(saved) | given(keywords))
 
     def __post_init__(self) -> None:
-        for name in "batch_size", "steps", "epochs", "eval_every", "checkpoint_every":
+        for name in "batch_size", "steps", "epochs", "eval_every", "checkpoint_every", "patience":
             if (number := getattr(self, name)) is not None:
                 setattr(self, name, count(f"--{name.replace('_', '-')}", number))
-        self.shuffle = bool(self.shuffle)
+        self.shuffle, self.keep_best = bool(self.shuffle), bool(self.keep_best)
         self.warmup = count("--warmup", self.warmup, least=0)
         self.schedule = choice("--schedule", self.schedule, SCHEDULES)
         if self.steps and self.epochs:
             raise InputError("--steps and --epochs both say how long to train: give only one")
         self.epochs = None if self.steps else self.epochs or 1
+
+    @property
+    def compares(self) -> bool:
+        """Whether the run goes by its held-out losses."""
+        return self.keep_best or self.patience is not None
+
+    def evaluates(self, step: int, ends_epoch: bool) -> bool:
+        """Whether an evaluation is due, beside the one at the end."""
+        return is_due(self.eval_every, step) if self.eval_every else self.compares and ends_epoch
 
     def last_step(self, batches_per_epoch: int) -> int:
         """0 if the data does not tell its length."""

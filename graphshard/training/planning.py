@@ -22,6 +22,7 @@ def choose_for(
     make_task: Callable[[Plan], Task],
     goal: Goal,
     batch: Mapping[str, Any] | None,
+    keeps_best: bool,
     progress: Progress | None,
 ) -> Choice:
     """`task` has the plan as far as it is given. `batch` is a typical one."""
@@ -29,7 +30,7 @@ def choose_for(
     names = {value.name for value in graph.inputs}
     inputs = {name: array for name, array in (batch or {}).items() if name in names}
     plan = replace(task.plan, input_sizes=typical_lengths(graph, task.plan, None, inputs))
-    state_copies = len(optimizer_of(settings).state)
+    state_copies = len(optimizer_of(settings).state) + keeps_best
     step = StepSettings(settings.accumulate, state_copies, BUCKET_BYTES, _updates)
     subject = Subject(task.model, lambda each: make_task(each).manager, step)
     return choose(subject, plan, goal, progress)

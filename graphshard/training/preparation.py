@@ -22,7 +22,7 @@ from graphshard.training.compile.task import Task
 from graphshard.training.data.batches import Batch, Batches
 from graphshard.training.engine import ENGINES, engine_class
 from graphshard.training.planning import choose_for
-from graphshard.training.settings import KEYWORDS, Settings, choice, given
+from graphshard.training.settings import KEYWORDS, Settings, choice, given, patterns
 
 
 @dataclass(frozen=True)
@@ -52,18 +52,26 @@ class Preparation:
         engine: str | None = None,
         dump: PathLike | None = None,
         progress: Progress | None = None,
+        keeps_best: bool = False,
         **keywords: Any,
     ) -> None:
-        self.resumed = resumed
+        self.resumed, self._keeps_best = resumed, keeps_best
         self.options = Options.checked(**_take(keywords, (each.name for each in fields(Options))))
         self._placement = Placement(**_take(keywords, (each.name for each in fields(Placement))))
         chosen = _take(keywords, KEYWORDS)
-        selection = {key: _listed(v) for key, v in _take(keywords, ("freeze", "unfreeze")).items()}
+        selection = {
+            key: patterns(f"--{key}", names)
+            for key, names in _take(keywords, ("freeze", "unfreeze")).items()
+        }
         if keywords:
             raise TypeError(f"got an unexpected keyword argument {min(keywords)!r}")
         if engine is None:
             engine = resumed.engine if resumed else "graphshard"
         self.engine_name = choice("--engine", engine, ENGINES)
+        if keeps_best and self.engine_name != "graphshard":
+            raise InputError(
+                f"--engine {self.engine_name} cannot serve --keep-best: use --engine graphshard"
+            )
         self.warnings: list[str] = []
         if resumed:
             chosen = self._over_saved(resumed, chosen)
@@ -149,14 +157,10 @@ class Preparation:
         if wanted.save_plan is not None and is_writer():
             check_output(wanted.save_plan, *self.sources)
         goal = replace(goal, cluster=replace(goal.cluster, provider=self.options.provider))
-        chosen = choose_for(task, make_task, goal, wanted.typical_batch, progress)
+        chosen = choose_for(task, make_task, goal, wanted.typical_batch, self._keeps_best, progress)
         return make_task(chosen.plan), chosen
 
 
 def _take(keywords: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     """Remove `names` from `keywords`. Returns those that were given."""
     return given({name: keywords.pop(name, None) for name in names})
-
-
-def _listed(patterns: str | Iterable[str]) -> list[str]:
-    return [patterns] if isinstance(patterns, str) else list(patterns)

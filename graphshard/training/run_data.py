@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from graphshard.errors import InputError
+from graphshard.training.best import Best
 from graphshard.training.checkpoint.folders import Checkpoint
 from graphshard.training.data.batches import Batch
 from graphshard.training.data.checksum import data_checksum
@@ -13,7 +14,7 @@ from graphshard.training.data.stream import Position, Source, batches_from, open
 from graphshard.training.loop_settings import LoopSettings
 from graphshard.training.preparation import Preparation
 
-KEY = "graphshard.train"  # tells this loop's position from that of a user's loop
+_KEY = "graphshard.train"  # tells this loop's position from that of a user's loop
 
 
 @dataclass
@@ -27,14 +28,15 @@ class Bookmark:
     checksum: str | None = None
     peak_lr: float | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    best: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, resumed: Checkpoint | None) -> "Bookmark":
         if resumed is None:
             return cls()
         match resumed.position:
-            case dict(position) if KEY in position:
-                return cls(**position[KEY])
+            case dict(position) if _KEY in position:
+                return cls(**position[_KEY])
             case [int(epoch), int(rows), str(description)]:  # version 1
                 return cls(epoch, rows, resumed.settings["seed"], description)
         return cls()
@@ -65,7 +67,7 @@ class RunData:
             raise InputError("the data is an iterator, which lasts one epoch: give a list instead")
         if self.held_out and not self.held_out.runs_out:
             prepared.batches.parts(next(self.held_out.epoch(Position())))
-        elif self.held_out and settings.eval_every:
+        elif self.held_out and (settings.eval_every or settings.compares):
             raise InputError("the evaluation data is an iterator, which lasts once: give a list")
         checksum = None
         if kept:
@@ -81,9 +83,31 @@ class RunData:
                 "the checkpoint's run had other data, or had it in another order: resume with the "
                 "same data, or start a new run from the trained model"
             )
-        self.bookmark = Bookmark(
+        self.best = None
+        if settings.compares:
+            held = data_checksum(contents[1][1], prepared.batches) if kept else None
+            measure = held and f"{held} {prepared.task.loss} {prepared.settings.label_smoothing}"
+            self.best = _best_so_far(start, measure, settings.keep_best)
+        self._bookmark = Bookmark(
             0, 0, None, examples.description, checksum, self.peak_lr, asdict(settings)
         )
-        position = Position(start.epoch, start.rows, start.seed)
-        batches = batches_from(examples, position, settings.epochs, prepared.settings.seed)
+        self.start = Position(start.epoch, start.rows, start.seed)
+        batches = batches_from(examples, self.start, settings.epochs, prepared.settings.seed)
         self.batches = itertools.islice(batches, settings.steps and settings.steps - done)
+
+    def bookmark_at(self, position: Position) -> dict[str, Any]:
+        best = self.best and asdict(self.best)
+        return {_KEY: asdict(self._bookmark) | position._asdict() | {"best": best}}
+
+
+def _best_so_far(start: Bookmark, measure: str | None, keep: bool) -> Best:
+    """A step whose weights were not kept is no candidate for keeping."""
+    if start.best is None or (keep and not start.best["kept"]):
+        return Best(measure)
+    best = Best(**start.best)
+    if best.measure and measure and best.measure != measure:
+        raise InputError(
+            "the checkpoint's best step was chosen by other held-out data, or by another loss: "
+            "resume with the same --eval-data and --loss, or start a new run from the trained model"
+        )
+    return best

@@ -2,7 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -16,6 +17,8 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adamw": {"lr": 1e-3, "weight_decay": 1e-2, "betas": (0.9, 0.999), "eps": 1e-8},
     "adagrad": {"lr": 1e-2, "weight_decay": 0.0, "eps": 1e-10},
 }
+# Factors by NAME, or as NAME=X.
+Scales = Mapping[str, float] | str | Iterable[str | tuple[str, float]]
 _TUNING = {key for defaults in OPTIMIZERS.values() for key in defaults}
 
 
@@ -34,6 +37,8 @@ class Settings:
     momentum: float = 0.0
     betas: tuple[float, float] = (0.0, 0.0)
     eps: float = 0.0
+    no_decay: tuple[str, ...] = ()
+    lr_scale: tuple[tuple[str, float], ...] = ()
 
     def keywords(self) -> dict[str, Any]:
         """Those that give these settings."""
@@ -51,6 +56,8 @@ class Settings:
         zero: int = 3,
         seed: int = 0,
         label_smoothing: float = 0.0,
+        no_decay: str | Iterable[str] = (),
+        lr_scale: Scales = (),
         **tuning: Any,
     ) -> "Settings":
         """`tuning` has those of the optimizer's numbers that are given."""
@@ -68,6 +75,8 @@ class Settings:
             int(choice("--zero", zero, "123")),
             count("--seed", seed, least=0),
             **_tuning(optimizer, tuning),
+            no_decay=tuple(patterns("--no-decay", no_decay)),
+            lr_scale=_scales(lr_scale),
         )
 
 
@@ -102,6 +111,35 @@ def _tuning(optimizer: str, tuning: dict[str, Any]) -> dict[str, Any]:
         else:
             raise InputError(f"{flag} is {value!r}: give two numbers, such as 0.9 0.999")
     return found
+
+
+def _scales(given: Scales) -> tuple[tuple[str, float], ...]:
+    def read(entry: object) -> tuple[str, float]:
+        with suppress(ValueError):
+            if isinstance(entry, str):
+                name, number = entry.rsplit("=", 1)
+                entry = name.strip(), float(number)
+        match entry:
+            case str(name), factor:
+                return name, amount(f"--lr-scale of {name!r}", factor)
+        raise InputError(f"--lr-scale is {entry!r}: give NAME=X, such as classifier=10")
+
+    if isinstance(given, Mapping):
+        return tuple(map(read, given.items()))
+    return tuple(map(read, _several(given)))
+
+
+def patterns(flag: str, given: str | Iterable[str]) -> list[str]:
+    names = _several(given)
+    if wrong := [name for name in names if not isinstance(name, str)]:
+        raise InputError(
+            f"{flag} is {wrong[0]!r}: give the name of a weight or a module, or a glob"
+        )
+    return names
+
+
+def _several(given: object) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def choice(flag: str, value: object, choices: Collection[str]) -> str:

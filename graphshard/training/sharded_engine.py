@@ -20,6 +20,7 @@ from graphshard.runtime.options import Options
 from graphshard.runtime.rpc.ranks import open_ranks
 from graphshard.runtime.values import Array
 from graphshard.sharding.size import static
+from graphshard.training.compile.groups import parameter_groups
 from graphshard.training.compile.programs import (
     Compiled,
     HeldWeight,
@@ -57,6 +58,7 @@ class ShardedEngine:
     def __init__(self, task: Task, options: Options, progress: Progress) -> None:
         self._task, self._options, self._progress = task, options, progress
         manager = task.manager
+        self._groups = parameter_groups(manager, task.weights, task.settings)
         self.compiled = compile_program(manager, progress)
         self._trained = [weight.name or "" for weight in manager[BackwardPass].trained]
         self._statistics = [each.name or "" for each in manager[RunningStatistics].updated]
@@ -79,6 +81,7 @@ class ShardedEngine:
             self.buckets,
             self._trained,
             self._statistics,
+            self._groups,
             mesh=self._task.plan.mesh,
             options=self._options,
             fingerprint=f"the program {fingerprint([shipped.model])} and {settings}",
@@ -112,6 +115,12 @@ class ShardedEngine:
             self._add_evaluation()
         arguments = part.inputs, part.labels
         return self.ranks.call(Learner.evaluate, *arguments, fingerprint=describe([part]))
+
+    def keep_best(self) -> None:
+        self.ranks.call(Learner.keep_best)
+
+    def restore_best(self) -> None:
+        self.ranks.call(Learner.restore_best)
 
     def fetch(self, name: str) -> Iterator[Array]:
         for piece in pieces_of(self.compiled.weights[name].tensor.size):

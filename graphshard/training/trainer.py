@@ -16,9 +16,9 @@ from graphshard.graph.stored import keep_readable
 from graphshard.runtime.launch.launcher import is_writer
 from graphshard.runtime.rpc.ranks import checking
 from graphshard.training.checkpoint import folders
-from graphshard.training.data.batches import Batch, MicroBatch
+from graphshard.training.data.batches import Batch, MicroBatch, rows_of
 from graphshard.training.preparation import Preparation
-from graphshard.training.settings import amount
+from graphshard.training.settings import Scales, amount
 from graphshard.training.trained import check_trained_output, write_trained
 
 # Under --amp, one batch may overflow float16 in the forward pass. So many in a row are no accident.
@@ -34,6 +34,7 @@ class StepResult:
     grad_norm: float
     lr: float
     skipped: bool  # by `amp`, after an overflow
+    rows: int  # over all ranks
 
 
 class Trainer:
@@ -67,6 +68,8 @@ class Trainer:
         momentum: float | None = None,
         betas: tuple[float, float] | None = None,
         eps: float | None = None,
+        no_decay: str | Iterable[str] | None = None,
+        lr_scale: Scales | None = None,
         accumulate: int | None = None,
         clip_norm: float | None = None,
         amp: bool | None = None,
@@ -146,7 +149,9 @@ class Trainer:
         if not updated and (not settings.amp or self._overflows >= _MAX_OVERFLOWS):
             raise not_finite(number, loss)
         self.steps = number
-        return StepResult(number, loss, norm, self._lr, not updated)
+        return StepResult(
+            number, loss, norm, self._lr, not updated, rows_of(self._batches.arrays(batch))
+        )
 
     def evaluate(self, data: Batch | Iterable[Batch]) -> float:
         """The mean loss over a batch or several, with no dropout and with running statistics."""

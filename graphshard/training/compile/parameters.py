@@ -66,8 +66,8 @@ def choose_weights(
     updated = updates(graph)
     weights = [w for w in candidates if is_floating(w) or _is_quantized(w) or w in updated]
     names = Names(graph, original.names)
-    frozen = _matching("--freeze", freeze, names, weights)
-    thawed = _matching("--unfreeze", unfreeze, names, weights)
+    frozen = matching("--freeze", freeze, names, weights)
+    thawed = matching("--unfreeze", unfreeze, names, weights)
     kinds = _torch_kinds(graph)
     custom = [Op(node).input(1) for node in graph if role_of(node) == Role.OUTGOING]
     reaching, angles = _upstream([*graph.outputs, *custom]), _angles(graph)
@@ -102,8 +102,12 @@ def choose_weights(
     return found
 
 
-def _matching(
-    flag: str, patterns: Sequence[str], names: Names, weights: Collection[ir.Value]
+def matching(
+    flag: str,
+    patterns: Sequence[str],
+    names: Names,
+    weights: Collection[ir.Value],
+    kind: str = "weight that the loss reads",
 ) -> set[ir.Value]:
     """A pattern is a NAME as in plans. A module stands for all weights in it."""
     found: set[ir.Value] = set()
@@ -115,7 +119,7 @@ def _matching(
         inside = (target for name in matched for target in names.parameters(name))
         own = {target.value for target in (*names.tensors(matched), *inside)}.intersection(weights)
         if not own:
-            raise InputError(f"{flag} {pattern!r} matches no weight that the loss reads")
+            raise InputError(f"{flag} {pattern!r} matches no {kind}")
         found |= own
     return found
 

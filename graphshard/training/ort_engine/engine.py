@@ -66,6 +66,12 @@ class OrtEngine:
             for t in terms
         ]
 
+    def keep_best(self) -> None:
+        raise _lacks("--keep-best")
+
+    def restore_best(self) -> None:
+        raise _lacks("--keep-best")
+
     def fetch(self, name: str) -> Iterator[Array]:
         yield self._ranks.call(OrtLearner.fetch, name, fingerprint=name).ravel()
 
@@ -102,8 +108,14 @@ def _check_supported(task: Task, options: Options) -> None:
         "--amp": settings.amp,
         f"--provider {options.provider}": options.provider != "cpu",
         f"--optimizer {settings.optimizer}": settings.optimizer not in ("sgd", "adamw"),
+        "--no-decay": settings.no_decay,
+        "--lr-scale": settings.lr_scale,
         "SGD with --momentum": settings.momentum,
         "SGD with --weight-decay": settings.optimizer == "sgd" and settings.weight_decay,
     }
     for what in filter(lacking.get, lacking):
-        raise InputError(f"--engine ort-training cannot serve {what}: use --engine graphshard")
+        raise _lacks(what)
+
+
+def _lacks(what: str) -> InputError:
+    return InputError(f"--engine ort-training cannot serve {what}: use --engine graphshard")

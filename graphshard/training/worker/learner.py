@@ -23,12 +23,13 @@ from graphshard.training.settings import Settings, clip_factor
 from graphshard.training.worker import shard_files
 from graphshard.training.worker.accumulation import Accumulation, MicroBatch
 from graphshard.training.worker.kernels import DeviceKernels, HostKernels, Kernels
-from graphshard.training.worker.optimizers import numbers_of, optimizer_of
+from graphshard.training.worker.optimizers import ParameterGroup, numbers_of, optimizer_of
 from graphshard.training.worker.shipped import Runner, Shipped
 from graphshard.training.worker.tensors import Tensors
 
 Spec = dict[str, Any]
 _LARGEST_REGION = 1 << 30
+_BEST = ":best"
 
 
 class Bucket(NamedTuple):
@@ -49,10 +50,12 @@ class Learner:
         buckets: Sequence[Bucket],
         trained: Sequence[str],
         statistics: Sequence[str],
+        groups: Mapping[str, ParameterGroup],
     ) -> None:
         """`gradient` gives the loss, the gradients of `trained` and the new `statistics`."""
         self._rank, self._settings = rank, settings
-        self._trained, self._statistics = trained, statistics
+        self._trained, self._statistics, self._groups = trained, statistics, groups
+        self._best: dict[str, str] = {}  # the key of each weight's best copy, once there are any
         self._optimizer = optimizer_of(self._settings)
         self._kernels: Kernels = DeviceKernels(rank) if rank.engine.accelerated else HostKernels()
         self.tensors = Tensors(rank)
@@ -116,9 +119,20 @@ class Learner:
         if not all(map(math.isfinite, (*losses, norm))):
             return losses, norm, False
         clip = clip_factor(self._settings.clip_norm, norm)
-        self._update(gradients, numbers_of(self._settings, lr, update, clip / loss_scale))
+        self._update(gradients, lr, update, clip / loss_scale)
         self.tensors |= sums.statistics
         return losses, norm, True
+
+    def keep_best(self) -> None:
+        self._add_best()
+        for name, copy in self._best.items():
+            if name in self.tensors:
+                self.tensors[copy][...] = to_host(self.tensors[name])
+
+    def restore_best(self) -> None:
+        for name, copy in self._best.items():
+            if name in self.tensors:
+                self.tensors[name] = self.tensors[copy].copy()
 
     def fetch(self, key: str, start: int, stop: int) -> Array:
         return self.tensors.piece(key, start, stop)
@@ -129,6 +143,8 @@ class Learner:
         )
 
     def read_shards(self, folder: str, contents: shard_files.Contents) -> None:
+        if any(self._trained[0] + _BEST in shards for shards in contents["ranks"]):
+            self._add_best()
         shard_files.read_shards(Path(folder), contents, self.tensors, self._changing)
 
     def wait(self) -> None:
@@ -137,7 +153,13 @@ class Learner:
     @property
     def _changing(self) -> list[str]:
         states = (state for name in self._trained for state in self._state_of(name))
-        return [*self._trained, *self._statistics, *states]
+        return [*self._trained, *self._statistics, *states, *self._best.values()]
+
+    def _add_best(self) -> None:
+        tensors = self.tensors
+        for name in () if self._best else (*self._trained, *self._statistics):
+            self._best[name] = copy = name + _BEST
+            tensors.add(copy, tensors.specs[name], tensors.stages[name], tensors.dtypes[name])
 
     def _state_of(self, weight: str) -> list[str]:
         return [f"{weight}:{state}" for state in self._optimizer.state]
@@ -177,13 +199,14 @@ class Learner:
             own += self._kernels.squares(g) / copies
         return math.sqrt(sum(self._rank.share(own)))
 
-    def _update(self, gradients: dict[str, Value], numbers: Mapping[str, float]) -> None:
+    def _update(self, gradients: dict[str, Value], lr: float, update: int, factor: float) -> None:
         tensors = self.tensors
         for names, (_, narrow, widen) in self._own_buckets:
             weights = {name: tensors[name] for name in names}
             _move(narrow, weights)
             for name in names:
-                states = self._state_of(name)
+                states, group = self._state_of(name), self._groups.get(name, ParameterGroup())
+                numbers = numbers_of(self._settings, group, lr, update, factor)
                 old = [weights[name], *(tensors[state] for state in states)]
                 weights[name], *new = self._kernels.apply(
                     self._optimizer.rule, old, gradients.pop(name), numbers

@@ -77,10 +77,18 @@ def optimizer_of(settings: Settings) -> Optimizer:
     }[settings.optimizer]
 
 
-def numbers_of(settings: Settings, lr: float, update: int, factor: float) -> dict[str, float]:
+class ParameterGroup(NamedTuple):
+    lr_scale: float = 1.0
+    decays: bool = True
+
+
+def numbers_of(
+    settings: Settings, group: ParameterGroup, lr: float, update: int, factor: float
+) -> dict[str, float]:
     """What the rule reads in update number `update`, from 1, for `factor` times the gradient."""
+    lr, decay = lr * group.lr_scale, settings.weight_decay * group.decays
     if settings.optimizer != "adamw":
-        fixed = {key: getattr(settings, key) for key in ("weight_decay", "momentum", "eps")}
+        fixed = {"weight_decay": decay, "momentum": settings.momentum, "eps": settings.eps}
         return {"lr": lr, "factor": factor} | fixed
     beta1, beta2 = settings.betas
     root_correction = (1 - beta2**update) ** 0.5
@@ -91,5 +99,5 @@ def numbers_of(settings: Settings, lr: float, update: int, factor: float) -> dic
         "gain2": factor * (1 - beta2) ** 0.5,
         "lr": lr * root_correction / (1 - beta1**update),
         "eps": settings.eps * root_correction,
-        "shrink": 1 - lr * settings.weight_decay,
+        "shrink": 1 - lr * decay,
     }
