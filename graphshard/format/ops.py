@@ -31,6 +31,7 @@ RANK_ATTRIBUTES = "graphshard.attributes"
 STREAM = "graphshard.stream"
 STAGES = "graphshard.stages"
 BACKWARD = "graphshard.backward"  # only in a pipeline's training program
+SEGMENT = "graphshard.segment"  # only in a training program that recomputes
 
 HOST = "cpu:0"
 PINNED = "pinned:0"
@@ -48,6 +49,12 @@ def is_message(node: onnx.NodeProto) -> bool:
 
 def is_backward(node: onnx.NodeProto) -> bool:
     return BACKWARD in metadata(node)
+
+
+def segment_of(node: onnx.NodeProto) -> tuple[bool, str]:
+    """Neighbours that differ in it run in different sessions."""
+    own = metadata(node)
+    return BACKWARD in own, own.get(SEGMENT, "")
 
 
 def draws(node: onnx.NodeProto) -> bool:

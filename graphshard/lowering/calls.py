@@ -60,9 +60,9 @@ class _Chain:
     def thread(self, graph: onnx.GraphProto, token: str) -> str:
         """Returns the token of the graph's last collective."""
         unread: dict[str, onnx.NodeProto] = {}
-        between, backward = Counter[str](), False
+        between, segment = Counter[str](), None
         for node in graph.node:
-            if backward != (backward := ops.is_backward(node)):
+            if graph is self._main and segment != (segment := ops.segment_of(node)):
                 token, unread = TOKEN, {}  # the rank may do other work here
             for name in reads([node]):
                 for sibling in unread[name].output if name in unread else ():

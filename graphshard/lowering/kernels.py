@@ -1,11 +1,13 @@
 """Steering onnxruntime away from kernels that are slow, or wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import onnx
 from onnx import helper
 
 from graphshard.format.element_types import DTYPES
+from graphshard.format.ops import BACKWARD, SEGMENT
 from graphshard.lowering.dataflow import (
     bodies,
     count_readers,
@@ -88,8 +90,8 @@ def spell_out_skip_norms(graph: onnx.GraphProto) -> None:
                 for name in {total, skipped} - infos.keys():
                     body.value_info.add(name=name, type=infos[y].type)
                 if bias:
-                    body.node.insert(at, helper.make_node("Add", [skipped, bias], [total]))
-                body.node.insert(at, helper.make_node("Add", [x, skip], [skipped]))
+                    body.node.insert(at, _beside(node, "Add", [skipped, bias], total))
+                body.node.insert(at, _beside(node, "Add", [x, skip], skipped))
 
 
 def widen_rows_alone(graph: onnx.GraphProto) -> None:
@@ -101,8 +103,17 @@ def widen_rows_alone(graph: onnx.GraphProto) -> None:
             if (node.domain, node.op_type) == ("", "Gather") and node.input[0] in tables:
                 (rows,) = node.output
                 node.output[0], widened = f"{rows}/stored", f"{rows}/wide"
-                body.node.insert(at + 1, helper.make_node("Cast", [widened], [rows], to=half))
-                body.node.insert(at + 1, helper.make_node("Cast", node.output, [widened], to=wide))
+                body.node.insert(at + 1, _beside(node, "Cast", [widened], rows, to=half))
+                body.node.insert(at + 1, _beside(node, "Cast", node.output, widened, to=wide))
+
+
+def _beside(
+    node: onnx.NodeProto, op_type: str, inputs: Sequence[str], output: str, **attributes: Any
+) -> onnx.NodeProto:
+    """A new node in the segment of `node`."""
+    new = helper.make_node(op_type, inputs, [output], **attributes)
+    new.metadata_props.extend(e for e in node.metadata_props if e.key in (BACKWARD, SEGMENT))
+    return new
 
 
 def _is_scalar_zero(tensor: onnx.TensorProto) -> bool:

@@ -1,8 +1,8 @@
 """Runs a rank's program: as one onnxruntime session, wherever one can serve.
 
-A program is cut into segments at a pipeline's Send and Recv, which carry values of any type, and
-where its backward pass begins. On an accelerator it is cut at collectives too, so that the
-transport gets them in the device's memory.
+A program is cut into segments at a pipeline's Send and Recv, which carry values of any type, where
+its backward pass begins, and before each block that is recomputed. On an accelerator it is cut at
+collectives too, so that the transport gets them in the device's memory.
 """
 
 import itertools
@@ -168,7 +168,7 @@ class Executor:
 
 
 def _cut(nodes: Sequence[onnx.NodeProto]) -> Iterator[Sequence[onnx.NodeProto]]:
-    runs = itertools.groupby(nodes, lambda node: (node.domain == ops.DOMAIN, ops.is_backward(node)))
+    runs = itertools.groupby(nodes, lambda node: (node.domain == ops.DOMAIN, ops.segment_of(node)))
     for (apart, _), run in runs:
         yield from ([node] for node in run) if apart else [list(run)]
 
