@@ -45,6 +45,7 @@ class Choice:
     sizes: dict[str, int]
     assumed: list[str]  # the dimensions whose size nobody gave
     warnings: list[str]
+    recompute: bool = False  # the candidates are priced with training's recomputation
 
     @property
     def mesh(self) -> Mesh:

@@ -30,6 +30,9 @@ def write_choice(path: PathLike, choice: Choice) -> None:
     }
     heading = (
         f"# Chosen for {choice.objective}. Predicted: {best.seconds:.3g} s, and "
-        f"{spell_bytes(best.memory)} on the fullest rank.\n\n"
+        f"{spell_bytes(best.memory)} on the fullest rank.\n"
+        + "# That is with --recompute, which a plan does not hold: give it too.\n"
+        * choice.recompute
+        + "\n"
     )
     write_toml(path, heading + tomlkit.dumps({name: t for name, t in tables.items() if t}))

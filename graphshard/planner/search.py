@@ -24,8 +24,13 @@ _SPARE_NODES, _MOST_SPARE = 3000, 4
 _RETRIES = 2  # further meshes, or counts of ranks, where the first disappoint
 
 
+class NothingFits(InputError):
+    #: The least `--memory` that would do.
+    least: float = math.inf
+
+
 def choose(subject: Subject, plan: Plan, goal: Goal, progress: Progress | None = None) -> Choice:
-    """The plan with the best mesh. Raises InputError, with what would do, if none fits."""
+    """The plan with the best mesh. Raises NothingFits, with what would do, if none fits."""
     return _Search(subject, plan, goal, progress or (lambda label, done, total: None)).choose()
 
 
@@ -45,7 +50,9 @@ class _Search:
             fixed = Mesh(self._space.fixed) if self._space.fixed else "the plan's axes"
             raise InputError(f"no mesh of {goal.ranks} ranks has {fixed}: change --ranks")
         if (best := self._best(sketched)) is None:
-            raise InputError(self._what_would_do(sketched))
+            error = NothingFits(self._what_would_do(sketched))
+            error.least = min((each.memory for each in self._leanest(sketched)), default=math.inf)
+            raise error
         priced = self._priced[best.mesh]
         if best.memory + priced.ungathered > self._limit:
             self._warnings.append(

@@ -22,9 +22,12 @@ from graphshard.format import ops
 from graphshard.format.stages import AXIS as STAGES
 from graphshard.garbage import paused_collection
 from graphshard.graph.facts import set_shape
+from graphshard.passes.manager import PassManager
 from graphshard.passes.partition.localize import Localize
 from graphshard.passes.propagate.assign_stages import AssignStages
 from graphshard.passes.results import BoundRules, Flops, Layouts, Original, TypicalSizes
+from graphshard.passes.training.recompute import Recompute
+from graphshard.passes.training.results import BackwardPass, TrainingSetup
 from graphshard.plan.syntax import Plan
 from graphshard.planner.balance import Balance
 from graphshard.planner.candidate import Candidate, Spent, pipelined
@@ -84,6 +87,7 @@ class Sketch:
         self.nodes = len(manager[BoundRules].op_shardings)
         mesh = _Symbolic(probe)
         manager.give(_localize(manager[Layouts], mesh))
+        _recompute(manager, family)
         self._program = program = Priceable.of(manager, batch, subject.step, accelerated)
         manifest = program.manifest
         manifest.mesh, manifest.batch = mesh, streams
@@ -148,6 +152,13 @@ class Sketch:
         products = (node for node in self._program.graph.node if ops.FLOPS in ops.metadata(node))
         kinds = Counter(costs.tensor(node.input[0]) for node in products)
         return costs.tensor_bytes(*max(kinds, key=kinds.__getitem__, default=costs.tensor("")))
+
+
+def _recompute(manager: PassManager, family: Axes) -> None:
+    """All meshes of the family get the blocks of its smallest."""
+    if (setup := manager.get(TrainingSetup)) and setup.recompute:
+        step = Recompute(manager.context, setup, manager[BackwardPass], manager[Layouts])
+        step.rewrite(dict.fromkeys(map(_length_of, family), 2))
 
 
 def _dividing_least(graph: ir.Graph) -> int:

@@ -19,6 +19,7 @@ class TrainingSetup:
     label_smoothing: float = 0.0
     amp: bool = False
     zero: int = 3
+    recompute: bool = False
     # How the weights that are on the ranks already are split, by name.
     stored_specs: Mapping[str, ShardingSpec] = field(default_factory=dict)
 
