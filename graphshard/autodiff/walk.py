@@ -27,12 +27,16 @@ from graphshard.graph.facts import is_floating, reads, subgraphs
 from graphshard.graph.marks import Role, role_of
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import Program, remove_node
+from graphshard.graph.quantized import holds_codes
 from graphshard.sharding.size import Shape, Size
+
+_FLOAT = ir.DataType.FLOAT
 
 
 @dataclass(frozen=True)
 class Gradients:
     #: Each forward value that got a gradient, and that gradient, in the value's type and shape.
+    #: That of a quantized activation is float32.
     #: Values may share one, but that of each value in `wrt` is the result of a node of its own.
     of: Mapping[ir.Value, ir.Value]
 
@@ -148,7 +152,8 @@ class _Walk:
         if value not in self._varying:
             return
         b = self.builder(value)
-        part = b.cast(_unbroadcast(b, part, known_shape(value)), value.dtype)
+        dtype = _FLOAT if holds_codes(value) else value.dtype
+        part = b.cast(_unbroadcast(b, part, known_shape(value)), dtype)
         earlier = self.gradients.get(value)
         self.gradients[value] = part if earlier is None else b.Add(earlier, part)
 
@@ -156,7 +161,8 @@ class _Walk:
         self.failures.setdefault((op_name(node), reason), []).append(node)
         # Any value of the right shape lets the walk go on to the next failure.
         for value in self._varying.intersection(self._sources(node)):
-            self.gradients.setdefault(value, value)
+            stand_in = self.builder(value).Cast(value, to=_FLOAT) if holds_codes(value) else value
+            self.gradients.setdefault(value, stand_in)
 
 
 def _unbroadcast(b: BackwardBuilder, part: ir.Value, shape: Shape) -> ir.Value:
@@ -175,7 +181,8 @@ def _unbroadcast(b: BackwardBuilder, part: ir.Value, shape: Shape) -> ir.Value:
 
 
 def _may_vary(value: ir.Value) -> bool:
-    return value.dtype is None or is_floating(value)
+    """Codes stand for real numbers, so a gradient must not end at them unnoticed."""
+    return value.dtype is None or is_floating(value) or holds_codes(value)
 
 
 def _is_recomputed(value: ir.Value) -> bool:

@@ -42,7 +42,8 @@ def with_gradients(model, wrt, mesh="tp=2"):
     named = {value.name: value for value in graph.inputs} | dict(graph.initializers)
     gradients = differentiate(program, seeds, [named[name] for name in wrt])
     for value, gradient in gradients.of.items():
-        assert (gradient.dtype, shape_of(gradient)) == (value.dtype, shape_of(value)), value.name
+        dtype = value.dtype if is_floating(value) else ir.DataType.FLOAT
+        assert (gradient.dtype, shape_of(gradient)) == (dtype, shape_of(value)), value.name
     for name in wrt:
         if gradient := gradients.of.get(named[name]):
             gradient.name, gradient.shape = f"d_{name}", named[name].shape

@@ -147,10 +147,9 @@ QUANTIZED = """g (float[batch, 16] x) => (float[batch, 5] y) <float scale = {0.1
 def test_bad_models(cli, no_ranks):
     bias = {"bias": np.zeros(5, np.float32)}
     save("in.onnx", QUANTIZED, bias | {"packed": np.ones((16, 5), np.int8)})
-    assert "'packed' is quantized" in refused(cli)
-    assert [
-        w.name for w in graphshard.Trainer("in.onnx", freeze="packed").weights if not w.frozen
-    ] == ["bias"]
+    assert "'packed' matches only quantized weights" in refused(cli, "--unfreeze packed")
+    reasons = {weight.name: weight.frozen for weight in graphshard.Trainer("in.onnx").weights}
+    assert reasons == {"packed": "quantized", "scale": "quantized", "bias": None}
 
     weight = {"w": np.ones((16, 5), np.float32)}
     save("in.onnx", "g (float[4, 16] x) => (float[4, 5] y) { y = MatMul (x, w) }", weight)

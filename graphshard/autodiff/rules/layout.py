@@ -40,7 +40,7 @@ def _tile(op: Backward) -> list[ir.Value]:
 @gradient("Concat")
 def _concat(op: Backward) -> Sequence[ir.Value]:
     axis, shapes = op.axis(), op.shapes()
-    like = [(op.dtype(), shape) for shape in shapes]
+    like = [(op.dy.dtype, shape) for shape in shapes]
     return op.b.node("Split", [op.dy, [shape[axis] for shape in shapes]], {"axis": axis}, like=like)
 
 

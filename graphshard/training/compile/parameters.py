@@ -13,12 +13,12 @@ from graphshard.errors import InputError
 from graphshard.graph.facts import is_floating, reads
 from graphshard.graph.marks import FROZEN, Role, role_of, updates
 from graphshard.graph.op import Op, op_name
+from graphshard.graph.quantized import holds_codes, is_dynamic_scale, is_quantized_operand
 from graphshard.passes.results import Original
 from graphshard.plan.names import Names
 from graphshard.training.compile.stored import read_pieces
 from graphshard.training.plain_export.repair import KIND, SIGNATURE, numbers, sources_of
 
-_QUANTIZED_OP = re.compile(r"[Qq]uantize|Integer|NBits|Bnb4|^Q[A-Z]")
 _MASKED = -1e4
 STATISTIC = "running statistic"
 
@@ -80,11 +80,8 @@ def choose_weights(
             return "on request"
         if FROZEN in weight.metadata_props and weight not in thawed:
             return "requires no gradient"
-        if _is_quantized(weight):
-            raise InputError(
-                f"the weight {weight.name!r} is quantized, so it cannot be trained: use the model "
-                "in floating point, or --freeze its quantized weights"
-            )
+        if _is_quantized(weight) or (_is_scale(weight, uses) and weight not in thawed):
+            return "quantized"
         if weight not in reaching:
             return "no effect on the loss"
         if weight in thawed:
@@ -120,6 +117,11 @@ def matching(
         own = {target.value for target in (*names.tensors(matched), *inside)}.intersection(weights)
         if not own:
             raise InputError(f"{flag} {pattern!r} matches no {kind}")
+        if flag == "--unfreeze" and all(map(_is_quantized, own)):
+            raise InputError(
+                f"{flag} {pattern!r} matches only quantized weights, which cannot be trained: "
+                "use --lora, or the model in floating point"
+            )
         found |= own
     return found
 
@@ -139,7 +141,7 @@ def _is_torch_parameter(weight: ir.Value, kinds: dict[str, str]) -> bool | None:
 
 
 def _looks_learnt(weight: ir.Value, uses: set[tuple[str, int]]) -> bool:
-    if all(at in _FIXED_OPERANDS.get(op, ()) or _QUANTIZED_OP.search(op) for op, at in uses):
+    if all(at in _FIXED_OPERANDS.get(op, ()) for op, at in uses):
         return False
     array = numbers(weight)
     if array.size <= 1:
@@ -196,7 +198,8 @@ def _upstream(ends: Sequence[ir.Value]) -> set[ir.Value]:
     while stack:
         source = stack.pop().producer()
         if source and op_name(source) not in ("Shape", "Size") and role_of(source) != Role.DETACH:
-            new = {v for v in reads(source) if v.dtype is None or is_floating(v)} - found
+            new = {v for v in reads(source) if not v.dtype or is_floating(v) or holds_codes(v)}
+            new -= found
             found |= new
             stack += new
     return found
@@ -223,8 +226,16 @@ def _is_quantized(weight: ir.Value) -> bool:
     looked_up = [
         out for user in weight.consumers() if user.op_type == "Gather" for out in user.outputs
     ]
-    ops = {op for value in (weight, *looked_up) for op, _ in _uses(value)}
-    return ir.DataType(weight.dtype or 0).bitwidth <= 8 and any(map(_QUANTIZED_OP.search, ops))
+    quantized = (is_quantized_operand(*use) for v in (weight, *looked_up) for use in _uses(v))
+    return ir.DataType(weight.dtype or 0).bitwidth <= 8 and any(quantized)
+
+
+def _is_scale(weight: ir.Value, uses: set[tuple[str, int]]) -> bool:
+    """Or a zero point. In dynamic int8, a weight's scale is multiplied by the activation's."""
+    beside = (
+        value for user in weight.consumers() for value in user.inputs if user.op_type == "Mul"
+    )
+    return any(is_quantized_operand(*use) for use in uses) or any(map(is_dynamic_scale, beside))
 
 
 def _shape(weight: ir.Value) -> tuple[int, ...]:
