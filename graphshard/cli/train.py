@@ -85,6 +85,9 @@ def train(
     accumulate: Annotated[int | None, _option("N", "Cut each batch into N micro-batches.")] = None,
     clip_norm: Annotated[float | None, _option("X", "The largest norm of the gradient.")] = None,
     amp: Annotated[bool | None, Option(help="Multiply in float16, with loss scaling.")] = None,
+    recompute: Annotated[
+        bool | None, Option(help="Compute each block again in the backward pass, to save memory.")
+    ] = None,
     freeze: Annotated[
         list[str] | None, _option("GLOB", "Leave these weights as they are. Repeatable.")
     ] = None,

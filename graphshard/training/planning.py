@@ -1,15 +1,16 @@
 """The planner's view of training: the gradient program, and what a step adds to it."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from graphshard.api.choose_plan import typical_lengths
 from graphshard.passes.manager import PassManager
-from graphshard.plan.syntax import Plan
 from graphshard.planner.candidate import Choice
 from graphshard.planner.goal import Goal
-from graphshard.planner.search import Progress, choose
+from graphshard.planner.search import NothingFits, Progress, choose
 from graphshard.planner.subject import StepSettings, Subject, WeightUpdate
 from graphshard.training.compile.programs import trained_forms
 from graphshard.training.compile.task import Task
@@ -19,7 +20,7 @@ from graphshard.training.worker.optimizers import optimizer_of
 
 def choose_for(
     task: Task,
-    make_task: Callable[[Plan], Task],
+    make_task: Callable[..., Task],
     goal: Goal,
     batch: Mapping[str, Any] | None,
     keeps_best: bool,
@@ -32,8 +33,38 @@ def choose_for(
     plan = replace(task.plan, input_sizes=typical_lengths(graph, task.plan, None, inputs))
     state_copies = len(optimizer_of(settings).state) + keeps_best
     step = StepSettings(settings.accumulate, state_copies, BUCKET_BYTES, _updates)
-    subject = Subject(task.model, lambda each: make_task(each).manager, step)
-    return choose(subject, plan, goal, progress)
+
+    def attempt(recompute: bool) -> Choice | NothingFits:
+        start = partial(make_task, settings=replace(settings, recompute=recompute))
+        subject = Subject(task.model, lambda each: start(each).manager, step)
+        try:
+            return replace(choose(subject, plan, goal, progress), recompute=recompute)
+        except NothingFits as error:
+            return error
+
+    found = attempt(bool(settings.recompute))
+    if settings.recompute is None and goal.memory and _is_held_back(found, goal.memory):
+        found = _better(found, attempt(True))
+    if isinstance(found, NothingFits):
+        raise found
+    return found
+
+
+def _is_held_back(found: Choice | NothingFits, memory: int) -> bool:
+    """Whether more memory would give a shorter step, or any."""
+    if isinstance(found, NothingFits):
+        return math.isfinite(found.least)
+    best, *others = found.candidates
+    return any(each.memory > memory and each.seconds < best.seconds for each in others)
+
+
+def _better(plain: Choice | NothingFits, lean: Choice | NothingFits) -> Choice | NothingFits:
+    if isinstance(plain, Choice):
+        wins = isinstance(lean, Choice) and lean.candidates[0].seconds < plain.candidates[0].seconds
+        return lean if wins else plain
+    if isinstance(lean, Choice):
+        return lean
+    return NothingFits(f"even with --recompute, {lean}") if lean.least < plain.least else plain
 
 
 def _updates(manager: PassManager) -> Iterator[WeightUpdate]:

@@ -11,7 +11,6 @@ from graphshard.errors import InputError
 from graphshard.format.files import PathLike, check_output
 from graphshard.passes.dump import Dump
 from graphshard.passes.training.pipeline import TRAINING_PASSES
-from graphshard.plan.syntax import Plan
 from graphshard.planner.candidate import Choice
 from graphshard.planner.goal import describe_fallbacks, read_goal, refuse_fallbacks
 from graphshard.planner.saving import write_choice
@@ -92,7 +91,8 @@ class Preparation:
             # Only now is it known which files the dump must spare, and on which plan it is made.
             watch = Dump(dump, TRAINING_PASSES, self._placement.save_plan, *self.sources)
             self.sources += watch.files
-            warnings, self.task = self.task.warnings, make_task(plan=self.task.plan, dump=watch)
+            warnings = self.task.warnings
+            self.task = make_task(plan=self.task.plan, settings=self.settings, dump=watch)
             self.task.warnings[:] = warnings
         self.batches = Batches(self.task)
         if resumed and resumed.model != self.task.identity:
@@ -127,7 +127,7 @@ class Preparation:
         return {**saved, **chosen}
 
     def _place(
-        self, make_task: Callable[[Plan | None], Task], progress: Progress | None
+        self, make_task: Callable[..., Task], progress: Progress | None
     ) -> tuple[Task, Choice | None]:
         wanted = self._placement
         plan, goal = read_goal(
@@ -158,7 +158,13 @@ class Preparation:
             check_output(wanted.save_plan, *self.sources)
         goal = replace(goal, cluster=replace(goal.cluster, provider=self.options.provider))
         chosen = choose_for(task, make_task, goal, wanted.typical_batch, self._keeps_best, progress)
-        return make_task(chosen.plan), chosen
+        if chosen.recompute and not self.settings.recompute:
+            self.settings = replace(self.settings, recompute=True)
+            self.warnings.append(
+                "the planner has turned on --recompute, to fit in --memory"
+                + "; give it with the saved plan, which does not hold it" * bool(wanted.save_plan)
+            )
+        return make_task(chosen.plan, settings=self.settings), chosen
 
 
 def _take(keywords: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:

@@ -37,6 +37,7 @@ class Settings:
     momentum: float = 0.0
     betas: tuple[float, float] = (0.0, 0.0)
     eps: float = 0.0
+    recompute: bool | None = None  # None leaves it to the planner, if that is called
     no_decay: tuple[str, ...] = ()
     lr_scale: tuple[tuple[str, float], ...] = ()
 
@@ -58,6 +59,7 @@ class Settings:
         label_smoothing: float = 0.0,
         no_decay: str | Iterable[str] = (),
         lr_scale: Scales = (),
+        recompute: bool | None = None,
         **tuning: Any,
     ) -> "Settings":
         """`tuning` has those of the optimizer's numbers that are given."""
@@ -74,6 +76,7 @@ class Settings:
             bool(amp),
             int(choice("--zero", zero, "123")),
             count("--seed", seed, least=0),
+            recompute=None if recompute is None else bool(recompute),
             **_tuning(optimizer, tuning),
             no_decay=tuple(patterns("--no-decay", no_decay)),
             lr_scale=_scales(lr_scale),

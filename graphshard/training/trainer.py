@@ -73,6 +73,7 @@ class Trainer:
         accumulate: int | None = None,
         clip_norm: float | None = None,
         amp: bool | None = None,
+        recompute: bool | None = None,
         freeze: str | Iterable[str] | None = None,
         unfreeze: str | Iterable[str] | None = None,
         seed: int | None = None,

@@ -28,6 +28,7 @@ from graphshard.passes.training.inherit_constraints import InheritConstraints
 from graphshard.passes.training.keep_on_ranks import KeepOnRanks
 from graphshard.passes.training.mix_precision import MixPrecision
 from graphshard.passes.training.part_gradients import PartGradients
+from graphshard.passes.training.recompute import Recompute
 from graphshard.passes.training.scatter_in_place import ScatterInPlace
 from graphshard.passes.training.set_mode import SetMode
 
@@ -60,6 +61,7 @@ TRAINING_PASSES: Passes = (
     Schedule,
     PartGradients,
     ScatterInPlace,
+    Recompute,
     Place,
     ConnectStages,
 )

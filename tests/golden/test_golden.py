@@ -17,7 +17,8 @@ GRAPHS = sorted(Path(__file__).parent.glob("*/*.onnxtxt"))
 def test_golden(graph):
     header = dict(re.findall(r"^# (\w+): (.*)$", graph.read_text(encoding="utf-8"), re.MULTILINE))
     lists = {key: header[key].split() for key in header.keys() & {"shard", "weights"}}
-    literals = {key: json.loads(header[key]) for key in header.keys() & {"train", "amp", "zero"}}
+    switches = header.keys() & {"train", "amp", "zero", "recompute"}
+    literals = {key: json.loads(header[key]) for key in switches}
     options = header | lists | literals
     assert_golden(graph, graph.parent.name, expected=graph.with_suffix(".diff"), **options)
 

@@ -16,6 +16,7 @@ from tools.bench.workspace import Workspace
 FAMILIES = [
     "decoding",
     "inference",
+    "recomputing",
     "rewriting",
     "serving",
     "training",

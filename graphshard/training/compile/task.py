@@ -106,6 +106,7 @@ class Task:
             settings.label_smoothing,
             settings.amp,
             settings.zero,
+            recompute=bool(settings.recompute),
         )
         manager.give(setup)
         # However small, a weight that changes must not be taken for a constant.
