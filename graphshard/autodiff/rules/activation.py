@@ -4,8 +4,15 @@ import math
 
 import onnx_ir as ir
 
-from graphshard.autodiff.backward import Backward, BackwardBuilder, definition, gradient
+from graphshard.autodiff.backward import (
+    Backward,
+    BackwardBuilder,
+    definition,
+    gradient,
+    is_backward,
+)
 from graphshard.autodiff.rules.elementwise import run, slope
+from graphshard.graph.facts import constant_of
 from graphshard.graph.op import Op
 
 _SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
@@ -89,8 +96,19 @@ def _gelu(op: Backward) -> list[ir.Value]:
 
 @gradient("Softmax")
 def _softmax(op: Backward) -> list[ir.Value]:
-    b = op.b
-    return [b.Mul(op.y, b.Sub(op.dy, b.sum(b.Mul(op.dy, op.y), [op.axis(-1)])))]
+    b, y = op.b, _guarded(op.y)
+    return [b.Mul(y, b.Sub(op.dy, b.sum(b.Mul(op.dy, y), [op.axis(-1)])))]
+
+
+def _guarded(y: ir.Value) -> ir.Value:
+    """`Where(IsNaN(y), 0, y)` if only that reads `y`: a row that is all masked has no gradient."""
+    readers = [Op(node) for node in y.consumers() if not is_backward(node)]
+    if sorted(reader.type for reader in readers) != ["IsNaN", "Where"]:
+        return y
+    test, guard = sorted(readers, key=lambda reader: reader.type)
+    fill = constant_of(guard.input(1))
+    zeroes = fill is not None and not fill.any() and guard.result_shape() == guard.shape(2)
+    return guard.outputs[0] if zeroes and guard.input() is test.outputs[0] else y
 
 
 @gradient("LogSoftmax")
