@@ -8,14 +8,8 @@ import onnx_ir as ir
 
 from graphshard.analysis.dimensions import Dimension, Dimensions
 from graphshard.analysis.structure import Structure
-from graphshard.graph.facts import constant_of, is_floating
-from graphshard.graph.op import NoRule, Op, op_name
-from graphshard.graph.shapes.size_rules import BROADCASTING
+from graphshard.graph.op import op_name
 from graphshard.rules.op_sharding import OpSharding, PortsByValue, uses_by_value
-from graphshard.rules.ops.elementwise import UNARY
-from graphshard.rules.ops.ring import Recipe, ScoreOp
-
-_ELEMENTWISE = frozenset(f"{UNARY} {BROADCASTING} Clip Identity Neg".split())
 
 
 @dataclass(frozen=True)
@@ -83,58 +77,3 @@ def _made_from(first: ir.Value, uses: PortsByValue, dimensions: Dimensions) -> s
                     found.add(port.value)
                     waiting.append(port.value)
     return found
-
-
-def read_recipe(attention: FoundAttention) -> Recipe:
-    """Written-out attention as a recipe. Raises NoRule unless that can take the place of it all."""
-    first, *inner, last = (Op(sharding.node) for sharding in attention.op_shardings)
-    if any(value.is_graph_output() for value in attention.scores):
-        raise NoRule("its scores or probabilities are outputs")
-    if any(sharding.node.graph is not first.node.graph for sharding in attention.readers):
-        raise NoRule("its scores or probabilities are read in a subgraph")
-    if sum(bool(sharding.rule.flops) for sharding in attention.readers) != 1:
-        raise NoRule("its probabilities have other uses than one product with the values")
-    at = next((at for at, op in enumerate(inner) if op.type == "Softmax"), None)
-    if at is None or (op_name(first.node), op_name(last.node)) != ("MatMul", "MatMul"):
-        raise NoRule("it is not a MatMul, a Softmax and a MatMul")
-    before, softmax, after = inner[:at], inner[at], inner[at + 1 :]
-    if softmax.axis(-1) != softmax.rank() - 1:
-        raise NoRule("its Softmax is not over the keys")
-    for op in before:
-        if op_name(op.node) not in _ELEMENTWISE or op.outputs[0] not in attention.scores:
-            raise NoRule(f"its scores go through {op.type}, which is not elementwise")
-    guarded = _follow_probabilities(softmax, after, last)
-    weighs = last.input(1) not in attention.scores and min(first.rank(), last.rank(1)) > 1
-    if not weighs or softmax.input() is not [first, *before][-1].outputs[0]:
-        raise NoRule("its scores have other uses")
-    steps = [
-        ScoreOp(op.type, tuple(op.inputs), dict(op.node.attributes), op.outputs[0]) for op in before
-    ]
-    read = (value for step in steps for value in step.inputs if value is not None)
-    others = dict.fromkeys(value for value in read if value not in attention.scores)
-    operands = [first.input(0), first.input(1), last.input(1), *others]
-    return Recipe(operands, first.outputs[0], steps, guarded)
-
-
-def _follow_probabilities(softmax: Op, after: list[Op], last: Op) -> bool:
-    """Whether they are guarded against NaN. Nothing else may change them on the way to `last`."""
-    current, is_nan, guarded = softmax.outputs[0], None, False
-    for op in after:
-        name, result = op_name(op.node), op.outputs[0]
-        keeps = name in ("Cast", "Identity") or (name == "Dropout" and not op.has(2))
-        if name == "IsNaN" and op.input() is current:
-            is_nan = result
-        elif keeps and op.input() is current and is_floating(result) and not op.has_result(1):
-            current = result
-        elif name == "Where" and op.inputs[::2] == (is_nan, current) and _is_zero(op.input(1)):
-            current, guarded = result, True
-        else:
-            raise NoRule(f"its probabilities go through {op.type}")
-    if last.input() is not current:
-        raise NoRule("its probabilities have other uses")
-    return guarded
-
-
-def _is_zero(value: ir.Value) -> bool:
-    constant = constant_of(value)
-    return constant is not None and constant.size == 1 and not constant.any()

@@ -12,7 +12,7 @@ from graphshard.graph.facts import is_floating, shape_of
 from graphshard.graph.op import NoRule, Op
 from graphshard.sharding.size import Shape, Size
 
-_BACKWARD = "backward"
+_BACKWARD, _TERMS = "backward", "gradient terms"
 
 
 def is_backward(node: ir.Node) -> bool:
@@ -24,6 +24,12 @@ def forward_of(node: ir.Node) -> ir.Node | None:
     """The model's node that a backward node helps to differentiate, if there is one."""
     origin: ir.Node | None = node.meta.get(_BACKWARD)
     return origin
+
+
+def gradient_terms(node: ir.Node) -> dict[ir.Value, list[ir.Value]]:
+    """What a forward node adds to the gradient of each value that it reads, once for each use."""
+    terms: dict[ir.Value, list[ir.Value]] = node.meta.setdefault(_TERMS, {})
+    return terms
 
 
 def known_shape(value: ir.Value) -> Shape:

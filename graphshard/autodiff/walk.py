@@ -18,6 +18,7 @@ from graphshard.autodiff.backward import (
     Backward,
     BackwardBuilder,
     forward_of,
+    gradient_terms,
     is_backward,
     known_shape,
 )
@@ -56,7 +57,7 @@ def differentiate(
     """
     program.graph.sort()
     forward = list(program.graph)
-    walk = _Walk(program, wrt)
+    walk = _Walk(program, program.graph, wrt)
     try:
         walk.run(forward, seeds)
     except NoRule as reason:
@@ -74,18 +75,29 @@ def differentiate(
     return Gradients(found)
 
 
+def pull_back(
+    program: Program, nodes: Sequence[ir.Node], y: ir.Value, dy: ir.Value, wrt: Iterable[ir.Value]
+) -> Mapping[ir.Value, ir.Value]:
+    """As `differentiate`, through a few nodes that are known to have gradients, in any subgraph."""
+    assert y.graph is not None
+    walk = _Walk(program, y.graph, wrt)
+    walk.run(nodes, {y: dy})
+    assert not walk.failures, _explain(walk.failures)
+    return walk.gradients
+
+
 class _Walk:
-    def __init__(self, program: Program, wrt: Iterable[ir.Value]) -> None:
-        self._program = program
+    def __init__(self, program: Program, graph: ir.Graph, wrt: Iterable[ir.Value]) -> None:
+        self._program, self._graph = program, graph
         self._varying = set(filter(_may_vary, wrt))
-        self._custom = custom_backwards(program.graph)
+        self._custom = custom_backwards(graph)
         self._origin: ir.Node | None = None
         self.gradients: dict[ir.Value, ir.Value] = {}
         # The nodes that have no gradient, by op and reason.
         self.failures: dict[tuple[str, str], list[ir.Node]] = {}
 
     def builder(self, value: ir.Value) -> BackwardBuilder:
-        b = BackwardBuilder(self._program, self._program.graph, f"{value.name}/grad")
+        b = BackwardBuilder(self._program, self._graph, f"{value.name}/grad")
         b.origin = self._origin
         return b
 
@@ -108,7 +120,7 @@ class _Walk:
         """Those of `wrt` that come before a node with no gradient."""
         failed = {node for nodes in self.failures.values() for node in nodes}
         before: set[ir.Value] = set()
-        for node in reversed(self._program.graph):
+        for node in reversed(self._graph):
             if node in failed or not before.isdisjoint(node.outputs):
                 before.update(self._sources(node))
         return [value for value in wrt if value in before]
@@ -154,6 +166,8 @@ class _Walk:
         b = self.builder(value)
         dtype = _FLOAT if holds_codes(value) else value.dtype
         part = b.cast(_unbroadcast(b, part, known_shape(value)), dtype)
+        if self._origin:
+            gradient_terms(self._origin).setdefault(value, []).append(part)
         earlier = self.gradients.get(value)
         self.gradients[value] = part if earlier is None else b.Add(earlier, part)
 

@@ -8,19 +8,20 @@ Where the plan's method cannot serve, keys and values are gathered, and a warnin
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from graphshard.analysis.attention import FoundAttention, factors_of, find_attention, read_recipe
-from graphshard.graph.facts import shape_of
+from graphshard.analysis.attention import FoundAttention, factors_of, find_attention
+from graphshard.analysis.recipe import read_recipe
 from graphshard.graph.op import NoRule, Op, op_name
-from graphshard.graph.program import remove_node
 from graphshard.passes.context import GraphState, Pass
 from graphshard.passes.results import BoundRules
 from graphshard.plan.constraints import Constraints
 from graphshard.rules.op_sharding import Kind, OpSharding, Port, ports_by_value, slots_of
-from graphshard.rules.ops.ring import TOKEN, fused_ring, written_ring
+from graphshard.rules.ops.attention_parts import VALUE
+from graphshard.rules.ops.ring import TOKEN, FusedRing, Ring, Use, WrittenRing
+from graphshard.rules.rule import Rule
 from graphshard.sharding import ShardingSpec, Split
 from graphshard.sharding.size import Size, evaluate, product
 from graphshard.sharding.spec import make_splits
@@ -35,6 +36,7 @@ class RouteAttention(Pass):
     constraints: Constraints
 
     def run(self) -> BoundRules:
+        self._replaced: dict[OpSharding, list[OpSharding]] = {}
         if self.mesh.get(AXIS, 1) == 1:
             return self.bound
         self._touching = ports_by_value(self.bound.op_shardings)
@@ -43,7 +45,6 @@ class RouteAttention(Pass):
             for sharding in self.bound.op_shardings
             for port in sharding.results
         }
-        self._replaced: dict[OpSharding, OpSharding | None] = {}
         method = self.plan.cp_attention
         route = {"all-to-all": self._by_heads, "ring": self._ring}.get(method, self._gather)
 
@@ -65,8 +66,9 @@ class RouteAttention(Pass):
             self.warn(f"attention at {nodes} uses gather, not {method}: {why}")
         if not found and method != "gather":
             self.warn(f"--cp-attention {method} has no effect: no attention was found")
-        routed = (self._replaced.get(sharding, sharding) for sharding in self.bound.op_shardings)
-        return BoundRules(list(filter(None, routed)), self.bound.dimensions)
+        if self._replaced:
+            self.program.remove_unused()
+        return BoundRules(self._routed(self.bound.op_shardings), self.bound.dimensions)
 
     def _constrained(self, sharding: OpSharding, ports: Iterable[Port]) -> Iterator[Split]:
         for port in ports:
@@ -167,28 +169,54 @@ class RouteAttention(Pass):
                         waiting.append(other)
 
     def _ring(self, attention: FoundAttention) -> None:
-        *gone, last = attention.op_shardings
-        node, constraints = last.node, self.constraints
-        if attention.scores:
-            if not constraints.pinned.isdisjoint(attention.scores):
-                raise NoRule("the plan says how to split its scores")
-            if any(self._shared_readers[sharding] > 1 for sharding in attention.readers):
-                raise NoRule("its scores come from several products")
-            recipe = read_recipe(attention)
-            shapes = [shape for value in recipe.operands if (shape := shape_of(value)) is not None]
-            if len(shapes) < len(recipe.operands):
-                raise NoRule("the rank of its mask is unknown")
-            rule = written_ring(recipe, shapes, Op(node).result_shape())
-            _become_ring(node, recipe.operands)
-            for sharding in reversed(gone):
-                remove_node(sharding.node)
-        elif op_name(node) == "Attention":
-            rule = fused_ring(Op(node))
-        else:
-            raise NoRule(f"{op_name(node)} has no ring form")
-        ring = OpSharding(node, rule, slots_of(node), node.outputs)
+        ring, operands = self._read_ring(attention, self.constraints.pinned)
+        self._become_ring(attention, ring.rule(), operands)
+
+    def _read_ring(
+        self, attention: FoundAttention, kept: Container[ir.Value]
+    ) -> tuple[Ring, Sequence[Use]]:
+        """Changes nothing. The `kept` values are read, even if the ring could make them."""
+        node = attention.end.node
+        if not attention.scores:
+            if op_name(node) != "Attention":
+                raise NoRule(f"{op_name(node)} has no ring form")
+            return FusedRing(Op(node)), [Use(node, value) for value in node.inputs]
+        if not self.constraints.pinned.isdisjoint(attention.scores):
+            raise NoRule("the plan says how to split its scores")
+        if any(self._shared_readers[sharding] > 1 for sharding in attention.readers):
+            raise NoRule("its scores come from several products")
+        recipe = read_recipe(attention, kept)
+        return WrittenRing(recipe, Op(node).result_shape()), recipe.operands
+
+    def _become_ring(
+        self, attention: FoundAttention, rule: Rule, uses: Sequence[Use]
+    ) -> OpSharding:
+        """The node keeps its result, which other ops' ports hold. `localize` makes it standard."""
+        node = attention.end.node
+        node.op_type = "RingAttention"
+        node.resize_inputs(len(uses))
+        for at, use in enumerate(uses):
+            node.replace_input_with(at, use.value)
+        self._replaced[attention.end] = [ring := self._bind_ring(node, rule)]
+        for port in ring.operands[VALUE + 1 :]:
+            # A bias that is the same for all queries is small. Having it whole is no fallback.
+            split = AXIS in self.constraints.of(port.value).axes
+            if split and ring.numbers[TOKEN] not in port.labels:
+                self._make_whole(port.value, pin=True)
+        return ring
+
+    def _bind_ring(self, node: ir.Node, rule: Rule) -> OpSharding:
+        ring, constraints = OpSharding(node, rule, slots_of(node), node.outputs), self.constraints
         constraints.layouts[ring] = constraints.layout(ring).split(ring.numbers[TOKEN], [AXIS])
-        self._replaced |= dict.fromkeys(gone) | {last: ring}
+        return ring
+
+    def _routed(self, op_shardings: Iterable[OpSharding]) -> list[OpSharding]:
+        return [
+            new
+            for old in op_shardings
+            for new in self._replaced.get(old, [old])
+            if new.node.graph is not None
+        ]
 
     def _make_masks_locally(self, masks: Iterable[ir.Value]) -> None:
         """What takes no product to make from the inputs is cheaper made whole than gathered."""
@@ -221,12 +249,3 @@ def _share(layout: ShardingSpec, labels: Iterable[int]) -> int:
     """The heads of the fullest rank, at a batch of 1."""
     shape = layout.local_shape(0)
     return evaluate(product(shape[label] for label in labels), {}, 1)
-
-
-def _become_ring(node: ir.Node, operands: Iterable[ir.Value]) -> None:
-    """The node keeps its result, which other ops' ports hold. `localize` makes it standard."""
-    node.op_type = "RingAttention"
-    inputs = list(operands)
-    node.resize_inputs(len(inputs))
-    for at, value in enumerate(inputs):
-        node.replace_input_with(at, value)
