@@ -42,9 +42,19 @@ def train(
     ] = None,
     loss: Annotated[
         str | None,
-        _option("LOSS", "cross-entropy, causal-lm, mse, bce, span, output:NAME; else the task's."),
+        _option(
+            "LOSS",
+            "cross-entropy, causal-lm, mse, bce, span, contrastive, output:NAME; else the task's.",
+        ),
     ] = None,
     label_smoothing: Annotated[float | None, _option("X", "As in torch's cross-entropy.")] = None,
+    similarity_scale: Annotated[
+        float | None, _option("X", "What contrastive multiplies cosines by; by default 20.")
+    ] = None,
+    pooling: Annotated[
+        str | None, _option("mean|first", "Make one vector of a row's hidden states.")
+    ] = None,
+    head: Annotated[int | None, _option("N", "Add a new classifier with N outputs.")] = None,
     optimizer: Annotated[
         str | None, _option("sgd|adamw|adagrad", "By default adamw, with torch's defaults.")
     ] = None,

@@ -10,7 +10,8 @@ training has, and says which inputs of the other nodes read something else in tr
 
 import base64
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 
 import onnx
 import onnx_ir as ir
@@ -44,6 +45,25 @@ def store_training_form(
             "outputs": dict(outputs),
         }
     )
+
+
+def restate_outputs(
+    model: ir.Model, added: Iterable[ir.Node] = (), dropped: Collection[str | None] = ()
+) -> None:
+    """Follow a graph whose outputs have changed. The `added` nodes may read the former ones."""
+    with suppress(AttributeError, LookupError, TypeError, ValueError):  # `take_form` says why
+        form = json.loads(model.metadata_props[TRAINING_FORM])
+        sources = {name: at for name, at in form["outputs"].items() if name not in dropped}
+        results = {value.name for node in model.graph for value in node.outputs}
+        form["outputs"] = {y.name: y.name for y in model.graph.outputs} | sources
+        form["rewired"] = [each for each in form["rewired"] if not dropped or each[0] in results]
+        form["rewired"] += [
+            (node.outputs[0].name, at, sources[value.name])
+            for node in added
+            for at, value in enumerate(node.inputs)
+            if value is not None and sources.get(value.name, value.name) != value.name
+        ]
+        model.metadata_props[TRAINING_FORM] = json.dumps(form)
 
 
 def take_form(model: ir.Model, training: bool) -> None:

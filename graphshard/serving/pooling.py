@@ -35,7 +35,7 @@ class SentenceModules:
     """All that sentence-transformers does around the encoder."""
 
     def __init__(self, files: ModelFiles, pooling: str | None, *, is_pooled: bool = False) -> None:
-        """`pooling` replaces the files' mode. If `is_pooled`, the graph has the modules itself."""
+        """`pooling` replaces the files' mode. If `is_pooled`, only Normalize is left to do."""
         if pooling is not None and pooling not in _FLAG:
             raise InputError(f"--pooling is {pooling!r}: give one of {', '.join(_FLAG)}")
         self._modes = [_FLAG[pooling]] if pooling else []
@@ -48,7 +48,10 @@ class SentenceModules:
             name = settings.get("default_prompt_name")
             self._prefix: str = settings["prompts"][name] if name else ""
             self._width = settings.get("truncate_dim")
-            for module in [] if is_pooled else json.loads(files.text("modules.json") or "[]"):
+            modules = json.loads(files.text("modules.json") or "[]")
+            if is_pooled:
+                modules = [last for last in modules[-1:] if last["type"].endswith(".Normalize")]
+            for module in modules:
                 self._add(module["type"], module["path"], files)
         if not (self._modes or is_pooled):
             raise InputError(

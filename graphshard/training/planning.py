@@ -6,7 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from graphshard.api.choose_plan import typical_lengths
+from graphshard.graph.facts import shape_of
 from graphshard.passes.manager import PassManager
 from graphshard.planner.candidate import Choice
 from graphshard.planner.goal import Goal
@@ -15,6 +18,8 @@ from graphshard.planner.subject import StepSettings, Subject, WeightUpdate
 from graphshard.training.compile.programs import trained_forms
 from graphshard.training.compile.task import Task
 from graphshard.training.compile.transfers import BUCKET_BYTES
+from graphshard.training.data.pairs import flatten_pairs
+from graphshard.training.settings import CONTRASTIVE
 from graphshard.training.worker.optimizers import optimizer_of
 
 
@@ -30,6 +35,9 @@ def choose_for(
     graph, settings = task.model.graph, task.settings
     names = {value.name for value in graph.inputs}
     inputs = {name: array for name, array in (batch or {}).items() if name in names}
+    if task.loss == CONTRASTIVE and inputs:
+        shapes = {value.name or "": shape_of(value) for value in task.manager.graph.inputs}
+        inputs, _ = flatten_pairs({name: np.asarray(a) for name, a in inputs.items()}, shapes)
     plan = replace(task.plan, input_sizes=typical_lengths(graph, task.plan, None, inputs))
     state_copies = len(optimizer_of(settings).state) + keeps_best
     step = StepSettings(settings.accumulate, state_copies, BUCKET_BYTES, _updates)

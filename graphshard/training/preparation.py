@@ -119,6 +119,10 @@ class Preparation:
             raise InputError(f"the checkpoint {folder} needs --engine {resumed.engine}")
         if str(chosen.get("optimizer", saved["optimizer"])).strip().lower() != saved["optimizer"]:
             raise InputError(f"the checkpoint {folder} needs --optimizer {saved['optimizer']}")
+        for key in ("pooling", "head"):
+            if key in chosen and str(chosen[key]).strip().lower() != str(saved.get(key)):
+                had = f"--{key} {saved[key]}" if saved.get(key) else f"no --{key}"
+                raise InputError(f"the checkpoint {folder} needs {had}")
         if "lr" not in saved:
             self.warnings.append(
                 f"the checkpoint {folder} is of version 1, which has no learning rate or other "

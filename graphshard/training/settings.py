@@ -9,7 +9,9 @@ from typing import Any
 
 from graphshard.errors import InputError
 
-LOSSES = ("cross-entropy", "causal-lm", "mse", "bce", "span")
+CONTRASTIVE = "contrastive"
+LOSSES = ("cross-entropy", "causal-lm", "mse", "bce", "span", CONTRASTIVE)
+POOLINGS = "mean", "first"
 OUTPUT_LOSS = "output:"
 # Each optimizer's defaults in torch.
 OPTIMIZERS: dict[str, dict[str, Any]] = {
@@ -38,6 +40,9 @@ class Settings:
     betas: tuple[float, float] = (0.0, 0.0)
     eps: float = 0.0
     recompute: bool | None = None  # None leaves it to the planner, if that is called
+    pooling: str | None = None
+    head: int | None = None
+    similarity_scale: float | None = None
     no_decay: tuple[str, ...] = ()
     lr_scale: tuple[tuple[str, float], ...] = ()
 
@@ -60,6 +65,9 @@ class Settings:
         no_decay: str | Iterable[str] = (),
         lr_scale: Scales = (),
         recompute: bool | None = None,
+        pooling: str | None = None,
+        head: int | None = None,
+        similarity_scale: float | None = None,
         **tuning: Any,
     ) -> "Settings":
         """`tuning` has those of the optimizer's numbers that are given."""
@@ -67,6 +75,8 @@ class Settings:
         optimizer = choice("--optimizer", optimizer, OPTIMIZERS)
         if clip_norm is not None and not amount("--clip-norm", clip_norm):
             raise InputError("--clip-norm is 0, which would stop all training: leave it out")
+        if similarity_scale is not None and not amount("--similarity-scale", similarity_scale):
+            raise InputError("--similarity-scale is 0, which would stop all training: leave it out")
         return cls(
             None if loss is None else _loss(str(loss).strip()),
             amount("--label-smoothing", label_smoothing, below=1),
@@ -78,6 +88,9 @@ class Settings:
             count("--seed", seed, least=0),
             recompute=None if recompute is None else bool(recompute),
             **_tuning(optimizer, tuning),
+            pooling=None if pooling is None else choice("--pooling", pooling, POOLINGS),
+            head=None if head is None else count("--head", head),
+            similarity_scale=similarity_scale and float(similarity_scale),
             no_decay=tuple(patterns("--no-decay", no_decay)),
             lr_scale=_scales(lr_scale),
         )

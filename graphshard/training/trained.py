@@ -13,6 +13,7 @@ from graphshard.graph.modes import draws, stop_training, trains
 from graphshard.graph.publish import IR_VERSION, is_large
 from graphshard.graph.stored import check_unchanged
 from graphshard.runtime.values import Array
+from graphshard.training.compile.own_loss import set_loss_aside
 from graphshard.training.compile.stored import read_bytes
 from graphshard.training.compile.task import Task
 
@@ -49,6 +50,7 @@ def write_trained(
                 weight.const_value = ir.Tensor(
                     array.reshape(old.shape.numpy()), old.dtype, name=name
                 )
+        set_loss_aside(model, task.own_loss)
         scratch.write_bytes(ir.serde.serialize_model(model).SerializeToString())
         check_unchanged(task.model)
 

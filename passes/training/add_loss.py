@@ -13,6 +13,7 @@ from graphshard.graph.builder import Builder
 from graphshard.graph.facts import known_shape, set_shape
 from graphshard.passes.context import GraphState, Pass
 from graphshard.passes.training.added import add_input, mark_added
+from graphshard.passes.training.contrastive import similarities
 from graphshard.passes.training.results import LossSums, TrainingSetup
 from graphshard.sharding.size import Shape, product
 
@@ -38,6 +39,13 @@ class AddLoss(Pass):
         elif kind == "bce":
             errors = b.Sub(b.Softplus(y), b.Mul(y, self._labels(y.dtype, shape)))
             loss = b.ReduceSum(errors, keepdims=0)
+        elif kind == "contrastive":
+            labels = self._labels(ir.DataType.INT64, shape[:1])
+            is_anchor = b.Not(b.Equal(labels, IGNORED_LABEL))
+            scores = similarities(b, y, is_anchor, self.setup.similarity_scale)
+            loss = b.SoftmaxCrossEntropyLoss(
+                scores, labels, reduction="sum", ignore_index=IGNORED_LABEL
+            )
         elif kind == "span":
             each = b.reshape(self._cross_entropy(b, y, "none"), shape[:-1])
             loss = b.ReduceSum(each, [0], keepdims=0)

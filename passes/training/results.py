@@ -20,6 +20,7 @@ class TrainingSetup:
     amp: bool = False
     zero: int = 3
     recompute: bool = False
+    similarity_scale: float | None = None
     # How the weights that are on the ranks already are split, by name.
     stored_specs: Mapping[str, ShardingSpec] = field(default_factory=dict)
 

@@ -8,14 +8,16 @@ from graphshard.graph.builder import Builder
 from graphshard.graph.facts import is_floating, known_shape, shape_of
 from graphshard.passes.context import Context
 from graphshard.training.compile.loss_terms import LossTerms
-from graphshard.training.settings import LOSSES, OUTPUT_LOSS, Settings
+from graphshard.training.settings import CONTRASTIVE, LOSSES, OUTPUT_LOSS, Settings
 
 # The losses over classes, and the least rank of what they read.
 _OVER_CLASSES = {"cross-entropy": 2, "causal-lm": 3, "span": 2}
 
 
-def choose_loss(model: ir.Model, settings: Settings) -> str:
-    loss, task = settings.loss, model.metadata_props.get(recorded_task.TASK)
+def choose_loss(model: ir.Model, settings: Settings, set_aside: str | None) -> str:
+    """`set_aside` is the model's own loss, if it was trained with one before."""
+    loss = settings.loss or (None if settings.head else set_aside)
+    task = model.metadata_props.get(recorded_task.TASK)
     if loss is None:
         loss = model.metadata_props.get(recorded_task.LOSS, "") if task else "cross-entropy"
         if loss not in LOSSES:
@@ -26,6 +28,13 @@ def choose_loss(model: ir.Model, settings: Settings) -> str:
             )
     if settings.label_smoothing and loss not in _OVER_CLASSES:
         raise InputError(f"--label-smoothing is for {', '.join(_OVER_CLASSES)}, not {loss}")
+    if settings.similarity_scale and loss != CONTRASTIVE:
+        raise InputError(f"--similarity-scale is for {CONTRASTIVE}, not {loss}")
+    if settings.accumulate > 1 and loss == CONTRASTIVE:
+        raise InputError(
+            "--accumulate would change the contrastive loss, in which each row meets all others "
+            "of its batch: leave it out, and save memory with --recompute or more ranks"
+        )
     return loss
 
 
@@ -37,6 +46,8 @@ def loss_outputs(graph: ir.Graph, loss: str) -> list[ir.Value]:
             raise InputError(f"--loss span reads start and end logits, but there is only {listed}")
         named = [outputs[name] for name in recorded_task.SPAN_LOGITS if name in outputs]
         return named if len(named) == 2 else list(graph.outputs)[:2]
+    if loss == CONTRASTIVE and recorded_task.EMBEDDING in outputs:
+        return [outputs[recorded_task.EMBEDDING]]
     if not loss.startswith(OUTPUT_LOSS):
         return [graph.outputs[0]]
     if (name := loss.removeprefix(OUTPUT_LOSS)) not in outputs:
@@ -51,6 +62,11 @@ def check_outputs(graph: ir.Graph, loss: str) -> None:
         if shape is None or not is_floating(output):
             raise InputError(
                 f"the loss reads {output.name!r}, which is no floating-point tensor of known rank"
+            )
+        if loss == CONTRASTIVE and len(shape) != 2:
+            raise InputError(
+                f"--loss {loss} needs a vector for each row, but {output.name!r} has shape "
+                f"{list(shape)}"
             )
         if len(shape) < least or (loss == "span" and len(shape) > least):
             raise InputError(

@@ -1,7 +1,7 @@
 """A model with the choice of what to train, and the start of each program that is made from it."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -27,7 +27,9 @@ from graphshard.plan.syntax import Plan, StageEntry, read_cp_attention
 from graphshard.runtime.launch.launcher import find_launcher
 from graphshard.sharding import Mesh, ShardingSpec
 from graphshard.training.compile.cache import Cache
+from graphshard.training.compile.head import add_head
 from graphshard.training.compile.loss import check_outputs, choose_loss, join_outputs, loss_outputs
+from graphshard.training.compile.own_loss import restore_loss
 from graphshard.training.compile.parameters import STATISTIC, choose_weights
 from graphshard.training.compile.stored import checksum
 from graphshard.training.compile.weighing import Weighing
@@ -53,14 +55,20 @@ class Task:
         self._plan, self._cp_attention = plan, cp_attention
         #: The model, with a tensor for each parameter. No pass touches it.
         self.model, self.data_files = load_model(source)
+        set_aside = restore_loss(self.model, settings.loss)
         # A run that began with the tensors as they are stored must go on with those.
         as_stored = resumes is not None and resumes == _digest(self.model.graph)
         self._repair = Repair(self.model.graph) if as_stored else repair_parameters(self.model)
+        self.head = add_head(self.model, settings, head_warnings := list[str]())
         self.cache = Cache(self.model.graph)
-        self.loss = choose_loss(self.model, settings)
+        self.loss = choose_loss(self.model, settings, set_aside)
+        #: The model's own loss, which TRAINED sets aside.
+        self.own_loss = self.loss if self.loss.startswith(OUTPUT_LOSS) else set_aside
         #: The training program, with sizes inferred. An engine takes it further.
         self.manager = manager = self._canonical(watch=dump)
         self.plan, self.warnings = manager.context.plan, manager.context.warnings
+        self.warnings += head_warnings
+        unfreeze = [*unfreeze, *self.head.weights]
         names = {name for part in self.model.graphs() for name in part.initializers}
         self.weights = choose_weights(manager.graph, manager[Original], names, freeze, unfreeze)
         self._repair.check({weight.name for weight in self.weights if not weight.frozen})
@@ -106,6 +114,7 @@ class Task:
             settings.label_smoothing,
             settings.amp,
             settings.zero,
+            similarity_scale=settings.similarity_scale,
             recompute=bool(settings.recompute),
         )
         manager.give(setup)
@@ -120,7 +129,7 @@ class Task:
     @cached_property
     def identity(self) -> str:
         """Tells models apart by their ops and by their weights before training."""
-        return _digest(self.model.graph) + "-repaired" * self._repair.changed
+        return _digest(self.model.graph, self.head.drawn) + "-repaired" * self._repair.changed
 
     def _canonical(
         self, evaluates: bool = False, plan: Plan | None = None, watch: Dump | None = None
@@ -147,10 +156,11 @@ class Task:
         return replace(plan, cp_attention=method)
 
 
-def _digest(graph: ir.Graph) -> str:
+def _digest(graph: ir.Graph, drawn: Collection[str] = ()) -> str:
+    """The `drawn` weights start from the seed, which a resumed run may change."""
     digest = hashlib.sha256(" ".join(node.op_type for node in graph.all_nodes()).encode())
     for name, weight in sorted(graph.initializers.items()):
         tensor = weight.const_value
         if tensor is not None and tensor.dtype != ir.DataType.STRING:
-            digest.update(f"{name} {tensor.shape} {checksum(tensor)}".encode())
+            digest.update(f"{name} {tensor.shape} {name in drawn or checksum(tensor)}".encode())
     return digest.hexdigest()[:16]

@@ -16,7 +16,8 @@ from graphshard.runtime.values import Array
 from graphshard.sharding.size import Shape, substitute
 from graphshard.training.compile.task import Task
 from graphshard.training.data.padding import Padding
-from graphshard.training.settings import OUTPUT_LOSS
+from graphshard.training.data.pairs import flatten_pairs
+from graphshard.training.settings import CONTRASTIVE, OUTPUT_LOSS
 
 LABELS = "labels"
 Batch = Mapping[str, Any]
@@ -54,7 +55,7 @@ class Batches:
         self._tables = [(value.name or "", n) for value in graph.inputs for n in _looked_up(value)]
         self._padding = Padding(graph, task.cache)
         self._output = _expected(graph.outputs[0])
-        own = self._loss.startswith(OUTPUT_LOSS)
+        own = self._loss.startswith(OUTPUT_LOSS) or self._loss == CONTRASTIVE
         labels = () if own else POSITIONS if self._loss == "span" else (LABELS,)
         self.names = list(dict.fromkeys([*self._inputs, *labels]))
         self._decoder_tokens = _decoder_tokens(task.model) if DECODER_INPUT in self.names else None
@@ -104,6 +105,9 @@ class Batches:
         return float(np.sum(sums, axis=0) @ shares)
 
     def _part(self, arrays: dict[str, Array]) -> MicroBatch:
+        pairs = None
+        if self._loss == CONTRASTIVE:
+            arrays, pairs = flatten_pairs(arrays, {n: w.shape for n, w in self._inputs.items()})
         inputs = {n: _convert(n, arrays[n], want.dtype) for n, want in self._inputs.items()}
         sizes = {
             symbol: inputs[name].shape[dim]
@@ -121,10 +125,14 @@ class Batches:
                 )
         if self._loss.startswith(OUTPUT_LOSS):
             return MicroBatch(inputs, None, self._task.weighing.count(inputs))
+        if pairs is not None:
+            return MicroBatch(inputs, pairs, np.array([np.count_nonzero(pairs != IGNORED_LABEL)]))
         shape = _known(self._output.shape or (), sizes)
         if self._loss == "span":
             labels = _span_labels(arrays, shape)
             return MicroBatch(inputs, labels, np.count_nonzero(labels != IGNORED_LABEL, axis=0))
+        if self._task.head.classes and len(shape) == 3:
+            _check_token_labels(arrays[LABELS], shape)
         if self._loss in ("mse", "bce"):
             labels = self._targets(arrays[LABELS], shape)
             return MicroBatch(inputs, labels, np.array([labels.size]))
@@ -244,6 +252,15 @@ def _check_shape(name: str, array: Array, shape: Shape) -> None:
     raise InputError(
         f"{name!r} has shape {list(array.shape)} in a batch, but must have {list(shape)}{advice}"
     )
+
+
+def _check_token_labels(labels: Array, shape: Shape) -> None:
+    if labels.ndim < 2 or (isinstance(shape[1], int) and labels.shape[1] != shape[1]):
+        raise InputError(
+            f"{LABELS!r} has shape {list(labels.shape)} in a batch, but --head alone classifies "
+            f"each of a row's {shape[1]} tokens: to label whole rows, add --pooling mean or "
+            "--pooling first"
+        )
 
 
 def _check_classes(labels: Array, classes: object) -> None:

@@ -106,6 +106,7 @@ def _check_supported(task: Task, options: Options) -> None:
         f"the mesh {mesh}, only dp": other_axes,
         "--shard entries": task.plan.entries,
         "--amp": settings.amp,
+        "--loss contrastive": task.loss == "contrastive",
         "--recompute": settings.recompute,
         f"--provider {options.provider}": options.provider != "cpu",
         f"--optimizer {settings.optimizer}": settings.optimizer not in ("sgd", "adamw"),
