@@ -46,6 +46,9 @@ class TrainingEngine(Protocol):
     def evaluate(self, part: MicroBatch) -> Sequence[float]:
         """The sum for each of the loss's terms."""
 
+    def predict(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
+        """The outputs of TRAINED, by name."""
+
     def keep_best(self) -> None:
         """Copy the weights that change. A checkpoint holds the copy too."""
 

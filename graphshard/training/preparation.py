@@ -14,11 +14,12 @@ from graphshard.passes.training.pipeline import TRAINING_PASSES
 from graphshard.planner.candidate import Choice
 from graphshard.planner.goal import describe_fallbacks, read_goal, refuse_fallbacks
 from graphshard.planner.saving import write_choice
-from graphshard.runtime.launch.launcher import is_writer
+from graphshard.runtime.launch.launcher import find_launcher, is_writer
 from graphshard.runtime.options import Options
 from graphshard.training.checkpoint.folders import Checkpoint
 from graphshard.training.compile.task import Task
 from graphshard.training.data.batches import Batch, Batches
+from graphshard.training.data.local import LocalBatches
 from graphshard.training.engine import ENGINES, engine_class
 from graphshard.training.planning import choose_for
 from graphshard.training.settings import KEYWORDS, Settings, choice, given, patterns
@@ -51,6 +52,7 @@ class Preparation:
         engine: str | None = None,
         dump: PathLike | None = None,
         progress: Progress | None = None,
+        local_batches: bool = False,
         keeps_best: bool = False,
         **keywords: Any,
     ) -> None:
@@ -102,6 +104,11 @@ class Preparation:
             )
         make_engine = engine_class(self.engine_name)
         self.engine = make_engine(self.task, self.options, progress or (lambda *_: None))
+        self.local = None
+        if local_batches and (launcher := find_launcher()):
+            self.local = LocalBatches(
+                launcher.rank, self.task, self.batches, self.engine.changing, self.options
+            )
         fallbacks = self.task.fallbacks
         if self._placement.strict:
             refuse_fallbacks(fallbacks)

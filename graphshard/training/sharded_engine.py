@@ -1,6 +1,6 @@
 """Training on stock onnxruntime: the caller compiles the programs, and the ranks run them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import cycle
 from pathlib import Path
@@ -14,11 +14,13 @@ from graphshard.format.element_types import DTYPES
 from graphshard.format.manifest import spec_to_json
 from graphshard.format.stages import AXIS, includes, stage_count
 from graphshard.graph.facts import known_shape
+from graphshard.passes.manager import PassManager
 from graphshard.passes.results import Staging
 from graphshard.passes.training.results import BackwardPass, RunningStatistics
 from graphshard.runtime.options import Options
 from graphshard.runtime.rpc.ranks import open_ranks
 from graphshard.runtime.values import Array
+from graphshard.sharding import ShardingSpec
 from graphshard.sharding.size import static
 from graphshard.training.compile.groups import parameter_groups
 from graphshard.training.compile.programs import (
@@ -33,6 +35,7 @@ from graphshard.training.compile.transfers import make_buckets
 from graphshard.training.data.batches import MicroBatch
 from graphshard.training.engine import StepOutcome, describe, fingerprint
 from graphshard.training.worker.learner import Learner
+from graphshard.training.worker.shipped import Shipped
 from graphshard.training.worker.windows import PIECE_ELEMENTS, pieces_of
 
 
@@ -71,6 +74,7 @@ class ShardedEngine:
         self._scaler = Scaler() if task.settings.amp else None
         self._updates = 0
         self._evaluates = False
+        self._predicted: list[str] = []  # the names of the outputs, once the ranks have the program
 
     def start(self) -> None:
         settings, shipped = self._task.settings, self.compiled.shipped
@@ -112,9 +116,20 @@ class ShardedEngine:
 
     def evaluate(self, part: MicroBatch) -> Sequence[float]:
         if not self._evaluates:
-            self._add_evaluation()
+            shipped = self._add_program("evaluation", self._task.evaluation)
+            self.ranks.call(Learner.add_evaluation, shipped)
+            self._evaluates = True
         arguments = part.inputs, part.labels
         return self.ranks.call(Learner.evaluate, *arguments, fingerprint=describe([part]))
+
+    def predict(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
+        if not self._predicted:
+            shipped = self._add_program("prediction", self._task.prediction)
+            self.ranks.call(Learner.add_prediction, shipped)
+            self._predicted = [value.name or "" for value in self._task.deployed().graph.outputs]
+        batch = f"the batch {fingerprint(list(inputs.values()))}"
+        outputs = self.ranks.call(Learner.predict, inputs, fingerprint=batch)
+        return dict(zip(self._predicted, outputs, strict=True))
 
     def keep_best(self) -> None:
         self.ranks.call(Learner.keep_best)
@@ -162,20 +177,23 @@ class ShardedEngine:
                 f"give --accumulate {count} or more"
             )
 
-    def _add_evaluation(self) -> None:
-        held, originals = self.compiled.weights, {w.name for w in self._task.weights}
+    def _add_program(
+        self, purpose: str, start: Callable[[Mapping[str, ShardingSpec]], PassManager]
+    ) -> Shipped:
+        """A program that reads the weights of training. The ranks get any others that it needs."""
+        held = self.compiled.weights
+        originals = {w.name for w in self._task.weights}.union(self._task.model.graph.initializers)
         stored = {name: each.spec for name, each in held.items() if name in originals}
-        compiled = compile_program(self._task.evaluation(stored), prefix="evaluation:")
+        compiled = compile_program(start(stored), prefix=f"{purpose}:")
         for key in stored.keys() & compiled.holders.keys():
             needed = compiled.holders[key] or range(stage_count(self._task.plan.mesh))
             if not all(includes(self.compiled.holders[key], stage) for stage in needed):
                 raise InputError(
-                    f"evaluation needs {key!r} on another pipeline stage than training does: put "
+                    f"{purpose} needs {key!r} on another pipeline stage than training does: put "
                     "its layer on one in the [stage] table"
                 )
         self._load(compiled, lambda label, done, total: None)
-        self.ranks.call(Learner.add_evaluation, compiled.shipped)
-        self._evaluates = True
+        return compiled.shipped
 
     def _load(self, compiled: Compiled, progress: Progress) -> None:
         """Send the weights a few pieces at a time, so that no process holds a whole large one."""

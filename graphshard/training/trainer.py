@@ -3,9 +3,10 @@
 import json
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,9 +15,12 @@ from graphshard.errors import GraphshardError, InputError, RunError
 from graphshard.format.files import PathLike
 from graphshard.graph.stored import keep_readable
 from graphshard.runtime.launch.launcher import is_writer
+from graphshard.runtime.rpc.joined import DifferingArgumentsError
 from graphshard.runtime.rpc.ranks import checking
 from graphshard.training.checkpoint import folders
 from graphshard.training.data.batches import Batch, MicroBatch, rows_of
+from graphshard.training.data.local import is_empty
+from graphshard.training.data.prediction import PredictionInputs
 from graphshard.training.preparation import Preparation
 from graphshard.training.settings import Scales, amount
 from graphshard.training.trained import check_trained_output, write_trained
@@ -41,8 +45,8 @@ class Trainer:
     """Trains an ONNX model on a mesh. docs/training.md describes the options.
 
     It starts its own ranks. Under a launcher it joins those, and every rank makes the same calls
-    with the same whole batches. A setting that is None is the resumed checkpoint's, or else its
-    default.
+    with the same whole batches or, with `local_batches`, with its own rows. A setting that is None
+    is the resumed checkpoint's, or else its default.
     """
 
     def __init__(
@@ -80,6 +84,7 @@ class Trainer:
         freeze: str | Iterable[str] | None = None,
         unfreeze: str | Iterable[str] | None = None,
         seed: int | None = None,
+        local_batches: bool = False,
         resume: PathLike | None = None,
         engine: str | None = None,
         threads: int | None = None,
@@ -108,6 +113,7 @@ class Trainer:
     def _start(self, prepared: Preparation) -> None:
         self._prepared, resumed = prepared, prepared.resumed
         self._task, self._batches, self._engine = prepared.task, prepared.batches, prepared.engine
+        self._local = prepared.local
         self._checking = partial(checking, prepared.options.transport, prepared.options.provider)
         #: The planner's choice, if it was called for.
         self.choice = prepared.choice
@@ -143,25 +149,39 @@ class Trainer:
         self._lr = amount("the learning rate", value)
 
     def step(self, batch: Batch) -> StepResult:
-        """One update from a whole batch: the model's inputs by name, and `labels`.
+        """One update from a batch: the model's inputs by name, and `labels`.
 
         Raises RunError if the loss is not finite, and then no weight has changed.
         """
         settings, number = self._task.settings, self.steps + 1
-        loss, norm, updated = self._engine.step(self._parts(batch), self._lr, number, self.seed)
+        parts, rows = self._parts(batch, trains=True)
+        with self._same_batches():
+            loss, norm, updated = self._engine.step(parts, self._lr, number, self.seed)
         self._overflows = 0 if math.isfinite(loss) else self._overflows + 1
         if not updated and (not settings.amp or self._overflows >= _MAX_OVERFLOWS):
             raise not_finite(number, loss)
         self.steps = number
-        return StepResult(
-            number, loss, norm, self._lr, not updated, rows_of(self._batches.arrays(batch))
-        )
+        return StepResult(number, loss, norm, self._lr, not updated, rows)
 
     def evaluate(self, data: Batch | Iterable[Batch]) -> float:
         """The mean loss over a batch or several, with no dropout and with running statistics."""
         batches = [data] if isinstance(data, Mapping) else data
-        parts = (part for batch in batches for part in self._parts(batch))
-        return self._batches.loss_over(parts, self._engine.evaluate)
+        if self._local:
+            batches = (own for own, _ in self._local.in_step(batches))
+        parts = (part for batch in batches for part in self._parts(batch, trains=False)[0])
+        with self._same_batches():
+            return self._batches.loss_over(parts, self._engine.evaluate)
+
+    def predict(self, batch: Batch) -> dict[str, Any]:
+        """The outputs by name, as the model that `save` would write gives them."""
+        with self._checking():
+            self._check_open()
+            wanted = self._prediction_inputs
+            inputs = {} if self._local and is_empty(batch, wanted.names) else wanted.of(batch)
+        if self._local:
+            return self._local.predict(inputs, self._engine.predict)
+        with self._same_batches():
+            return self._engine.predict(inputs)
 
     def save(self, path: PathLike) -> None:
         """Write the model with its weights as they are now, unsharded. Only rank 0 writes."""
@@ -222,10 +242,26 @@ class Trainer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _parts(self, batch: Batch) -> list[MicroBatch]:
+    @cached_property
+    def _prediction_inputs(self) -> PredictionInputs:
+        return PredictionInputs(self._task, self._batches)
+
+    def _parts(self, batch: Batch, *, trains: bool) -> tuple[list[MicroBatch], int]:
+        """The micro-batches, and the number of all ranks' rows."""
         with self._checking():
             self._check_open()
-            return self._batches.parts(batch)
+            if self._local:
+                return self._local.parts(batch, trains=trains)
+            arrays = self._batches.arrays(batch)
+            return self._batches.parts(arrays), rows_of(arrays)
+
+    @contextmanager
+    def _same_batches(self) -> Iterator[None]:
+        try:
+            yield
+        except DifferingArgumentsError as error:
+            advice = ". For each rank to bring its own rows, give local_batches=True"
+            raise InputError(f"{error}{advice * (not self._local)}") from None
 
     def _check_open(self) -> None:
         if self._closed:

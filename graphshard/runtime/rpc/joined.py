@@ -33,6 +33,10 @@ _EXIT = "exit"
 _DELIVERY_SECONDS = 5
 
 
+class DifferingArgumentsError(InputError):
+    """The ranks have come to one call, but not with the same arguments."""
+
+
 class World:
     """A process's meetings with the other ranks. All its Sessions share them."""
 
@@ -40,13 +44,14 @@ class World:
         self.transport = transport
         self.lost: BaseException | None = None  # why the ranks can meet no more
         self._deserted = False
+        self._known: Exception | None = None  # the latest error that all ranks have raised
         self._must_take_leave = must_take_leave
         atexit.register(self._leave)
 
     def together(self, title: str, fingerprint: str, work: Callable[[], Any]) -> Any:
         """Do `work` on all ranks, or raise the same error on all."""
         if failures := self._meet(f"start `{title}`", fingerprint):
-            raise first_cause(failures, self.transport.size)
+            self._raise_on_all(first_cause(failures, self.transport.size))
         result = failure = None
         try:
             result = work()
@@ -61,14 +66,21 @@ class World:
             raise
         if failures := self._meet(f"end `{title}`", failure=failure):
             self.transport.reset()
-            raise first_cause(failures, self.transport.size)
+            self._raise_on_all(first_cause(failures, self.transport.size))
         return result
 
     def refuse(self, error: Exception) -> None:
         """Come to the other ranks' next `together` with an error. Raises, unless all have it."""
+        if error is self._known:
+            return
         failures = self._meet("check the arguments", failure=Failure.of(error, self.transport.rank))
         if len(failures) < self.transport.size or len({f.message for f in failures}) > 1:
-            raise first_cause(failures, self.transport.size) from None
+            self._raise_on_all(first_cause(failures, self.transport.size))
+        self._known = error
+
+    def _raise_on_all(self, error: Exception) -> NoReturn:
+        self._known = error
+        raise error from None
 
     def _meet(
         self, aim: str, fingerprint: str = "", failure: Failure | None = None
@@ -94,7 +106,7 @@ class World:
             self._lose(RunError(f"rank {aims.index(_EXIT)} has exited while the others go on"))
         failures = [Failure(*report[2]) for report in reports if report[2]]
         if not failures:
-            raise _out_of_step(reports)
+            self._raise_on_all(_out_of_step(reports))
         return failures
 
     def _lose(self, error: RunError) -> NoReturn:
@@ -192,7 +204,8 @@ def _out_of_step(reports: Sequence[Sequence[Any]]) -> InputError:
         return f"rank {rank} came to {aim}" + (f" with {fingerprint}" if fingerprint else "")
 
     other = next(rank for rank, report in enumerate(reports) if report != reports[0])
-    return InputError(
+    kind = DifferingArgumentsError if reports[other][0] == reports[0][0] else InputError
+    return kind(
         f"every rank must make the same calls, with the same model and inputs, but {describe(0)}, "
         f"and {describe(other)}"
     )

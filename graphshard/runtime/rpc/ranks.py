@@ -59,7 +59,7 @@ def open_ranks(
 
 @contextmanager
 def checking(transport: str | None, provider: str | None = None) -> Iterator[None]:
-    """Goes around the checks that come before `open_ranks` or a `call`. Does not nest.
+    """Goes around the checks that come before `open_ranks` or a `call`.
 
     Under a launcher, an error within it on one rank is raised on all, so that none is left waiting.
     """

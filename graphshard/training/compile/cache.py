@@ -1,7 +1,10 @@
 """A model that has a KV cache, as training runs it: on whole sequences, with nothing before."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from graphshard.errors import InputError
 from graphshard.format.kv_cache import find_caches, token_axis
@@ -73,6 +76,21 @@ class Cache:
             places.replace_all_uses_with(b.Cast(count, to=places.dtype))
             graph.inputs.remove(places)
         _name_alike(ids, [inputs[name] for name in (self.mask, POSITIONS) if name in inputs])
+
+    def at_start(self, graph: ir.Graph, ids: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        """The inputs that tell `graph`, which has its pasts, that nothing comes before `ids`."""
+        declared = {value.name: value.shape for value in graph.outputs}
+        made = {}
+        for value in graph.inputs:
+            if value.name in self.pasts:
+                sizes = _sizes_at_start(value, declared.get(self.pasts[value.name]))
+                if None not in sizes:
+                    made[value.name] = np.zeros([len(ids), *(size or 0 for size in sizes)])
+            elif value.name == _SWITCH:
+                made[_SWITCH] = np.zeros([1] * len(value.shape or ()))
+            elif value.name == _CACHE_POSITION:
+                made[_CACHE_POSITION] = np.arange(ids.shape[1], dtype=float)
+        return made
 
 
 def _sizes_at_start(past: ir.Value, present: ir.Shape | None) -> list[int | None]:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from graphshard.format.files import PathLike
 from graphshard.format.manifest import Fallback
+from graphshard.graph.builder import Draft
 from graphshard.graph.facts import set_contents
 from graphshard.graph.load import load_model
 from graphshard.graph.program import Program
@@ -20,7 +21,7 @@ from graphshard.passes.manager import PassManager
 from graphshard.passes.prepare.infer_sizes import InferSizes
 from graphshard.passes.results import Layouts, Original
 from graphshard.passes.training.pipeline import TRAINING_PASSES
-from graphshard.passes.training.results import ForwardStages, TrainingSetup
+from graphshard.passes.training.results import BackwardPass, ForwardStages, TrainingSetup
 from graphshard.passes.training.set_mode import SetMode
 from graphshard.plan.annotations import annotated_plan
 from graphshard.plan.syntax import Plan, StageEntry, read_cp_attention
@@ -29,8 +30,9 @@ from graphshard.sharding import Mesh, ShardingSpec
 from graphshard.training.compile.cache import Cache
 from graphshard.training.compile.head import add_head
 from graphshard.training.compile.loss import check_outputs, choose_loss, join_outputs, loss_outputs
-from graphshard.training.compile.own_loss import restore_loss
+from graphshard.training.compile.own_loss import restore_loss, set_loss_aside
 from graphshard.training.compile.parameters import STATISTIC, choose_weights
+from graphshard.training.compile.prediction import PREDICTION_PASSES
 from graphshard.training.compile.stored import checksum
 from graphshard.training.compile.weighing import Weighing
 from graphshard.training.plain_export import repair_parameters
@@ -85,13 +87,35 @@ class Task:
 
     def evaluation(self, stored_specs: Mapping[str, ShardingSpec]) -> PassManager:
         """As `manager`, for the loss alone. It keeps the stages and the weights of training."""
-        named = self.manager[ForwardStages].by_name.items()
-        stages = tuple(StageEntry(*each, from_model=True) for each in named)
-        manager = self._canonical(evaluates=True, plan=replace(self.plan, stages=stages))
+        manager = self._canonical(evaluates=True, plan=self._staged_plan())
         self._infer_sizes(manager, evaluates=True)
         join_outputs(manager.context, self.loss)
         manager.give(replace(manager[TrainingSetup], stored_specs=stored_specs))
         return manager
+
+    def deployed(self) -> ir.Model:
+        """A copy with the inputs and the outputs of TRAINED."""
+        set_loss_aside(model := self.model.clone(), self.own_loss)
+        take_form(model, training=False)
+        return model
+
+    def prediction(self, stored_specs: Mapping[str, ShardingSpec]) -> PassManager:
+        """As `evaluation`, for the outputs of TRAINED in their order, and in its precision."""
+        program = Program(self.deployed())
+        for at, output in enumerate(program.graph.outputs):
+            if output.is_initializer():  # it would lose its name, by which the ranks hold it
+                program.graph.outputs[at] = Draft(program, program.graph, "output").Identity(output)
+        manager = PassManager(PREDICTION_PASSES, Context(program, self._staged_plan(), []))
+        manager.give(BackwardPass([], {}))
+        manager.run(until=InferSizes)
+        self._set_up(manager, evaluates=True)
+        manager.give(replace(manager[TrainingSetup], amp=False, stored_specs=stored_specs))
+        return manager
+
+    def _staged_plan(self) -> Plan:
+        named = self.manager[ForwardStages].by_name.items()
+        stages = tuple(StageEntry(*each, from_model=True) for each in named)
+        return replace(self.plan, stages=stages)
 
     @cached_property
     def evaluation_weighing(self) -> Weighing:
@@ -105,6 +129,11 @@ class Task:
         return Weighing.of_own_loss(manager.context, manager[Original], self.loss)
 
     def _infer_sizes(self, manager: PassManager, evaluates: bool = False) -> None:
+        self._set_up(manager, evaluates)
+        manager.run(until=SetMode)
+        check_outputs(manager.graph, self.loss)
+
+    def _set_up(self, manager: PassManager, evaluates: bool) -> None:
         initializers, settings = manager.graph.initializers, self.settings
         weights = [weight for weight in self.weights if weight.name in initializers]
         setup = TrainingSetup(
@@ -123,8 +152,6 @@ class Task:
             if weight.frozen in (None, STATISTIC):
                 set_contents(initializers[weight.name], None)
                 manager.context.resident.add(weight.name)
-        manager.run(until=SetMode)
-        check_outputs(manager.graph, self.loss)
 
     @cached_property
     def identity(self) -> str:

@@ -50,7 +50,7 @@ class Batches:
         self._inputs = {
             value.name or "": _expected(value)
             for value in graph.inputs
-            if _is_read(value) or value.name in measured
+            if is_read(value) or value.name in measured
         }
         self._tables = [(value.name or "", n) for value in graph.inputs for n in _looked_up(value)]
         self._padding = Padding(graph, task.cache)
@@ -60,8 +60,8 @@ class Batches:
         self.names = list(dict.fromkeys([*self._inputs, *labels]))
         self._decoder_tokens = _decoder_tokens(task.model) if DECODER_INPUT in self.names else None
 
-    def arrays(self, batch: Batch, where: str = "the batch") -> dict[str, Array]:
-        """The arrays that training reads, which all have the same number of rows."""
+    def completed(self, batch: Batch, where: str = "the batch") -> Batch:
+        """With the inputs that follow from the others."""
         if not isinstance(batch, Mapping):
             raise InputError(f"{where} is a {type(batch).__name__}: give a dict of arrays by name")
         if self._decoder_tokens and DECODER_INPUT not in batch and LABELS in batch:
@@ -70,10 +70,11 @@ class Batches:
         self._padding.refuse_pasts(batch, where)
         if (ids := self._task.cache.ids) in batch and self._padding.optional - batch.keys():
             batch = {**self._padding.defaults(_array(f"{ids!r} in {where}", batch[ids])), **batch}
-        if missing := [name for name in self.names if name not in batch]:
-            raise InputError(
-                f"{where} lacks {_listed(missing)}: it has {_listed(list(batch)) or 'nothing'}"
-            )
+        return batch
+
+    def arrays(self, batch: Batch, where: str = "the batch") -> dict[str, Array]:
+        """The arrays that training reads, which all have the same number of rows."""
+        require(self.names, batch := self.completed(batch, where), where)
         found = {name: _array(f"{name!r} in {where}", batch[name]) for name in self.names}
         rows = {name: len(array) for name, array in found.items() if array.ndim}
         if len(set(rows.values())) > 1:
@@ -83,11 +84,11 @@ class Batches:
             raise InputError(f"{where} has no rows")
         return found
 
-    def parts(self, batch: Batch) -> list[MicroBatch]:
+    def parts(self, batch: Batch, count: int | None = None) -> list[MicroBatch]:
         """The micro-batches. There are fewer than asked for where some would be empty."""
         arrays = self.arrays(batch)
         rows = rows_of(arrays)
-        cuts = np.array_split(np.arange(rows), min(self._accumulate, rows))
+        cuts = np.array_split(np.arange(rows), min(count or self._accumulate, rows))
         return [self._part(take(arrays, slice(cut[0], cut[-1] + 1))) for cut in cuts]
 
     def loss_over(
@@ -201,7 +202,24 @@ def take(arrays: Mapping[str, Array], rows: slice | Array) -> dict[str, Array]:
     return {name: array[rows] if array.ndim else array for name, array in arrays.items()}
 
 
-def _is_read(value: ir.Value) -> bool:
+def require(names: Iterable[str], batch: Batch, where: str = "the batch") -> None:
+    if missing := [name for name in names if name not in batch]:
+        raise InputError(
+            f"{where} lacks {_listed(missing)}: it has {_listed(list(batch)) or 'nothing'}"
+        )
+
+
+def fitted(value: ir.Value, item: Any) -> Array:
+    """`item` with the type of the input `value`, if it has the sizes that this declares."""
+    name = value.name or ""
+    array = _convert(name, _array(f"{name!r} in the batch", item), _expected(value).dtype)
+    if value.shape is not None:
+        sizes = (size if isinstance(size, int) and size > 0 else str(size) for size in value.shape)
+        _check_shape(name, array, tuple(sizes))
+    return array
+
+
+def is_read(value: ir.Value) -> bool:
     """Training sets the switch of a Dropout itself."""
     return any((user.op_type, position) != ("Dropout", 2) for user, position in value.uses())
 
@@ -243,7 +261,7 @@ def _known(shape: Shape, sizes: Mapping[str, int]) -> Shape:
     return tuple(substitute(size, sizes) for size in shape)
 
 
-def _check_shape(name: str, array: Array, shape: Shape) -> None:
+def _check_shape(name: str, array: Array, shape: Sequence[object]) -> None:
     pairs = zip(shape, array.shape, strict=False)
     if len(shape) == array.ndim and not any(isinstance(s, int) and s != n for s, n in pairs):
         return

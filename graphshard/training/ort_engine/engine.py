@@ -66,6 +66,9 @@ class OrtEngine:
             for t in terms
         ]
 
+    def predict(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
+        raise _lacks("`predict`")
+
     def keep_best(self) -> None:
         raise _lacks("--keep-best")
 

@@ -98,6 +98,18 @@ class Learner:
         self._evaluation.executor.flush()
         return self._losses(self._evaluation.loss(run))
 
+    def add_prediction(self, program: Shipped) -> None:
+        self._prediction = Runner(self._rank, program, self._settings.seed)
+
+    def predict(self, inputs: Mapping[str, Array]) -> list[Any]:
+        self._prediction.place(self.tensors)
+        run = self._prediction.begin(self.tensors, inputs)
+        self._prediction.executor.flush()
+        outputs = self._prediction.outputs(run)
+        return (
+            [] if self._rank.started and self._rank.number else outputs
+        )  # a caller takes rank 0's
+
     def step(
         self,
         parts: Sequence[MicroBatch],

@@ -1,11 +1,13 @@
 """An SPMD graph as it travels to the ranks, and as it runs there."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
+from graphshard.format.stages import makers, stage_count
+from graphshard.runtime.execute.channel import broadcast
 from graphshard.runtime.execute.executor import Executor, Halfway
 from graphshard.runtime.rank import Rank
 from graphshard.runtime.values import Array, Value, to_host
@@ -41,6 +43,8 @@ class Runner:
         self.executor = Executor.of(rank, model, entropy=seed)
         own = self.executor.outputs
         self.gives = {name: key for name, key in gives.items() if name in own}
+        stages, self._rank = makers(model.graph), rank
+        self._homes = [(info.name, stages.get(info.name, [0])[0]) for info in model.graph.output]
         self._loss = own.intersection([model.graph.output[0].name])
 
     def place(self, tensors: dict[str, Value]) -> None:
@@ -56,6 +60,14 @@ class Runner:
         feeds = {name: tensors[key] for name, key in self.held.items() if key in tensors}
         feeds |= {name: extra[role] for role, name in self.roles.items()}
         return self.executor.begin({**inputs, **feeds})
+
+    def outputs(self, run: Halfway) -> list[Any]:
+        """All of them, on every pipeline stage."""
+        rank, found = self._rank, []
+        for name, home in self._homes:
+            own = rank.engine.to_python(run.values[name]) if home == rank.stage else None
+            found.append(broadcast(rank, home, own) if stage_count(rank.mesh) > 1 else own)
+        return found
 
     def loss(self, run: Halfway) -> list[float]:
         """The sums in the first output, if this rank's pipeline stage makes it."""
