@@ -1,16 +1,20 @@
 """Telling training data apart, so that a run is not resumed on other data."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import xxhash
 
-from graphshard.training.data.batches import Batch, Batches
+from graphshard.training.data.batches import Batches
+from graphshard.training.data.stream import Content
+from graphshard.training.data.token_rows import TokenRows
 from graphshard.training.worker.windows import pieces_of
 
 
-def data_checksum(content: Batch | Iterable[Batch], batches: Batches) -> str | None:
+def data_checksum(content: Content, batches: Batches) -> str | None:
     """Of the arrays that training reads. None for a loader, which may shuffle or augment them."""
+    if isinstance(content, TokenRows):
+        return content.checksum
     if not isinstance(content, Mapping | list | tuple):
         return None
     checksum = xxhash.xxh3_64()

@@ -3,7 +3,8 @@
 import itertools
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,8 +14,10 @@ from graphshard.format.files import PathLike
 from graphshard.runtime.arrays import read_arrays
 from graphshard.runtime.values import Array
 from graphshard.training.data.batches import Batch, Batches, rows_of, take
+from graphshard.training.data.token_rows import TokenRows
 
 Source: TypeAlias = PathLike | Batch | Iterable[Batch]
+Content: TypeAlias = Batch | Iterable[Batch] | TokenRows
 Arrays: TypeAlias = dict[str, Array]
 
 
@@ -25,13 +28,14 @@ class Position(NamedTuple):
 
 
 class Table:
-    """Arrays with a row for each example."""
+    """Rows that can be taken in any order."""
 
     runs_out = False
 
-    def __init__(self, arrays: Arrays, batch_size: int, shuffle: bool) -> None:
-        self._arrays, self._batch_size, self._shuffle = arrays, batch_size, shuffle
-        self._rows = rows_of(arrays)
+    def __init__(
+        self, rows: int, take: Callable[[Array], Arrays], batch_size: int, shuffle: bool
+    ) -> None:
+        self._rows, self._take, self._batch_size, self._shuffle = rows, take, batch_size, shuffle
         self.batches_per_epoch = -(-self._rows // batch_size)
         order = "shuffled" if shuffle else "unshuffled"
         self.description = f"{self._rows} {order} rows in batches of {batch_size}"
@@ -42,7 +46,7 @@ class Table:
         if self._shuffle and start.seed is not None:
             np.random.default_rng([start.seed, start.epoch]).shuffle(order)
         for first in range(start.rows, self._rows, self._batch_size):
-            yield take(self._arrays, order[first : first + self._batch_size])
+            yield self._take(order[first : first + self._batch_size])
 
 
 class BatchStream:
@@ -82,19 +86,25 @@ def read_source(source: Source) -> Batch | Iterable[Batch]:
 
 def open_data(
     source: Source,
-    content: Batch | Iterable[Batch],
+    content: Content,
     batches: Batches,
     batch_size: int,
     shuffle: bool,
 ) -> Data:
     """Arrays are checked in full here, and an iterable's batches as they come."""
-    if not isinstance(content, Mapping):
-        return BatchStream(content, batches)
     where = "the data" if source is content else str(source)
-    table = Table(batches.arrays(content, where), batch_size, shuffle)
+    if isinstance(content, TokenRows):
+        table = Table(len(content), content.take, batch_size, shuffle)
+        # Each row was checked as it was read, but not the size of the last batch.
+        unchecked = Position(rows=(table.batches_per_epoch - 1) * batch_size)
+    elif isinstance(content, Mapping):
+        arrays, unchecked = batches.arrays(content, where), Position()
+        table = Table(rows_of(arrays), partial(take, arrays), batch_size, shuffle)
+    else:
+        return BatchStream(content, batches)
     try:
         counted = sum(
-            p.counts.sum() for batch in table.epoch(Position()) for p in batches.parts(batch)
+            p.counts.sum() for batch in table.epoch(unchecked) for p in batches.parts(batch)
         )
     except InputError as error:
         raise InputError(f"in {where}, {error}") from None
