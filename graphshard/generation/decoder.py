@@ -11,11 +11,11 @@ from graphshard.errors import InputError
 from graphshard.format import ops
 from graphshard.format.element_types import DTYPES
 from graphshard.format.kv_cache import find_caches, token_axis
+from graphshard.format.lengths import Lengths, flows_from
 from graphshard.format.manifest import Boundary, Manifest
 from graphshard.format.sharded import ShardedModel
 from graphshard.format.stages import data_readers, makers, stage_count
 from graphshard.generation.scheduler import UNLIMITED, Traits
-from graphshard.generation.switches import Lengths, flows_from
 from graphshard.lowering.appends import LAST_POSITIONS, PASTS, is_attention, window_of
 from graphshard.lowering.logits import logits_among
 from graphshard.runtime.signature import Argument, ModelSignature

@@ -57,7 +57,9 @@ class RowEncoder:
         found = {}
         with self._tokenizer.files.failing("cannot encode the text with"):
             for chats in False, True:
-                inputs = [p.texts if p.texts[1:] else p.texts[0] for p in passages if p.is_chat == chats]
+                inputs = [
+                    p.texts if p.texts[1:] else p.texts[0] for p in passages if p.is_chat == chats
+                ]
                 encode = self._tokenizer.tokenizer.encode_batch
                 found[chats] = iter(encode(inputs, add_special_tokens=not chats))
         return [next(found[passage.is_chat]) for passage in passages]
@@ -100,7 +102,9 @@ class RowEncoder:
         if objective is Objective.NEXT_TOKEN and row.messages:
             return [self._chat(row)]
         if row.messages:
-            text = self._tokenizer.render(row.messages, tools=row.tools, add_generation_prompt=False)
+            text = self._tokenizer.render(
+                row.messages, tools=row.tools, add_generation_prompt=False
+            )
             return [Passage((text,), is_chat=True)]
         if objective is Objective.NEXT_TOKEN and row.prompt:
             whole = "".join(texts)

@@ -120,7 +120,9 @@ def _chat(record: Record, name: str) -> Chat:
 def _message(given: Record, where: str) -> Record:
     message = {name.lower(): value for name, value in given.items() if value is not None}
     if not isinstance(role := message.get("role"), str):
-        raise InputError(f"{where} has no 'role': it has {', '.join(map(repr, given)) or 'nothing'}")
+        raise InputError(
+            f"{where} has no 'role': it has {', '.join(map(repr, given)) or 'nothing'}"
+        )
     if message.get("weight", 1) != 1:
         raise InputError(f"{where} has a 'weight': give what is not to be learned as a 'prompt'")
     content = message.get("content", "" if "tool_calls" in message else None)

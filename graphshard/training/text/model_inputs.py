@@ -1,13 +1,20 @@
 """What a model takes of a text, and whether it is a decoder."""
 
+import bisect
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from graphshard.errors import InputError
+from graphshard.format.files import read_model
 from graphshard.format.kv_cache import find_caches
+from graphshard.format.lengths import Feed, Lengths
 from graphshard.graph import recorded_task
+from graphshard.sharding.size import substitute
 from graphshard.tokenizing.tokenizer import ModelTokenizer
+from graphshard.training.compile.task import Task
 from graphshard.training.data.batches import LABELS
 from graphshard.training.data.token_rows import (
     DECODER_MASK,
@@ -16,11 +23,13 @@ from graphshard.training.data.token_rows import (
     POSITIONS,
     TYPES,
     Collator,
+    TokenRow,
 )
 
 _ROLES = {role: role for role in (IDS, MASK, TYPES, POSITIONS, DECODER_MASK)}
 _ROLES |= {"input_mask": MASK, "mask": MASK, "segment_ids": TYPES}
 _HIDDEN = "last_hidden_state", "token_embeddings"
+_LONGEST = 1 << 24
 _MASKS = "[MASK]", "<mask>"
 
 
@@ -57,6 +66,36 @@ def collator_for(
     shape = values[inputs[IDS]].shape
     width = shape[-1] if shape and isinstance(shape[-1], int) else None
     return Collator(inputs, _padding(tokenizer), grouped, width)
+
+
+def most_tokens(task: Task, collate: Collator) -> int | None:
+    """That the model's graph can take in a row, as far as its tables of positions show."""
+    if collate.width:
+        return collate.width
+
+    def feed(positions: range) -> Feed:
+        text = [[0] * positions.stop]
+        batch = replace(collate, grouped=False)([TokenRow(text, text, targets=text[0])])
+        empty = np.empty((1, 1, 0, 1))
+        return {**dict.fromkeys(task.cache.pasts, empty), **batch}
+
+    limits = Lengths(read_model(task.path).graph, feed).limit(), _within_slices(task, collate)
+    return min(filter(None, limits), default=None)
+
+
+def _within_slices(task: Task, collate: Collator) -> int | None:
+    """Inference has assumed that a slice such as `table[:tokens]` stays in range."""
+    symbols = task.manager.context.program.symbols
+    origins = symbols.origins.items()
+    names = [n for n, (value, dim) in origins if dim == 1 and value.name in collate.inputs.values()]
+    gaps = {left - right for left, right, _ in symbols.requirements}
+
+    def fails(tokens: int) -> bool:
+        found = (substitute(gap, dict.fromkeys(names, tokens)) for gap in gaps)
+        return any(isinstance(gap, int) and gap for gap in found)
+
+    first = bisect.bisect_left(range(_LONGEST), True, lo=1, key=fails)
+    return first - 1 if first < _LONGEST else None
 
 
 def _is_integer(value: ir.Value | None) -> bool:

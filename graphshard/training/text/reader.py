@@ -19,7 +19,7 @@ from graphshard.training.data.token_rows import MASK, TokenRow, TokenRows
 from graphshard.training.loop_settings import LoopSettings
 from graphshard.training.text.encoding import LengthLimit, Objective, Passage, RowEncoder
 from graphshard.training.text.fields import has_label, is_field, read_label, read_row
-from graphshard.training.text.model_inputs import collator_for, is_decoder
+from graphshard.training.text.model_inputs import collator_for, is_decoder, most_tokens
 from graphshard.training.text.records import Record, RecordFile
 
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 1 << 18  # to tokenize at once
@@ -92,7 +92,8 @@ class _Reading:
         grouped = self._objective is Objective.CONTRAST
         self._collate = collator_for(task.model, batches.names, tokenizer, grouped=grouped)
         # The files may understate what a model takes, so --max-length outranks them.
-        most = self._collate.width or (None if settings.max_length else tokenizer.context_length)
+        stated = None if settings.max_length else tokenizer.context_length
+        most = min(filter(None, [stated, most_tokens(task, self._collate)]), default=None)
         limit = LengthLimit(settings.max_length, most)
         self._encoder = RowEncoder(tokenizer, self._objective, limit)
         self._classes = tokenizer.files.json("config.json").get("label2id") or {}
@@ -170,7 +171,9 @@ class _Reading:
             return label
         if has_label(record) and self._objective is Objective.CONTRAST:
             if read_label(record, {}) != 1:
-                raise InputError("--loss contrastive takes each pair as a match: its label is not 1")
+                raise InputError(
+                    "--loss contrastive takes each pair as a match: its label is not 1"
+                )
         elif has_label(record):
             self._labelled.add(number)
         return None

@@ -31,8 +31,10 @@ _COMPARISONS = {
     "Less": operator.lt,
     "LessOrEqual": operator.le,
 }
-# Which input is the table of cosines.
-_ROTARY_TABLES = {
+# Which input has a row for each position, such as its cosines.
+_POSITION_TABLES = {
+    ("com.microsoft", "EmbedLayerNormalization"): 3,
+    ("com.microsoft", "QEmbedLayerNormalization"): 3,
     ("com.microsoft", "GroupQueryAttention"): 7,
     ("com.microsoft", "RotaryEmbedding"): 2,
     ("", "RotaryEmbedding"): 1,
@@ -98,7 +100,7 @@ class Lengths:
         """The most tokens that the model's tables of positions have rows for."""
         rows, limits = self._table_rows(), []
         for node in ops.walk(self._graph.node):
-            table = _ROTARY_TABLES.get((node.domain, node.op_type), len(node.input))
+            table = _POSITION_TABLES.get((node.domain, node.op_type), len(node.input))
             if table < len(node.input) and node.input[table] in rows:
                 limits.append(rows[node.input[table]])
             elif node.op_type == "Gather" and node.input[0] in rows:

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import graphshard
-from graphshard.generation.switches import Lengths
+from graphshard.format.lengths import Lengths
 from tests.harness import run_stock, shard
 from tests.large.decoders import FUSED, PLAIN, decoder, greedy
 
