@@ -1,7 +1,6 @@
 """Where the assistant speaks in a rendered chat."""
 
 import itertools
-import os
 import re
 import uuid
 from collections.abc import Sequence
@@ -44,7 +43,7 @@ class Answers:
         opening = ""
         if asked := marked[: turns[0]]:
             plain, prompted = render(asked), render(asked, add_generation_prompt=True)
-            opening = prompted[len(os.path.commonprefix([plain, prompted])) :]
+            opening = prompted.removeprefix(_common_start(plain, prompted))
         frames = [*(_through(opening, frame) for frame in before), last]
         words = [str(messages[at].get("content")).strip() for at in turns]
         return text, [
@@ -56,8 +55,13 @@ class Answers:
         """How much of the `frame` after an answer ends the turn. `closing` follows a last one."""
         if control := self._control.match(frame):
             return control.end()
-        shared = os.path.commonprefix([frame, closing])
+        shared = _common_start(frame, closing)
         return len(shared.rstrip() or shared)
+
+
+def _common_start(one: str, other: str) -> str:
+    same = itertools.takewhile(bool, map(str.__eq__, one, other))
+    return one[: sum(same)]
 
 
 def _through(opening: str, frame: str) -> str:

@@ -94,8 +94,9 @@ def _within_slices(task: Task, collate: Collator) -> int | None:
         found = (substitute(gap, dict.fromkeys(names, tokens)) for gap in gaps)
         return any(isinstance(gap, int) and gap for gap in found)
 
-    first = bisect.bisect_left(range(_LONGEST), True, lo=1, key=fails)
-    return first - 1 if first < _LONGEST else None
+    if not fails(_LONGEST):
+        return None
+    return bisect.bisect_left(range(_LONGEST), True, lo=1, key=fails) - 1
 
 
 def _is_integer(value: ir.Value | None) -> bool:
