@@ -1,7 +1,7 @@
 """`train`: a whole run, from a model and data to TRAINED."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,13 @@ from graphshard.format.files import PathLike, check_output
 from graphshard.runtime.launch.launcher import is_writer
 from graphshard.runtime.rpc.ranks import checking
 from graphshard.training.checkpoint.folders import Checkpoint, check_root, saved_steps
-from graphshard.training.data.batches import take
-from graphshard.training.data.stream import Source, read_source
+from graphshard.training.data.stream import Source
 from graphshard.training.log import Log
 from graphshard.training.loop_settings import LoopSettings
 from graphshard.training.preparation import Preparation
 from graphshard.training.run import Run, Training
 from graphshard.training.run_data import Bookmark, RunData
+from graphshard.training.sources import Sources
 from graphshard.training.trained import check_trained_output
 from graphshard.training.trainer import Trainer
 
@@ -27,6 +27,8 @@ def train(
     output: PathLike,
     *,
     data: Source,
+    tokenizer: PathLike | None = None,
+    max_length: int | None = None,
     batch_size: int | None = None,
     steps: int | None = None,
     epochs: int | None = None,
@@ -46,7 +48,7 @@ def train(
 ) -> Training:
     """Train the model at `source` and write it to `output`. Other options are those of Trainer.
 
-    `data` and `eval_data` are each an .npz or .safetensors file, arrays by name, or an iterable of
+    `data` and `eval_data` are each a file of arrays or of text, arrays by name, or an iterable of
     batches. A setting that is None is the resumed checkpoint's, or else its default. `watch` is
     called before the first step and after each. If it calls `stop` or raises, the run ends there
     and writes its files.
@@ -60,6 +62,8 @@ def train(
         bookmark = Bookmark.of(resumed)
         settings = LoopSettings.over(
             bookmark.settings,
+            tokenizer=tokenizer,
+            max_length=max_length,
             batch_size=batch_size,
             shuffle=shuffle,
             steps=steps,
@@ -79,11 +83,10 @@ def train(
         files = [each for each in read if isinstance(each, str | os.PathLike)]
         outputs = [each for each in (output, log, options.get("save_plan")) if each is not None]
         _check_outputs(outputs, [source, *files, checkpoint])
-        contents = [(each, read_source(each)) for each in (data, eval_data) if each is not None]
-        if isinstance(table := contents[0][1], Mapping):
-            arrays = {name: a for name, a in table.items() if getattr(a, "ndim", 0)}
-            options.setdefault("typical_batch", take(arrays, slice(settings.batch_size)))
-        prepared = Preparation(source, resumed, keeps_best=settings.keep_best, **options)
+        given = [each for each in (data, eval_data) if each is not None]
+        sources = Sources(source, given, settings, options, resumes=resumed is not None)
+        prepared = Preparation(source, resumed, keeps_best=settings.keep_best, **sources.options)
+        contents = sources.contents(prepared)
         run_data = RunData(prepared, settings, bookmark, contents, kept=checkpoint is not None)
         _check_outputs(outputs, prepared.sources)
         if is_writer():

@@ -2,15 +2,28 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from graphshard.errors import InputError
 from graphshard.training.schedule import SCHEDULES
 from graphshard.training.settings import choice, count, given
 
+_COUNTS = (
+    "max_length",
+    "batch_size",
+    "steps",
+    "epochs",
+    "eval_every",
+    "checkpoint_every",
+    "patience",
+)
+
 
 @dataclass
 class LoopSettings:
+    tokenizer: str | None = None
+    max_length: int | None = None
     batch_size: int = 8
     shuffle: bool = True
     steps: int | None = None
@@ -30,9 +43,12 @@ class LoopSettings:
         return cls(**given(saved) | given(keywords))
 
     def __post_init__(self) -> None:
-        for name in "batch_size", "steps", "epochs", "eval_every", "checkpoint_every", "patience":
+        for name in _COUNTS:
             if (number := getattr(self, name)) is not None:
                 setattr(self, name, count(f"--{name.replace('_', '-')}", number))
+        if self.tokenizer is not None:  # a run may resume in another folder
+            path = Path(self.tokenizer)
+            self.tokenizer = str(path.absolute() if path.exists() else self.tokenizer)
         self.shuffle, self.keep_best = bool(self.shuffle), bool(self.keep_best)
         self.warmup = count("--warmup", self.warmup, least=0)
         self.schedule = choice("--schedule", self.schedule, SCHEDULES)

@@ -1,16 +1,14 @@
 """A run's batches, from where a checkpoint has left off."""
 
 import itertools
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from graphshard.errors import InputError
 from graphshard.training.best import Best
 from graphshard.training.checkpoint.folders import Checkpoint
-from graphshard.training.data.batches import Batch
 from graphshard.training.data.checksum import data_checksum
-from graphshard.training.data.stream import Position, Source, batches_from, open_data
+from graphshard.training.data.stream import Content, Position, Source, batches_from, open_data
 from graphshard.training.loop_settings import LoopSettings
 from graphshard.training.preparation import Preparation
 
@@ -48,7 +46,7 @@ class RunData:
         prepared: Preparation,
         settings: LoopSettings,
         start: Bookmark,
-        contents: list[tuple[Source, Batch | Iterable[Batch]]],
+        contents: list[tuple[Source, Content]],
         *,
         kept: bool,
     ) -> None:

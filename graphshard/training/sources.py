@@ -5,7 +5,6 @@ from typing import Any
 
 from graphshard.errors import InputError
 from graphshard.format.files import PathLike
-from graphshard.training.checkpoint.folders import Checkpoint
 from graphshard.training.compile.task import Task
 from graphshard.training.data.batches import Batch, Batches, take
 from graphshard.training.data.stream import Content, Source, read_source
@@ -21,30 +20,29 @@ class Sources:
         sources: list[Source],
         settings: LoopSettings,
         options: Mapping[str, Any],
+        *,
+        resumes: bool,
     ) -> None:
         """The first of the `sources` is trained on. `options` are those of Trainer."""
-        self._sources, self._settings, self._options = sources, settings, options
+        self._sources, self._settings = sources, settings
         self._files = [text_file(each) for each in sources]
         self._arrays = {at: read_source(s) for at, s in enumerate(sources) if not self._files[at]}
         if any(self._files):
             from graphshard.training.text.reader import TextReader  # needs an extra
 
             self._reader = TextReader(model, settings, options.get("progress"))
-        elif settings.tokenizer or settings.max_length:
+        elif (settings.tokenizer or settings.max_length) and not resumes:
             flag = "--tokenizer" if settings.tokenizer else "--max-length"
             raise InputError(f"{flag} is for data in a .jsonl or .parquet file: leave it out")
-
-    def options(self, resumed: Checkpoint | None) -> dict[str, Any]:
-        """Those that were given, and those that follow from the data."""
-        options = dict(self._options)
+        #: Those that were given, and those that follow from the data.
+        self.options = options = dict(options)
         if self._files[0]:
             options.setdefault("typical_batch", self._longest_batch)
-            if not resumed and all(options.get(key) is None for key in ("loss", "head", "pooling")):
+            if not resumes and all(options.get(key) is None for key in ("loss", "head", "pooling")):
                 options["loss"] = self._reader.default_loss()
         elif isinstance(table := self._arrays[0], Mapping):
             arrays = {name: a for name, a in table.items() if getattr(a, "ndim", 0)}
-            options.setdefault("typical_batch", take(arrays, slice(self._settings.batch_size)))
-        return options
+            options.setdefault("typical_batch", take(arrays, slice(settings.batch_size)))
 
     def contents(self, prepared: Preparation) -> list[tuple[Source, Content]]:
         contents = [

@@ -92,8 +92,8 @@ def write(path, *rows):
 
 def read(model, file, max_length=None, **options):
     """All rows of `file` as one batch, the loss, and the warnings about the file."""
-    sources = Sources(model, [file], LoopSettings(max_length=max_length), options)
-    prepared = Preparation(model, None, mesh="dp=1", **sources.options(None))
+    sources = Sources(model, [file], LoopSettings(max_length=max_length), options, resumes=False)
+    prepared = Preparation(model, None, mesh="dp=1", **sources.options)
     ((_, rows),) = sources.contents(prepared)
     batch = {name: array.tolist() for name, array in rows.take(range(len(rows))).items()}
     return batch, prepared.task.loss, prepared.warnings

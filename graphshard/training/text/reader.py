@@ -129,7 +129,7 @@ class _Reading:
         said = {
             f"cut to --max-length {limit}": self._cut,
             "left out, with nothing to learn": self._empty,
-            f"labels not read, as the loss is {self._loss}": self._labelled,
+            f"with labels that {self._loss} does not read": self._labelled,
         }
         found = [
             f"{path}: {tally.count:,} row{'s' * (tally.count > 1)} {what}: "
