@@ -65,9 +65,9 @@ def _common_start(one: str, other: str) -> str:
 
 
 def _through(opening: str, frame: str) -> str:
-    """What follows the prompt for an answer, such as an empty thought, is the model's to say."""
+    """What follows the prompt for an answer, be it a space or a thought, is the model's to say."""
     head, found, _ = frame.rpartition(opening) if opening else ("", "", "")
-    return head + found or frame
+    return head + found or frame.rstrip(" ")
 
 
 def _between(text: str, frames: Sequence[str], words: Sequence[str]) -> list[Span]:

@@ -80,7 +80,7 @@ def test_other_spellings_of_a_message(folder):
     [
         ("{{ messages[0].content }}", "does not show where the assistant's turns are"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
-        ("", "no chat template"),
+        (None, "no chat template"),
     ],
 )
 def test_a_template_that_fails_names_the_line(folder, template, cause):

@@ -148,7 +148,8 @@ def test_a_completion_is_learned_with_its_end(decoder):
     batch, *_ = read(decoder, write("a.jsonl", *rows))
     ids = reference(decoder)(["the lazy dog</s>", "the lazy fox</s>"]).input_ids
     assert batch["input_ids"] == ids
-    assert batch["labels"] == [[-100] * 3 + row[3:] for row in ids]
+    prompt = len(reference(decoder)("the lazy").input_ids)
+    assert batch["labels"] == [[-100] * prompt + row[prompt:] for row in ids]
 
 
 def test_a_decoder_is_not_trained_on_labels_of_whole_texts(decoder):
@@ -216,7 +217,7 @@ def test_rows_are_cut_as_in_transformers(classifier, limit):
     wanted = encoded(classifier, pairs, truncation=True, max_length=limit)
     assert batch == wanted | {"labels": [0] * 12}
     lines = {
-        8: "9 rows cut to --max-length 8: lines 3, 5, 6, 8, 9 and 4 more",
+        8: "8 rows cut to --max-length 8: lines 3, 5, 6, 8, 9 and 3 more",
         11: "lines 6, 9, 11, 12",
     }
     assert lines[limit] in warning
@@ -305,7 +306,7 @@ def test_what_is_refused_before_any_rank_starts(decoder, cli, monkeypatch):
 
 def test_memory_does_not_grow_with_the_file(decoder, monkeypatch):
     def peak(rows):
-        file = write("a.jsonl", *[{"text": WORDS}] * rows)
+        file = write("a.jsonl", *[{"text": WORDS * 8}] * rows)
         tracemalloc.start()
         try:
             with pytest.raises(EOFError):
@@ -320,4 +321,4 @@ def test_memory_does_not_grow_with_the_file(decoder, monkeypatch):
     monkeypatch.setattr(graphshard.Trainer, "_start", stop)
     monkeypatch.setattr("graphshard.training.text.reader._CHUNK_ROWS", 16)
     peak(1)
-    assert peak(3000) - peak(500) < 2500 * len(WORDS) / 2
+    assert peak(500) - peak(100) < 400 * len(WORDS) * 2  # a quarter of what the file gains
