@@ -42,7 +42,10 @@ def write_decoder(folder, template=CHATML):
     )
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"eos_token": "</s>", "bos_token": "<s>", "pad_token": "</s>"}
-    write(folder / "tokenizer_config.json", config | {"chat_template": template and untagged(template)})
+    write(
+        folder / "tokenizer_config.json",
+        config | {"chat_template": template and untagged(template)},
+    )
     text = f"""g (int64[b, s] input_ids, int64[b, s] attention_mask, int64[b, s] position_ids)
         => (float[b, s, {VOCABULARY}] scores) <int64[1] last = {{2}}> {{
         x = Gather (table, input_ids)  p = Gather (places, position_ids)  h = Add (x, p)
