@@ -27,11 +27,12 @@ def choose_for(
     task: Task,
     make_task: Callable[..., Task],
     goal: Goal,
-    batch: Mapping[str, Any] | None,
+    batch: Mapping[str, Any] | Callable[[Task], Mapping[str, Any]] | None,
     keeps_best: bool,
     progress: Progress | None,
 ) -> Choice:
-    """`task` has the plan as far as it is given. `batch` is a typical one."""
+    """`task` has the plan as far as it is given. `batch` is a typical one, or makes it."""
+    batch = batch(task) if callable(batch) else batch
     graph, settings = task.model.graph, task.settings
     names = {value.name for value in graph.inputs}
     inputs = {name: array for name, array in (batch or {}).items() if name in names}
