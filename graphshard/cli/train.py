@@ -32,7 +32,13 @@ def _option(metavar: str, text: str) -> Any:
 def train(
     source: options.Source,
     trained: Annotated[Path, Argument(metavar="TRAINED", help="Where to write the result.")],
-    data: Annotated[Path, _option("FILE", "The inputs by name, and labels (.npz, .safetensors).")],
+    data: Annotated[
+        Path, _option("FILE", "Text (.jsonl, .parquet), or inputs and labels (.npz, .safetensors).")
+    ],
+    tokenizer: Annotated[
+        str | None, _option("NAME_OR_FOLDER", "For text; by default the model's folder.")
+    ] = None,
+    max_length: Annotated[int | None, _option("N", "Cut each row of text to N tokens.")] = None,
     zero: Annotated[
         int | None,
         _option(
