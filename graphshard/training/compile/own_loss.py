@@ -84,18 +84,19 @@ def restore_loss(model: ir.Model, loss: str | None) -> str | None:
 
 def set_loss_aside(model: ir.Model, loss: str | None) -> None:
     """Leave the outputs that need no labels. If there are none, or no labels, nothing is cut."""
-    graph, name = model.graph, (loss or "").removeprefix(OUTPUT_LOSS)
-    fed = [value for value in graph.inputs if not value.is_initializer()]
-    if not loss or not loss.startswith(OUTPUT_LOSS):
+    if not loss:
         return
+    graph, name = model.graph, loss.removeprefix(OUTPUT_LOSS)
+    fed = [value for value in graph.inputs if not value.is_initializer()]
     named = {value for value in fed if _LABEL_NAME.fullmatch(value.name or "")}
     others = [y for y in graph.outputs if y.name != name]
     # A lone number, such as an accuracy, does not tell which inputs the model really has.
-    tensors = [y for y in others if y.shape is None or len(y.shape)] or others
-    predictions = [y for y in tensors if named.isdisjoint(_upstream([y], _reads_numbers))]
-    if not predictions and (found := _find_logits(model, named)):
-        graph.outputs.insert(0, found)
-        others = predictions = [found]
+    tensors = [y for y in others if y.shape is None or len(y.shape)]
+    if not tensors and (logits := _find_logits(model, name, named)):
+        graph.outputs.insert(0, logits)
+        others, tensors = [logits, *others], [logits]
+    unlabelled = [y for y in tensors if named.isdisjoint(_upstream([y], _reads_numbers))]
+    predictions = unlabelled or tensors
     numbers = _upstream(predictions, _reads_numbers)
     _measure_instead(graph, [value for value in fed if value in numbers])
     needed = _upstream(predictions)
@@ -175,7 +176,7 @@ def _measure_instead(graph: ir.Graph, real: list[ir.Value]) -> None:
                 node.replace_input_with(0, twin)
 
 
-def _find_logits(model: ir.Model, labels: Collection[ir.Value]) -> ir.Value | None:
+def _find_logits(model: ir.Model, loss: str, labels: Collection[ir.Value]) -> ir.Value | None:
     """A new output, if the labels meet just one tensor that comes from weights and other inputs."""
     graph = model.graph
     if not labels or any(value.name == LOGITS for value in graph.outputs):
@@ -183,7 +184,8 @@ def _find_logits(model: ir.Model, labels: Collection[ir.Value]) -> ir.Value | No
     labelled, varying = set(labels), {v for v in graph.inputs if not v.is_initializer()}
     learnt = {v for v in graph.initializers.values() if v.const_value and v.const_value.size > 1}
     learnt, met = set(filter(is_floating, learnt)), set()
-    for node in graph:
+    leading = _upstream(y for y in graph.outputs if y.name == loss)
+    for node in [node for node in graph if leading.intersection(node.outputs)]:
         operands = set(_reads_numbers(node))
         if operands & labelled and op_name(node) != "CastLike":
             if node.op_type in ("Conv", "Gemm", "MatMul") or any(subgraphs(node)):
@@ -199,7 +201,7 @@ def _find_logits(model: ir.Model, labels: Collection[ir.Value]) -> ir.Value | No
     while (source := chain[0].producer()) and op_name(source) in _PREPARING:
         chain.insert(0, Op(source).input())
     known = inferred_values(model)
-    logits = max(chain, key=lambda value: len(shape_of(known[value.name]) or ()))
+    logits = max(chain, key=lambda v: (v.name == LOGITS, len(shape_of(known[v.name]) or ())))
     dtype, shape = known[logits.name].dtype, shape_of(known[logits.name])
     if dtype is None or not shape:
         return None
