@@ -53,7 +53,8 @@ class BackwardBuilder(Builder):
         floating = [x for x in operands if isinstance(x, ir.Value) and is_floating(x)]
         typed = [self.number(x, floating[0]) if isinstance(x, float) else x for x in operands]
         results = super().node(op_type, typed, attributes, **options)
-        self.nodes[-1].meta[_BACKWARD] = self.origin
+        if not isinstance(self, ForwardBuilder):
+            self.nodes[-1].meta[_BACKWARD] = self.origin
         return results
 
     def shaped(
@@ -87,6 +88,10 @@ class BackwardBuilder(Builder):
     def positions(self, length: Size, dim: int = 0, rank: int = 1) -> ir.Value:
         """0, 1, 2, ... along `dim` of a tensor of `rank`."""
         return self.along(self.shaped([length], "Range", 0, length, 1), dim, rank)
+
+
+class ForwardBuilder(BackwardBuilder):
+    """Builds a definition in its node's place, where it counts as the model's own nodes."""
 
 
 class Backward(Op):

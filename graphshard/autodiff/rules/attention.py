@@ -8,6 +8,7 @@ import onnx_ir as ir
 from graphshard.autodiff.backward import (
     Backward,
     BackwardBuilder,
+    ForwardBuilder,
     definition,
     gradient,
     known_shape,
@@ -41,6 +42,8 @@ def attend(
     `hide` applies masks and biases to the scores. A `sink` is the score of a key with no value.
     """
     (batch, heads, rows, width), kv_heads = known_shape(queries), known_shape(keys)[1]
+    if isinstance(b, ForwardBuilder):  # a ring needs each head's rows apart
+        keys, values, kv_heads = _repeat(b, keys, heads), _repeat(b, values, heads), heads
 
     def grouped_product(left: ir.Value, right: ir.Value) -> ir.Value:
         """The heads of a group are stacked as rows, so keys and values need no copies."""
@@ -58,6 +61,14 @@ def attend(
     if sink is None:
         return y
     return b.Mul(y, b.cast(b.Sigmoid(b.Sub(b.ReduceLogSumExp(scores, [-1]), sink)), y.dtype))
+
+
+def _repeat(b: BackwardBuilder, x: ir.Value, heads: Size) -> ir.Value:
+    batch, kv_heads, *rest = known_shape(x)
+    if heads == kv_heads:
+        return x
+    copies = b.expand(b.Unsqueeze(x, [2]), [batch, kv_heads, heads // kv_heads, *rest])
+    return b.reshape(copies, [batch, heads, *rest])
 
 
 def split_heads(b: BackwardBuilder, x: ir.Value, heads: Size) -> ir.Value:
