@@ -30,7 +30,7 @@ class Unpacker:
     def pieces(self, value: ir.Value, dim: int, depth: int = 0) -> Piece:
         """Raises NoRule unless slices of weights make each piece, with no work done twice."""
         if value.is_initializer() and OVERRIDABLE not in value.meta:
-            return lambda b, start, stop: self._slice(value, dim, start, stop)
+            return self.pieces_of_weight(value, dim)
         node = value.producer()
         shared = depth and len(value.uses()) > 1
         if node is None or shared or value.is_graph_output() or depth > _MAX_DEPTH:
@@ -51,6 +51,9 @@ class Unpacker:
             return made
 
         return piece
+
+    def pieces_of_weight(self, weight: ir.Value, dim: int) -> Piece:
+        return lambda b, start, stop: self._slice(weight, dim, start, stop)
 
     def project_parts(self, concat: Op) -> None:
         """Turn each `Concat (a, b) @ w` into `a @ w[:n] + b @ w[n:]`, if all its readers allow."""

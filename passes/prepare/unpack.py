@@ -36,23 +36,26 @@ class Unpack(Pass):
     def run(self) -> None:
         if not may_cut_weights(self.mesh):
             return
-        measured = self.program.symbols.measured()
-        for node in list(all_nodes(self.graph)):
-            if (take_apart := _FUSED.get(op_name(node))) and measured.isdisjoint(node.outputs):
-                with suppress(NoRule):
-                    take_apart(Builder(self.program, node), Op(node))
+        self.take_fused_apart()
         unpacker = Unpacker(self.program)
         cutting = (node for node in all_nodes(self.graph) if op_name(node) in ("Split", "Slice"))
         for packed in dict.fromkeys(Op(node).input() for node in cutting):
             with suppress(NoRule):
-                self._cut_at_the_weights(unpacker, packed)
+                self.cut_at_the_weights(unpacker, packed)
         for node in [node for node in all_nodes(self.graph) if op_name(node) == "Concat"]:
             with suppress(NoRule):
                 unpacker.project_parts(Op(node))
         self.program.remove_unused()
         self.program.sort()
 
-    def _cut_at_the_weights(self, unpacker: Unpacker, packed: ir.Value) -> None:
+    def take_fused_apart(self) -> None:
+        measured = self.program.symbols.measured()
+        for node in list(all_nodes(self.graph)):
+            if (take_apart := _FUSED.get(op_name(node))) and measured.isdisjoint(node.outputs):
+                with suppress(NoRule):
+                    take_apart(Builder(self.program, node), Op(node))
+
+    def cut_at_the_weights(self, unpacker: Unpacker, packed: ir.Value) -> None:
         parts = [part for user in packed.consumers() for part in _parts(Op(user))]
         bounds = sorted((_bounds(span), at) for at, (_, span, _) in enumerate(parts))
         dim, source = parts[0][0], packed.producer()

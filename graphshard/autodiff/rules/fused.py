@@ -52,7 +52,7 @@ def _group_query_attention(b: BackwardBuilder, op: Op) -> list[ir.Value]:
     hide = _adding(b, op, gqa.BIAS, b.Where(seen, _SEEN, _HIDDEN))
     keys, values = (split_heads(b, x, kv_heads) for x in (keys, values))
     y = attend(b, split_heads(b, queries, heads), keys, values, op, hide, sink)
-    if window >= 0:  # a query whose window holds only padding gives zeros
+    if window >= 0:  # a query whose window holds only padding gives zeros, or is not read
         y = b.Mul(y, b.ReduceMax(b.cast(seen, y.dtype), [-1]))
     return [join_heads(b, y)]
 

@@ -21,7 +21,7 @@ SCORES = 3  # the last result, after the two of the cache
 _HEADS = ("kv", "group")
 
 
-def _width(op: Op) -> Size:
+def head_width(op: Op) -> Size:
     packed = 0 if op.has(KEY) else 2 * head_count(op, "kv_num_heads")
     return op.shape()[2] // (head_count(op) + packed)
 
@@ -31,13 +31,13 @@ def unpack_heads(b: Builder, op: Op) -> Sequence[ir.Value]:
     if op.has(KEY):
         return [op.input(at) for at in (0, KEY, VALUE)]
     counts = [head_count(op), *[head_count(op, "kv_num_heads")] * 2]
-    lengths = [count * _width(op) for count in counts]
+    lengths = [count * head_width(op) for count in counts]
     return b.node("Split", [op.input(), lengths], {"axis": -1}, results=3)
 
 
 @size_rule("com.microsoft.GroupQueryAttention")
 def _sizes(op: Op, symbols: Symbols) -> list[Dims]:
-    (batch, tokens, _), width = op.shape(), _width(op)
+    (batch, tokens, _), width = op.shape(), head_width(op)
     heads, kv_heads = head_count(op), head_count(op, "kv_num_heads")
     tie(op, symbols, batch, 0, KEY, VALUE, PAST_KEY, PAST_VALUE, LENGTHS, POSITIONS, QUERY_LENGTHS)
     tie(op, symbols, kv_heads, 1, PAST_KEY, PAST_VALUE)
@@ -61,7 +61,7 @@ def _sizes(op: Op, symbols: Symbols) -> list[Dims]:
 
 @rule("com.microsoft.GroupQueryAttention")
 def _group_query_attention(op: Op) -> Rule:
-    heads, kv_heads, width = head_count(op), head_count(op, "kv_num_heads"), _width(op)
+    heads, kv_heads, width = head_count(op), head_count(op, "kv_num_heads"), head_width(op)
     result: Labels = ["batch", "query", (*_HEADS, "width")]
     cache: Labels = ["batch", "kv", None, None]
     scores: Labels = ["batch", _HEADS, "query", None]
@@ -91,7 +91,7 @@ def _group_query_attention(op: Op) -> Rule:
 
 def _scale_labels(op: Op, at: int) -> Labels:
     """The kernel reads one scale, or (kv)(width) of them in a row, whatever their shape."""
-    shape, kv_heads, width = op.shape(at), head_count(op, "kv_num_heads"), _width(op)
+    shape, kv_heads, width = op.shape(at), head_count(op, "kv_num_heads"), head_width(op)
     first = next((dim for dim, size in enumerate(shape) if size != 1), None)
     if first is None or kv_heads == 1:
         return [None] * len(shape)
@@ -124,7 +124,7 @@ def _local_form(op: Op, local: Local) -> Sequence[ir.Value | None]:
     def attend() -> list[ir.Value]:
         # A rank with none of a group's heads still needs the cache: it runs a head of zeros.
         b, own = local.b, local.result_shape()[2]
-        spare = (group - local.size("group")) * kv_heads * _width(op)
+        spare = (group - local.size("group")) * kv_heads * head_width(op)
         query = local.input() if spare == 0 else b.Pad(local.input(), [0, 0, 0, 0, 0, spare])
         made = list(local.same(query, num_heads=kv_heads * group, kv_num_heads=kv_heads))
         if spare != 0:

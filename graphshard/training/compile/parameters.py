@@ -32,6 +32,7 @@ _FIXED_OPERANDS: dict[str, Collection[int]] = {
     "BatchNormalization": (3, 4),
     "RotaryEmbedding": (1, 2, 3),
     "Attention": (3,),
+    "GroupQueryAttention": (7, 8),
     "Dropout": (1,),
     "Pad": (2,),
     "Resize": (1, 2),

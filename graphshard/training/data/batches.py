@@ -118,7 +118,7 @@ class Batches:
         for name, want in self._inputs.items():
             if want.shape is not None:
                 _check_shape(name, inputs[name], _known(want.shape, sizes))
-        self._padding.check(inputs)
+        self._padding.check(inputs, arrays.get(LABELS))
         for name, length in self._tables:
             if (wrong := inputs[name][(inputs[name] < -length) | (inputs[name] >= length)]).size:
                 raise InputError(

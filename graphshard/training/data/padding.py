@@ -1,5 +1,6 @@
 """The masks and positions of a batch: what a decoder's are by default, and what a kernel takes."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import onnx_ir as ir
 from graphshard.errors import InputError
 from graphshard.graph.facts import is_floating, shape_of
 from graphshard.graph.op import Op, op_name
+from graphshard.passes.training.add_loss import IGNORED_LABEL
 from graphshard.rules.contrib import grouped_attention as gqa
 from graphshard.runtime.values import Array
 from graphshard.training.compile.cache import POSITIONS, Cache
@@ -31,11 +33,14 @@ class Padding:
         self.optional = {cache.mask, POSITIONS} & matrices if cache.pasts else set()
         self._counted: dict[str, str] = {}  # masks of which an op learns only each row's sum
         self._started: set[str] = set()  # positions of which it reads only the first
+        self._window = math.inf  # the narrowest
         for op in map(Op, graph.all_nodes()):
             at, grouped = _LENGTHS.get(op_name(op.node)), op_name(op.node) == _GROUPED
             if at and op.has(at) and (grouped or len(shape_of(op.input(at)) or ()) == 1):
                 masks = (name for name in _sources(op.input(at)) if "mask" in name.lower())
                 self._counted |= dict.fromkeys(matrices.intersection(masks), op.type)
+            if grouped and (window := op.attribute("local_window_size", -1)) >= 0:
+                self._window = min(self._window, window)
             if grouped and op.has(gqa.POSITIONS):
                 self._started |= {POSITIONS}.intersection(_sources(op.input(gqa.POSITIONS)))
 
@@ -54,7 +59,7 @@ class Padding:
                     "give whole sequences, and no pasts"
                 )
 
-    def check(self, inputs: Mapping[str, Array]) -> None:
+    def check(self, inputs: Mapping[str, Array], labels: Array | None) -> None:
         for name, op in self._counted.items():
             mask = inputs[name]
             lengths = np.count_nonzero(mask, axis=-1)[..., None]
@@ -65,6 +70,14 @@ class Padding:
                 )
             if op == "GroupQueryAttention" and not lengths.all():
                 raise InputError(f"{name!r} has a row of zeros, but {op} needs a token in each")
+            # There, onnxruntime's kernels differ in where they put a padded query's window.
+            unsure = (mask == 0) & (np.arange(mask.shape[-1]) >= self._window)
+            by_token = labels is not None and labels.shape[: mask.ndim] == mask.shape
+            if labels is not None and by_token and (labels[unsure] != IGNORED_LABEL).any():
+                raise InputError(
+                    f"a padded token has a label, but this model's {op} has a sliding window, "
+                    f"past which padding gives no defined result: label it {IGNORED_LABEL}"
+                )
         for name in self._started:
             positions, mask = inputs[name], inputs.get(self._cache.mask, 1)
             if ((positions != np.arange(positions.shape[-1])) * mask).any():

@@ -89,7 +89,7 @@ def tie_transposed(repair: Repair) -> None:
     originals = defaultdict(list)
     for weight in matrices:
         uses = {(user.op_type, position) for user, position in weight.uses()}
-        if uses & {("Gather", 0), ("Gemm", 1)}:
+        if uses & {("Gather", 0), ("Gemm", 1), ("EmbedLayerNormalization", 2)}:
             originals[numbers(weight).shape, numbers(weight)[_CORNER].tobytes()].append(weight)
     for copy in matrices:
         if {(user.op_type, position) for user, position in copy.uses()} != {("MatMul", 1)}:
