@@ -13,6 +13,7 @@ from functools import partial
 
 import onnx_ir as ir
 
+from graphshard.analysis.late_sums import LateSums
 from graphshard.analysis.workload import Workload
 from graphshard.format.manifest import Fallback
 from graphshard.graph.facts import all_nodes, is_arithmetic, is_floating, subgraphs
@@ -38,6 +39,8 @@ class ChooseLayouts(Pass):
         self._uses = uses_by_value(self.bound.op_shardings)
         # How each value reaches its uses. One that is missing can be had in any form.
         self._arrives = {value: constraints.of(value) for value in constraints.pinned}
+
+        self._late = LateSums(self.bound.op_shardings, self._arrives, self._expected)
 
         on_demand = self._on_demand()
         for sharding in self.bound.op_shardings:
@@ -76,6 +79,11 @@ class ChooseLayouts(Pass):
                 found[sharding] = None
                 light |= results
         return found
+
+    def _expected(self, sharding: OpSharding) -> ShardingSpec:
+        """The layout that the constraints suggest, before the operands are known."""
+        asked = (sharding.free_splits(p, self.constraints.of(p.value)) for p in sharding.ports)
+        return self.constraints.layout(sharding).merging([s for some in asked for s in some])
 
     def _cheapest(self, sharding: OpSharding) -> ShardingSpec:
         constraints = self.constraints
@@ -160,12 +168,19 @@ class ChooseLayouts(Pass):
 
     def _adopt(self, sharding: OpSharding, layout: ShardingSpec) -> None:
         self.layouts.ops[sharding] = layout
+        carrier, late = self._late.carried(sharding) or (None, frozenset[str]())
+        if carrier:
+            late = (late & self._arrives[carrier.value].partial) - layout.axes
         for port in (port for port in sharding.ports if port.shape is not None):
+            spec = sharding.spec(port, layout)
+            if late and (port is carrier or not port.slot):
+                spec = spec.as_partial(spec.partial | late)
             if port.slot:
-                self.layouts.needs[port.slot] = sharding.spec(port, layout)
+                self.layouts.needs[port.slot] = spec
             else:
-                made = self.layouts.specs[port.value] = sharding.spec(port, layout)
-                self._arrives.setdefault(port.value, self.constraints.spreading(port.value, made))
+                self.layouts.specs[port.value] = spec
+                self._arrives.setdefault(port.value, self.constraints.spreading(port.value, spec))
+                self._late.note(port.value)
 
     def _note_fallback(self, sharding: OpSharding) -> None:
         for port in sharding.operands:
