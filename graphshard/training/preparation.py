@@ -23,6 +23,7 @@ from graphshard.training.data.local import LocalBatches
 from graphshard.training.engine import ENGINES, engine_class
 from graphshard.training.planning import choose_for
 from graphshard.training.settings import KEYWORDS, Settings, choice, given, patterns
+from graphshard.training.trained import check_adapter_output
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Preparation:
         resumed: Checkpoint | None,
         *,
         engine: str | None = None,
+        adapter: PathLike | None = None,
         dump: PathLike | None = None,
         progress: Progress | None = None,
         local_batches: bool = False,
@@ -57,6 +59,7 @@ class Preparation:
         **keywords: Any,
     ) -> None:
         self.resumed, self._keeps_best = resumed, keeps_best
+        self.adapter = adapter
         self.options = Options.checked(**_take(keywords, (each.name for each in fields(Options))))
         self._placement = Placement(**_take(keywords, (each.name for each in fields(Placement))))
         chosen = _take(keywords, KEYWORDS)
@@ -96,6 +99,8 @@ class Preparation:
             warnings = self.task.warnings
             self.task = make_task(plan=self.task.plan, settings=self.settings, dump=watch)
             self.task.warnings[:] = warnings
+        if adapter is not None and is_writer():
+            check_adapter_output(self.task, adapter, self.sources)
         self.batches = Batches(self.task)
         if resumed and resumed.model != self.task.identity:
             raise InputError(
@@ -130,6 +135,14 @@ class Preparation:
             if key in chosen and str(chosen[key]).strip().lower() != str(saved.get(key)):
                 had = f"--{key} {saved[key]}" if saved.get(key) else f"no --{key}"
                 raise InputError(f"the checkpoint {folder} needs {had}")
+        for key in "lora", "lora_alpha":
+            if chosen.get(key, saved.get(key)) != saved.get(key):
+                need = f"needs --{key.replace('_', '-')} {saved[key]:g}" if saved.get(key) else ""
+                raise InputError(f"the checkpoint {folder} {need or 'is of a run without --lora'}")
+        if "lora_on" in chosen and set(saved.get("lora_on", ())) != set(
+            patterns("--lora-on", chosen["lora_on"])
+        ):
+            raise InputError(f"the checkpoint {folder} has another --lora-on: leave it out")
         if "lr" not in saved:
             self.warnings.append(
                 f"the checkpoint {folder} is of version 1, which has no learning rate or other "

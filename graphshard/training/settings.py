@@ -21,6 +21,7 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
 }
 # Factors by NAME, or as NAME=X.
 Scales = Mapping[str, float] | str | Iterable[str | tuple[str, float]]
+_MAX_LORA_RANK = 4096
 _TUNING = {key for defaults in OPTIMIZERS.values() for key in defaults}
 
 
@@ -39,6 +40,9 @@ class Settings:
     momentum: float = 0.0
     betas: tuple[float, float] = (0.0, 0.0)
     eps: float = 0.0
+    lora: int | None = None
+    lora_alpha: float | None = None
+    lora_on: tuple[str, ...] = ()
     recompute: bool | None = None  # None leaves it to the planner, if that is called
     pooling: str | None = None
     head: int | None = None
@@ -62,6 +66,9 @@ class Settings:
         zero: int = 3,
         seed: int = 0,
         label_smoothing: float = 0.0,
+        lora: int | None = None,
+        lora_alpha: float | None = None,
+        lora_on: str | Iterable[str] = (),
         no_decay: str | Iterable[str] = (),
         lr_scale: Scales = (),
         recompute: bool | None = None,
@@ -88,6 +95,7 @@ class Settings:
             count("--seed", seed, least=0),
             recompute=None if recompute is None else bool(recompute),
             **_tuning(optimizer, tuning),
+            **_lora(lora, lora_alpha, patterns("--lora-on", lora_on)),
             pooling=None if pooling is None else choice("--pooling", pooling, POOLINGS),
             head=None if head is None else count("--head", head),
             similarity_scale=similarity_scale and float(similarity_scale),
@@ -127,6 +135,18 @@ def _tuning(optimizer: str, tuning: dict[str, Any]) -> dict[str, Any]:
         else:
             raise InputError(f"{flag} is {value!r}: give two numbers, such as 0.9 0.999")
     return found
+
+
+def _lora(rank: int | None, alpha: float | None, names: list[str]) -> dict[str, Any]:
+    if rank is None:
+        if names or alpha is not None:
+            raise InputError(f"--lora-{'on' if names else 'alpha'} needs --lora RANK")
+        return {}
+    if isinstance(rank, bool) or count("--lora", rank) > _MAX_LORA_RANK:
+        raise InputError(f"--lora is {rank!r}: give a rank from 1 to {_MAX_LORA_RANK:,}, such as 8")
+    if not (alpha := amount("--lora-alpha", 2 * rank if alpha is None else alpha)):
+        raise InputError("--lora-alpha is 0, which would stop all training: leave it out")
+    return {"lora": int(rank), "lora_alpha": alpha, "lora_on": tuple(names)}
 
 
 def _scales(given: Scales) -> tuple[tuple[str, float], ...]:

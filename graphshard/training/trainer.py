@@ -23,7 +23,7 @@ from graphshard.training.data.local import is_empty
 from graphshard.training.data.prediction import PredictionInputs
 from graphshard.training.preparation import Preparation
 from graphshard.training.settings import Scales, amount
-from graphshard.training.trained import check_trained_output, write_trained
+from graphshard.training.trained import check_trained_output, in_order, write_trained
 
 # Under --amp, one batch may overflow float16 in the forward pass. So many in a row are no accident.
 _MAX_OVERFLOWS = 3
@@ -83,6 +83,10 @@ class Trainer:
         recompute: bool | None = None,
         freeze: str | Iterable[str] | None = None,
         unfreeze: str | Iterable[str] | None = None,
+        lora: int | None = None,
+        lora_alpha: float | None = None,
+        lora_on: str | Iterable[str] | None = None,
+        adapter: PathLike | None = None,
         seed: int | None = None,
         local_batches: bool = False,
         resume: PathLike | None = None,
@@ -183,21 +187,25 @@ class Trainer:
         with self._same_batches():
             return self._engine.predict(inputs)
 
-    def save(self, path: PathLike) -> None:
-        """Write the model with its weights as they are now, unsharded. Only rank 0 writes."""
+    def save(self, path: PathLike, adapter: PathLike | None = None) -> None:
+        """Write the model with its weights as they are now, unsharded. Only rank 0 writes.
+
+        With `adapter`, or the Trainer's, what is trained goes to that file instead.
+        """
+        adapter = self._prepared.adapter if adapter is None else adapter
         engine = self._engine
         with self._checking():
             self._check_open()
             if is_writer():
-                check_trained_output(self._task, Path(path), self._prepared.sources)
+                check_trained_output(self._task, Path(path), self._prepared.sources, adapter)
         if is_writer():
             try:
-                write_trained(self._task, Path(path), engine.changing, engine.fetch)
+                write_trained(self._task, Path(path), engine.changing, engine.fetch, adapter)
             except GraphshardError:  # such as a full disk, of which the other ranks know nothing
                 with self._checking():
                     raise
         else:
-            for name in engine.changing:
+            for name in in_order(self._task, engine.changing):
                 deque(engine.fetch(name), maxlen=0)
         engine.wait()
 

@@ -35,6 +35,7 @@ from graphshard.training.compile.parameters import STATISTIC, choose_weights
 from graphshard.training.compile.prediction import PREDICTION_PASSES
 from graphshard.training.compile.stored import checksum
 from graphshard.training.compile.weighing import Weighing
+from graphshard.training.lora.adapters import Adapters
 from graphshard.training.plain_export import repair_parameters
 from graphshard.training.plain_export.repair import Repair
 from graphshard.training.settings import OUTPUT_LOSS, Settings
@@ -58,6 +59,7 @@ class Task:
         #: The model, with a tensor for each parameter. No pass touches it.
         self.model, self.data_files = load_model(source)
         set_aside = restore_loss(self.model, settings.loss)
+        self.adapters = Adapters(self.model)
         # A run that began with the tensors as they are stored must go on with those.
         as_stored = resumes is not None and resumes == _digest(self.model.graph)
         self._repair = Repair(self.model.graph) if as_stored else repair_parameters(self.model)
@@ -66,12 +68,14 @@ class Task:
         self.loss = choose_loss(self.model, settings, set_aside)
         #: The model's own loss, which TRAINED sets aside.
         self.own_loss = self.loss if self.loss.startswith(OUTPUT_LOSS) else set_aside
+        self.adapters.choose(self.model, settings)
         #: The training program, with sizes inferred. An engine takes it further.
         self.manager = manager = self._canonical(watch=dump)
         self.plan, self.warnings = manager.context.plan, manager.context.warnings
         self.warnings += head_warnings
         unfreeze = [*unfreeze, *self.head.weights]
         names = {name for part in self.model.graphs() for name in part.initializers}
+        names |= self.adapters.names()
         self.weights = choose_weights(manager.graph, manager[Original], names, freeze, unfreeze)
         self._repair.check({weight.name for weight in self.weights if not weight.frozen})
         self._infer_sizes(manager)
@@ -165,6 +169,7 @@ class Task:
         plan = plan or self._choose_plan(model, warnings)
         take_form(model, training=not evaluates)
         self.cache.remove(model)
+        self.adapters.attach(model)
         model.graph.outputs[:] = loss_outputs(model.graph, self.loss)
         manager = PassManager(TRAINING_PASSES, Context(Program(model), plan, warnings), watch)
         manager.run(until=InferSizes)

@@ -1,0 +1,145 @@
+"""A run's adapters. They lie apart from the model, and are attached to each copy of it."""
+
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from graphshard.errors import InputError
+from graphshard.graph.marks import FROZEN
+from graphshard.graph.op import op_name
+from graphshard.graph.program import Program
+from graphshard.runtime.values import Array
+from graphshard.training.lora.attention import take_out_projection
+from graphshard.training.lora.branch import SUFFIXES, add_branch, remove_branches
+from graphshard.training.lora.linear import (
+    ATTENTION,
+    QUANTIZED_ATTENTION,
+    Linear,
+    find_linears,
+    is_plain,
+)
+from graphshard.training.lora.selection import choose_layers, name_layers
+from graphshard.training.plain_export.repair import KIND
+from graphshard.training.settings import Settings
+
+
+@dataclass(eq=False)
+class Adapter:
+    """Adds `scale * x @ a @ b` to a layer's result. `a` and `b` are the values at the start."""
+
+    name: str
+    a: Array
+    b: Array
+    scale: float
+    is_chosen: bool  # if not, the model came with it
+
+    @property
+    def factors(self) -> dict[str, Array]:
+        return {self.name + SUFFIXES[0]: self.a, self.name + SUFFIXES[1]: self.b}
+
+    def folded(self, trained: Mapping[str, Array]) -> tuple[Array, Array]:
+        """The factors as files have them, with the scale in the second."""
+        a, b = (
+            trained.get(name, start).reshape(start.shape) for name, start in self.factors.items()
+        )
+        return a, (b.astype(np.float64) * self.scale).astype(b.dtype)
+
+
+class Adapters:
+    def __init__(self, model: ir.Model) -> None:
+        """Takes out of `model` the adapters that an earlier run has left beside its layers."""
+        self._earlier = remove_branches(model.graph)
+        self.all: list[Adapter] = []
+        self._by_result: dict[tuple[str | None, str | None], Adapter | None] = {}
+        self._by_weight: dict[tuple[str | None, bool], Adapter] = {}
+
+    def choose(self, model: ir.Model, settings: Settings) -> None:
+        if not (settings.lora or self._earlier):
+            return
+        if model.functions:
+            for function in model.functions.values():
+                function.opset_imports.update(model.opset_imports)
+            common.InlinePass()(model)
+        graph = model.graph
+        layers = name_layers(graph, find_linears(graph))
+        chosen = choose_layers(graph, layers, settings.lora_on) if settings.lora else set()
+        graph.meta.pop("TorchNames")  # each copy finds its own
+        for name, linears in layers.items():
+            adapter = self._start(name, linears[0], settings if name in chosen else None)
+            self._by_result |= {(each.y.name, each.weight.name): adapter for each in linears}
+            if adapter:
+                self.all.append(adapter)
+                self._by_weight[linears[0].weight.name, linears[0].flipped] = adapter
+        if taken := self.names().intersection(graph.initializers):
+            raise InputError(
+                f"the model has an adapter of its own, {min(taken)!r}: train that with "
+                "--freeze '*' --unfreeze '*.lora_*', and without --lora"
+            )
+
+    def names(self, *, chosen: bool = False) -> set[str]:
+        return {name for each in self.all if each.is_chosen or not chosen for name in each.factors}
+
+    def weights(self) -> set[str | None]:
+        """The names of the weights that have an adapter."""
+        return {name for name, _ in self._by_weight}
+
+    def layers(self, graph: ir.Graph) -> Iterator[tuple[Adapter, list[Linear]]]:
+        """Each adapter with its nodes in a copy of the model, or in the form that it trains in."""
+        found: dict[Adapter, list[Linear]] = {}
+        for linear in find_linears(graph) if self.all else ():
+            alike = self._by_weight.get((linear.weight.name, linear.flipped))
+            if adapter := self._by_result.get((linear.y.name, linear.weight.name), alike):
+                found.setdefault(adapter, []).append(linear)
+        return iter(found.items())
+
+    def attach(self, model: ir.Model) -> None:
+        """For training. As in peft, all else then requires no gradient."""
+        put_beside(
+            model, dict(self.layers(model.graph)), lambda each: (each.a, each.b), trains=True
+        )
+        names, chosen = self.names(), self.names(chosen=True)
+        for graph in model.graphs() if names else ():
+            for name, weight in graph.initializers.items():
+                if name in names:
+                    weight.metadata_props[KIND] = "PARAMETER"
+                if chosen and name not in chosen:
+                    weight.metadata_props[FROZEN] = "1"
+
+    def _start(self, name: str, linear: Linear, settings: Settings | None) -> Adapter | None:
+        (depth, width), dtype = linear.features, linear.dtype.numpy()
+        a, b = self._earlier.get(linear.y.producer() or linear.node, (None, None))
+        if a is None or b is None or not b.any():
+            a, b = np.empty((depth, 0), dtype), np.empty((0, width), dtype)
+        if not (settings and settings.lora and settings.lora_alpha):
+            return Adapter(name, a, b, 1, False) if len(b) else None
+        more, scale = max(settings.lora - len(b), 0), settings.lora_alpha / settings.lora
+        random = np.random.default_rng([settings.seed, zlib.crc32(name.encode())])
+        drawn = random.uniform(-1, 1, (depth, more)) / depth**0.5  # peft's Kaiming uniform
+        a, b = np.hstack([a, drawn]), np.vstack([b / scale, np.zeros((more, width))])
+        return Adapter(name, a.astype(dtype), b.astype(dtype), scale, True)
+
+
+def put_beside(
+    model: ir.Model,
+    layers: Mapping[Adapter, list[Linear]],
+    factors_of: Callable[[Adapter], tuple[Array, Array]],
+    *,
+    trains: bool = False,
+) -> None:
+    program = Program(model)
+    branches = {}
+    for adapter, linears in layers.items():
+        arrays = (array.astype(adapter.a.dtype) for array in factors_of(adapter))
+        a, b = map(program.initializer, adapter.factors, map(ir.tensor, arrays))
+        branches |= dict.fromkeys(linears, (a, b, adapter.scale if trains else 1))
+    order = {node: at for at, node in enumerate(model.graph.all_nodes())}
+    # From the back, since a layer's input may be the result that an earlier branch takes over.
+    for linear in sorted(branches, key=lambda each: -order[each.node]):
+        name = op_name(linear.node)
+        opens = name == QUANTIZED_ATTENTION or (trains and name == ATTENTION)
+        parted = take_out_projection(program, linear) if opens and is_plain(linear.node) else linear
+        add_branch(program, parted, *branches[linear])
