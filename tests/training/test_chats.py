@@ -75,6 +75,18 @@ def test_other_spellings_of_a_message(folder):
     assert all(first == second for first, second in batch.values())
 
 
+def test_a_system_field_is_the_first_message(folder):
+    rows = {"system": "up", "messages": CHATS[1][1:]}, {"messages": CHATS[1]}
+    batch, *_ = read(write_decoder(folder), write("a.jsonl", *rows))
+    assert all(first == second for first, second in batch.values())
+
+
+def test_a_mistyped_role_is_named(folder):
+    file = write("a.jsonl", {"messages": CHATS[0] + chat(("user", "a"), ("asistant", "b"))})
+    *_, (warning,) = read(write_decoder(folder), file)
+    assert warning.endswith("role that is not system, user, assistant or tool: line 1")
+
+
 @pytest.mark.parametrize(
     ("template", "cause"),
     [

@@ -188,6 +188,33 @@ def test_labels_that_are_no_class(folder, loss, outputs, label):
     assert batch == encoded(model, TEXTS) | {"labels": [label] * 4}
 
 
+def test_a_contrastive_loss_gets_each_text_alone(classifier):
+    a, b, c, d = TEXTS
+    rows = [
+        {"anchor": a, "positive": b, "negative": c},
+        {"query": d, "positive": c, "negatives": [a], "label": 1},
+        {"texts": [b, a, d]},
+    ]
+    batch, *_ = read(classifier, write("a.jsonl", *rows), loss="contrastive")
+    wanted = encoded(classifier, [a, b, c, d, c, a, b, a, d], return_tensors="np")
+    assert batch == {name: array.reshape(3, 3, -1).tolist() for name, array in wanted.items()}
+    for row, cause in [
+        ({"text": a}, "need a pair of texts"),
+        ({"text": [a, b]}, "it has 2 texts, and the first row has 3"),
+        (rows[0] | {"label": 0}, "its label is not 1"),
+    ]:
+        with pytest.raises(InputError, match=f"line 2: .*{cause}"):
+            read(classifier, write("a.jsonl", rows[0], row), loss="contrastive")
+
+
+def test_labels_of_whole_texts_need_a_head(decoder):
+    file = write("a.jsonl", ROWS[0] | {"label": 1})
+    with pytest.raises(InputError, match="--pooling mean --head N"):
+        read(decoder, file, loss="cross-entropy")
+    batch, loss, _ = read(decoder, file, pooling="mean", head=2)
+    assert (batch["labels"], loss) == ([1], "cross-entropy")
+
+
 def test_an_encoder_and_a_decoder_take_a_source_and_a_target(decoder, folder):
     text = f"""g (int64[b, s] input_ids, int64[b, t] decoder_input_ids) => (float[b, t, {VOCABULARY}] logits)
         <int64[1] one = {{1}}> {{
@@ -253,6 +280,8 @@ def test_a_row_past_the_models_positions_is_refused(decoder, classifier, max_len
         ('{"text": "\\ud83d", "label": 0}', "half of a character"),
         ('{"body": "a", "label": 0}', "it has 'label', 'body', but needs 'text'"),
         ('{"text": "a", "anchor": "b", "positive": "c"}', "'text', and also 'anchor' with 'positive'"),
+        ('{"text": "a", "completion": "b"}', "'text', which 'completion' does not go with"),
+        ('{"text": "a", "negative": "b"}', "'text', which 'negative' does not go with"),
         ('{"text": "a", "text": "b"}', "'text' twice"),
         ('{"text": "a", "TEXT": "b"}', "'text' twice"),
         ('{"text": 7}', "holds 7, which is no text"),

@@ -31,7 +31,8 @@ _FORMS = [
     ("query", "document"),
 ]
 _NEGATIVE = re.compile(r"negatives?|negative_?\d+")
-_KNOWN = {*_LABELS, "tools", *(name for form in _FORMS for name in form)}
+_SECONDS = {form[1] for form in _FORMS if form[1:]}
+_KNOWN = {*_LABELS, "system", "tools", *(name for form in _FORMS for name in form)}
 Chat = list[dict[str, Any]]
 
 
@@ -63,13 +64,16 @@ def read_row(record: Record, others: Iterable[str]) -> TextRow:
         raise InputError(f"it has {choices}: keep only what is to be trained on")
     (form,) = forms
     if form == ("messages",):
-        return TextRow(messages=_chat(record, "messages"), tools=record.get("tools"))
+        return TextRow((), _with_system(record, _chat(record, *form)), record.get("tools"))
     if form == _COMPLETION and isinstance(record["prompt"], list):
         prompt, completion = (_chat(record, name) for name in form)
+        prompt = _with_system(record, prompt)
         return TextRow((), prompt + completion, record.get("tools"), len(prompt))
+    negatives = [name for name in sorted(record) if _NEGATIVE.fullmatch(name)]
+    if stray := sorted(record.keys() & _SECONDS - {*form}) or (len(form) == 1 and negatives):
+        raise InputError(f"it has {form[0]!r}, which {stray[0]!r} does not go with: keep one")
     if len(form) == 1:
         return TextRow(_texts(record, *form))
-    negatives = [name for name in sorted(record) if _NEGATIVE.fullmatch(name)]
     pair = [_text(record[name], name) for name in form]
     rest = [text for name in negatives if record[name] != [] for text in _texts(record, name)]
     return TextRow(pair + rest, prompt=int(form == _COMPLETION))
@@ -115,6 +119,13 @@ def _chat(record: Record, name: str) -> Chat:
     if not (chat and isinstance(chat, list) and all(isinstance(each, dict) for each in chat)):
         raise InputError(f'{name!r} must be a list such as [{{"role": "user", "content": "Hi"}}]')
     return [_message(each, f"message {at} of {name!r}") for at, each in enumerate(chat, 1)]
+
+
+def _with_system(record: Record, chat: Chat) -> Chat:
+    """Some files keep the system's message in a field of its own."""
+    if not record.get("system") or chat[0]["role"] == "system":
+        return chat
+    return [{"role": "system", "content": _text(record["system"], "system")}, *chat]
 
 
 def _message(given: Record, where: str) -> Record:

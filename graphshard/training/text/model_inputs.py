@@ -28,7 +28,6 @@ from graphshard.training.data.token_rows import (
 
 _ROLES = {role: role for role in (IDS, MASK, TYPES, POSITIONS, DECODER_MASK)}
 _ROLES |= {"input_mask": MASK, "mask": MASK, "segment_ids": TYPES}
-_HIDDEN = "last_hidden_state", "token_embeddings"
 _LONGEST = 1 << 24
 _MASKS = "[MASK]", "<mask>"
 
@@ -37,7 +36,11 @@ def is_decoder(model: ir.Model, tokenizer: ModelTokenizer) -> bool:
     """Whether its first output scores the token that follows each of its input's."""
     graph = model.graph
     inputs, outputs = ([str(v.name) for v in values] for values in (graph.inputs, graph.outputs))
-    if not outputs or outputs[0] in _HIDDEN or recorded_task.DECODER_INPUT in inputs:
+    if (
+        not outputs
+        or outputs[0] in recorded_task.HIDDEN_STATES
+        or recorded_task.DECODER_INPUT in inputs
+    ):
         return False
     shape = graph.outputs[0].shape
     if shape is not None and len(shape) != 3:
@@ -46,7 +49,7 @@ def is_decoder(model: ir.Model, tokenizer: ModelTokenizer) -> bool:
     if shape is not None and isinstance(classes := shape[-1], int):
         scores_tokens = classes >= tokenizer.tokenizer.get_vocab_size(with_added_tokens=False)
     else:
-        scores_tokens = has_cache or outputs[0] == "logits"
+        scores_tokens = has_cache or outputs[0] == recorded_task.LOGITS
     return scores_tokens and (has_cache or not _fills_masks(tokenizer))
 
 

@@ -17,12 +17,14 @@ from graphshard.training.compile.task import Task
 from graphshard.training.data.batches import LABELS, Batches
 from graphshard.training.data.token_rows import MASK, TokenRow, TokenRows
 from graphshard.training.loop_settings import LoopSettings
+from graphshard.training.settings import CONTRASTIVE
 from graphshard.training.text.encoding import LengthLimit, Objective, Passage, RowEncoder
 from graphshard.training.text.fields import has_label, is_field, read_label, read_row
 from graphshard.training.text.model_inputs import collator_for, is_decoder, most_tokens
 from graphshard.training.text.records import Record, RecordFile
 
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 1 << 18  # to tokenize at once
+_ROLES = {"system", "developer", "user", "assistant", "tool"}
 _NAMED = 5  # of the rows that a warning is about
 
 
@@ -97,7 +99,9 @@ class _Reading:
         limit = LengthLimit(settings.max_length, most)
         self._encoder = RowEncoder(tokenizer, self._objective, limit)
         self._classes = tokenizer.files.json("config.json").get("label2id") or {}
-        self._cut, self._empty, self._labelled = _Tally(), _Tally(), _Tally()
+        self._cut, self._empty, self._labelled, self._odd = (_Tally() for _ in range(4))
+        output = task.model.graph.outputs[0]
+        self._lacks_head = len(output.shape or ()) == 3 and not task.head.classes
         self._first: TokenRow | None = None
         self._is_ragged = False
         self.rows = TokenRows(self._collate)
@@ -130,6 +134,7 @@ class _Reading:
             f"cut to --max-length {limit}": self._cut,
             "left out, with nothing to learn": self._empty,
             f"with labels that {self._loss} does not read": self._labelled,
+            "with a role that is not system, user, assistant or tool": self._odd,
         }
         found = [
             f"{path}: {tally.count:,} row{'s' * (tally.count > 1)} {what}: "
@@ -147,8 +152,11 @@ class _Reading:
         try:
             for number, record in self._file:
                 with self._naming(number):
-                    passages = self._encoder.passages(read_row(record, self._file.others))
+                    row = read_row(record, self._file.others)
+                    passages = self._encoder.passages(row)
                     chunk.append(_Parsed(number, passages, self._label(number, record)))
+                if any(message["role"] not in _ROLES for message in row.messages):
+                    self._odd.add(number)
                 size += sum(len(text) for passage in passages for text in passage.texts)
                 if size >= _CHUNK_CHARACTERS or len(chunk) == _CHUNK_ROWS:
                     yield chunk
@@ -164,6 +172,11 @@ class _Reading:
                 raise InputError(
                     f"it has no 'label', which the loss {self._loss} needs: without labels, give "
                     "--loss causal-lm for a decoder, or --loss contrastive for pairs"
+                )
+            if self._lacks_head:
+                raise InputError(
+                    "it has a label, but the model gives a vector for each token: add a "
+                    "classifier, as with --pooling mean --head N"
                 )
             label = read_label(record, self._classes)
             if self._loss == "cross-entropy" and isinstance(label, float) and label % 1:
@@ -217,7 +230,7 @@ class _Reading:
 def _objective(loss: str, names: Sequence[str]) -> Objective:
     if loss == "span":
         raise InputError("--loss span needs the positions of tokens: give arrays, as in an .npz")
-    if loss == "contrastive":
+    if loss == CONTRASTIVE:
         return Objective.CONTRAST
     if recorded_task.DECODER_INPUT in names:
         return Objective.TARGET_TEXT
