@@ -188,7 +188,8 @@ def test_labels_that_are_no_class(folder, loss, outputs, label):
     assert batch == encoded(model, TEXTS) | {"labels": [label] * 4}
 
 
-def test_a_contrastive_loss_gets_each_text_alone(classifier):
+def test_a_contrastive_loss_gets_each_text_alone(folder):
+    classifier = write_classifier(folder, name="sentence_embedding")
     a, b, c, d = TEXTS
     rows = [
         {"anchor": a, "positive": b, "negative": c},

@@ -56,7 +56,7 @@ def write_decoder(folder, template=CHATML):
     return save(folder / "model.onnx", text, weights(shapes))
 
 
-def write_classifier(folder, outputs=CLASSES):
+def write_classifier(folder, outputs=CLASSES, name="logits"):
     """It sums what the mask leaves. Its tokenizer.json pads and truncates, as MiniLM's does."""
     folder.mkdir(exist_ok=True)
     words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *dict.fromkeys(WORDS.split())]
@@ -67,11 +67,11 @@ def write_classifier(folder, outputs=CLASSES):
     write(folder / "tokenizer_config.json", {"pad_token": "[PAD]"})
     write(folder / "config.json", {"label2id": {"bad": 0, "good": 2}})
     text = f"""g (int64[b, s] input_ids, int64[b, s] attention_mask, int64[b, s] token_type_ids)
-        => (float[b, {outputs}] logits) <int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] two = {{2}}> {{
+        => (float[b, {outputs}] {name}) <int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] two = {{2}}> {{
         length = Shape <start = 1> (input_ids)  p = Slice (places, zero, length)
         x = Gather (table, input_ids)  t = Gather (types, token_type_ids)  xt = Add (x, t)  h = Add (xt, p)
         m = Cast <to = 1> (attention_mask)  rows = Unsqueeze (m, two)  kept = Mul (h, rows)
-        pooled = ReduceSum <keepdims = 0> (kept, one)  logits = MatMul (pooled, head)
+        pooled = ReduceSum <keepdims = 0> (kept, one)  {name} = MatMul (pooled, head)
     }}"""
     shapes = {"table": (len(words), 8), "types": (2, 8), "places": (40, 8), "head": (8, outputs)}
     return save(folder / "model.onnx", text, weights(shapes))
