@@ -8,7 +8,8 @@ from graphshard.errors import InputError
 from graphshard.training.best import Best
 from graphshard.training.checkpoint.folders import Checkpoint
 from graphshard.training.data.checksum import data_checksum
-from graphshard.training.data.stream import Content, Position, Source, batches_from, open_data
+from graphshard.training.data.local_data import LocalData
+from graphshard.training.data.stream import Content, Data, Position, Source, batches_from, open_data
 from graphshard.training.loop_settings import LoopSettings
 from graphshard.training.preparation import Preparation
 
@@ -52,10 +53,7 @@ class RunData:
     ) -> None:
         """`kept` says whether the run writes checkpoints."""
         self.peak_lr = prepared.settings.lr
-        examples, *held_out = (
-            open_data(*each, prepared.batches, settings.batch_size, settings.shuffle)
-            for each in contents
-        )
+        examples, *held_out = (_open(*each, prepared, settings) for each in contents)
         self.held_out = next(iter(held_out), None)
         self.last = settings.last_step(examples.batches_per_epoch)
         done = prepared.resumed.step if prepared.resumed else 0
@@ -64,12 +62,13 @@ class RunData:
         if examples.runs_out and (settings.epochs or 1) > 1:
             raise InputError("the data is an iterator, which lasts one epoch: give a list instead")
         if self.held_out and not self.held_out.runs_out:
-            prepared.batches.parts(next(self.held_out.epoch(Position())))
+            if not prepared.local:  # a rank's own rows need not make a batch
+                prepared.batches.parts(next(self.held_out.epoch(Position())))
         elif self.held_out and (settings.eval_every or settings.compares):
             raise InputError("the evaluation data is an iterator, which lasts once: give a list")
         checksum = None
         if kept:
-            checksum = data_checksum(contents[0][1], prepared.batches)
+            checksum = _checksum(examples, contents[0][1], prepared)
             _ = prepared.task.identity  # now, while the source is as it was read
         if start.data not in (None, examples.description):
             raise InputError(
@@ -83,19 +82,36 @@ class RunData:
             )
         self.best = None
         if settings.compares:
-            held = data_checksum(contents[1][1], prepared.batches) if kept else None
+            held = _checksum(held_out[0], contents[1][1], prepared) if kept else None
             measure = held and f"{held} {prepared.task.loss} {prepared.settings.label_smoothing}"
             self.best = _best_so_far(start, measure, settings.keep_best)
         self._bookmark = Bookmark(
             0, 0, None, examples.description, checksum, self.peak_lr, asdict(settings)
         )
         self.start = Position(start.epoch, start.rows, start.seed)
-        batches = batches_from(examples, self.start, settings.epochs, prepared.settings.seed)
+        rest = self.start, settings.epochs, prepared.settings.seed
+        if isinstance(examples, LocalData):
+            batches = examples.batches_from(*rest)
+        else:
+            batches = batches_from(examples, *rest)
         self.batches = itertools.islice(batches, settings.steps and settings.steps - done)
 
     def bookmark_at(self, position: Position) -> dict[str, Any]:
         best = self.best and asdict(self.best)
         return {_KEY: asdict(self._bookmark) | position._asdict() | {"best": best}}
+
+
+def _open(
+    source: Source, content: Content, prepared: Preparation, settings: LoopSettings
+) -> Data | LocalData:
+    data = open_data(source, content, prepared.batches, settings.batch_size, settings.shuffle)
+    return LocalData(data, content, prepared.batches, prepared.local) if prepared.local else data
+
+
+def _checksum(data: Data | LocalData, content: Content, prepared: Preparation) -> str | None:
+    return (
+        data.checksum if isinstance(data, LocalData) else data_checksum(content, prepared.batches)
+    )
 
 
 def _best_so_far(start: Bookmark, measure: str | None, keep: bool) -> Best:

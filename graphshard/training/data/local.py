@@ -30,7 +30,7 @@ class LocalBatches:
     def __init__(
         self, number: int, task: Task, batches: Batches, changing: Collection[str], options: Options
     ) -> None:
-        self._number, self._task, self._batches, self.options = number, task, batches, options
+        self.number, self._task, self._batches, self.options = number, task, batches, options
         self._pools_rows = any(w.frozen == STATISTIC and w.name in changing for w in task.weights)
 
     def own(self, batch: Batch | None) -> dict[str, Array]:
@@ -81,7 +81,7 @@ class LocalBatches:
         found: dict[str, Any] = {}
         for number, inputs in enumerate(everyone):
             outputs = run(inputs) if inputs else {}
-            if own and number == self._number:
+            if own and number == self.number:
                 found = outputs
             elif not own:
                 found |= {

@@ -116,10 +116,17 @@ def open_data(
 def batches_from(
     data: Data, start: Position, epochs: int | None, seed: int
 ) -> Iterator[tuple[Arrays, Position]]:
-    """Each batch, with the position after it. An epoch that has begun keeps its order."""
-    epochs = start.epoch + 1 if data.runs_out else epochs
-    for epoch in itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs):
-        at = start if epoch == start.epoch and start.rows else Position(epoch, 0, seed)
+    """Each batch, with the position after it."""
+    for at in epoch_starts(start, epochs, seed, runs_out=data.runs_out):
         for batch in data.epoch(at):
             at = at._replace(rows=at.rows + rows_of(batch))
             yield batch, at
+
+
+def epoch_starts(
+    start: Position, epochs: int | None, seed: int, *, runs_out: bool
+) -> Iterator[Position]:
+    """Of those that are left. An epoch that has begun keeps its order."""
+    epochs = start.epoch + 1 if runs_out else epochs
+    for epoch in itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs):
+        yield start if epoch == start.epoch and start.rows else Position(epoch, 0, seed)
