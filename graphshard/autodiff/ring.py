@@ -21,6 +21,8 @@ from graphshard.rules.ops.ring import TOKEN, Ring, Stop
 from graphshard.rules.rule import Rule
 from graphshard.sharding.size import product
 
+RING_GRADIENT = "RingAttentionGrad"
+
 
 def backward_rule(ring: Ring, operands: int, wanted: Sequence[int]) -> Rule:
     """The rule of a node that gives the gradients of the `wanted` among a ring's `operands`.

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from graphshard.autodiff.ring import RING_GRADIENT
 from graphshard.format import ops
 from graphshard.lowering.weights import Holding, holding, readers_of
 from graphshard.planner.costs import Costs
@@ -24,6 +25,7 @@ _LOOKUPS = {"Gather", "GatherBlockQuantized"}
 _REWRITTEN = {"Conv", "DequantizeLinear", "FusedConv"}
 _SCALES = 2  # this operand of MatMulNBits is packed with a sum for each block
 _ATTENTIONS = {"Attention", "GroupQueryAttention", "MultiHeadAttention", "QAttention"}
+_RING_BLOCKS = 3  # the weights, their gradient, and what is being made of those
 HEAD_COUNTS = "num_heads", "q_num_heads"
 
 
@@ -88,6 +90,10 @@ def scratch_bytes(costs: Costs, node: onnx.NodeProto) -> ByRank | int:
     """What a node takes only while it runs."""
     if node.op_type in _ATTENTIONS:
         return _attention(costs, node)
+    if node.op_type == RING_GRADIENT:  # only a sketch still has the node
+        totals, keys = costs.value_bytes(node.input[-2]), _dims(costs, node.input[2])[-2]
+        blocks: ByRank = _RING_BLOCKS * totals * keys
+        return blocks
     if node.op_type in ("ConvInteger", "ConvTranspose"):
         return _patches(costs, node)
     # Along any dimension but the first, a collective puts its parts in order in a copy.
