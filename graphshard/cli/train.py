@@ -110,6 +110,16 @@ def train(
     unfreeze: Annotated[
         list[str] | None, _option("GLOB", "Train these, even if they seem constants. Repeatable.")
     ] = None,
+    lora: Annotated[
+        int | None, _option("RANK", "Train low-rank adapters, and freeze the rest.")
+    ] = None,
+    lora_alpha: Annotated[float | None, _option("X", "By default twice the rank.")] = None,
+    lora_on: Annotated[
+        list[str] | None, _option("NAME", "Adapt only these linear layers. Repeatable.")
+    ] = None,
+    adapter: Annotated[
+        Path | None, _option("FILE", "Write an .onnx_adapter, and TRAINED with inputs for it.")
+    ] = None,
     seed: Annotated[int | None, _option("N", "For the order of the data, and for dropout.")] = None,
     shuffle: Annotated[
         bool | None, Option(help="Shuffle the rows for each epoch; the default.")

@@ -81,7 +81,8 @@ def train(
             options["lr"] = bookmark.peak_lr
         read = data, eval_data, options.get("plan"), options.get("cluster")
         files = [each for each in read if isinstance(each, str | os.PathLike)]
-        outputs = [each for each in (output, log, options.get("save_plan")) if each is not None]
+        written = output, log, options.get("save_plan"), options.get("adapter")
+        outputs = [each for each in written if each is not None]
         _check_outputs(outputs, [source, *files, checkpoint])
         given = [each for each in (data, eval_data) if each is not None]
         sources = Sources(source, given, settings, options, resumes=resumed is not None)
@@ -90,7 +91,7 @@ def train(
         run_data = RunData(prepared, settings, bookmark, contents, kept=checkpoint is not None)
         _check_outputs(outputs, prepared.sources)
         if is_writer():
-            check_trained_output(prepared.task, Path(output), prepared.sources)
+            check_trained_output(prepared.task, Path(output), prepared.sources, prepared.adapter)
 
     with Trainer._started(prepared) as trainer:
         with checking(transport, provider):
