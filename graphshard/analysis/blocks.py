@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from graphshard.analysis.trunk import operands
 
-# A block saves at least so many times the bytes that it hands on.
-_GAIN = 4
+# A block saves at least so many times the bytes that it hands on. The leanest of these is taken.
+_GAINS = 4, 2
 
 
 def find_blocks(
@@ -29,20 +29,26 @@ def find_blocks(
     narrower = _next_narrower(list(accumulate(changes)))
     saved_up_to = list(accumulate(sum(activations[v] for v in vs if v in saved) for vs in made))
 
-    blocks, number, saved_before = {}, 0, 0
-    handed_on: defaultdict[int, int] = defaultdict(int)  # bytes, by the place of their last read
-    width = 0
-    for at, node in enumerate(nodes):
-        blocks[node] = number
-        for value in made[at]:
-            handed_on[last_read.get(value, at)] += activations[value]
-            width += activations[value]
-        width -= handed_on.pop(at, 0)
-        behind, ahead = saved_up_to[at] - saved_before, saved_up_to[narrower[at]] - saved_up_to[at]
-        if 0 < _GAIN * width <= min(behind, ahead):
-            number, saved_before, width = number + 1, saved_up_to[at], 0
-            handed_on.clear()
-    return blocks
+    def cut(gain: int) -> tuple[int, dict[ir.Node, int]]:
+        """The most bytes that the backward pass then holds, and the blocks."""
+        blocks: dict[ir.Node, int] = {}
+        handed_on: defaultdict[int, int] = defaultdict(int)  # bytes, by where they are last read
+        number = width = saved_before = kept = peak = 0
+        for at, node in enumerate(nodes):
+            blocks[node] = number
+            for value in made[at]:
+                handed_on[last_read.get(value, at)] += activations[value]
+                width += activations[value]
+            width -= handed_on.pop(at, 0)
+            so_far = saved_up_to[at]
+            behind, ahead = so_far - saved_before, saved_up_to[narrower[at]] - so_far
+            peak = max(peak, kept + behind)
+            if 0 < gain * width <= min(behind, ahead):
+                number, saved_before, kept, width = number + 1, so_far, kept + width, 0
+                handed_on.clear()
+        return peak, blocks
+
+    return min(map(cut, _GAINS), key=lambda found: found[0])[1]
 
 
 def _next_narrower(widths: Sequence[int]) -> list[int]:

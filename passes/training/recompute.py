@@ -91,7 +91,8 @@ class Recompute(Pass):
 
     def _choose(self, forward: list[ir.Node], sizes: Mapping[str, int]) -> dict[ir.Value, int]:
         """The values that are not kept, each with the block whose backward pass may need it."""
-        fed = _downstream(forward, (v for v in self.graph.inputs if not v.is_initializer()))
+        data = (v for v in self.graph.inputs if not v.is_initializer() and v.name not in sizes)
+        fed = _downstream(forward, data)
         trained = _downstream(forward, self.backward.trained)
         weighted = _downstream(forward, filter(is_large, self.graph.initializers.values()))
         activations = {
