@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from graphshard.errors import InputError
 from graphshard.plan.syntax import Plan
@@ -24,13 +25,21 @@ _SPARE_NODES, _MOST_SPARE = 3000, 4
 _RETRIES = 2  # further meshes, or counts of ranks, where the first disappoint
 
 
-class NothingFits(InputError):
-    #: The least `--memory` that would do.
-    least: float = math.inf
+class NothingFits(NamedTuple):
+    least: float  # the `--memory` that would do; infinite where no mesh serves at all
+    explain: Callable[[], str]  # it searches on, among more ranks
 
 
 def choose(subject: Subject, plan: Plan, goal: Goal, progress: Progress | None = None) -> Choice:
-    """The plan with the best mesh. Raises NothingFits, with what would do, if none fits."""
+    """The plan with the best mesh. Raises InputError, with what would do, if none fits."""
+    if isinstance(found := search(subject, plan, goal, progress), NothingFits):
+        raise InputError(found.explain())
+    return found
+
+
+def search(
+    subject: Subject, plan: Plan, goal: Goal, progress: Progress | None = None
+) -> Choice | NothingFits:
     return _Search(subject, plan, goal, progress or (lambda label, done, total: None)).choose()
 
 
@@ -44,15 +53,14 @@ class _Search:
         self._failures: dict[Mesh, str] = {}
         self._warnings: list[str] = []
 
-    def choose(self) -> Choice:
+    def choose(self) -> Choice | NothingFits:
         goal = self._goal
         if not (sketched := self._sketched(goal.ranks)):
             fixed = Mesh(self._space.fixed) if self._space.fixed else "the plan's axes"
             raise InputError(f"no mesh of {goal.ranks} ranks has {fixed}: change --ranks")
         if (best := self._best(sketched)) is None:
-            error = NothingFits(self._what_would_do(sketched))
-            error.least = min((each.memory for each in self._leanest(sketched)), default=math.inf)
-            raise error
+            least = min((each.memory for each in self._leanest(sketched)), default=math.inf)
+            return NothingFits(least, lambda: self._what_would_do(sketched))
         priced = self._priced[best.mesh]
         if best.memory + priced.ungathered > self._limit:
             self._warnings.append(

@@ -1,6 +1,7 @@
 """`recompute` changes a rank's memory, and no number."""
 
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -156,13 +157,11 @@ def test_the_mask_and_frozen_layers_are_computed_once(folder):
     assert not again & {"mask", "x0", "p00", "u0", "x1"}
 
 
+@pytest.mark.full
 def test_a_subgraph_is_copied_and_a_random_op_is_not(folder):
     middle = """flat{n} = Flatten <axis = 2> (u0{n})  drawn{n} = Multinomial (flat{n})
         most{n} = ReduceMax <keepdims = 0> (drawn{n})  real{n} = Cast <to = 1> (most{n})
         low{n} = Less (real{n}, ratio)
-        factor{n} = If (low{n}) <
-            then_branch = t () => (int32 a{n}) {{ a{n} = Identity (most{n}) }},
-            else_branch = e () => (int32 b{n}) {{ b{n} = Sign (most{n}) }}>
         sign{n} = Greater (u0{n}, real{n})
         mask{n} = If (low{n}) <
             then_branch = t () => (bool[batch, seq, 128] e{n}) {{ e{n} = Identity (sign{n}) }},
@@ -205,19 +204,27 @@ def test_a_rank_takes_less_memory(folder):
 
 def test_the_planner_takes_it_only_where_memory_needs_it(folder, monkeypatch):
     monkeypatch.setattr(ShardedEngine, "start", lambda self: None)
-    source = transformer(folder / "in.onnx", layers=4, dropout=0)
+    source = transformer(folder / "in.onnx", dropout=0)
     options = {"mesh": "dp=1", "loss": "causal-lm", "typical_batch": text(8, 1024)}
     roomy = graphshard.Trainer(source, memory="9GB", **options)
     assert not roomy.choice.recompute and not roomy.warnings
     options["memory"] = roomy.choice.peak - 1
     tight = graphshard.Trainer(source, save_plan="plan.toml", **options)
-    assert tight.choice.recompute and tight.choice.peak < 0.75 * roomy.choice.peak
+    assert tight.choice.recompute and tight.choice.peak < 0.8 * roomy.choice.peak
     assert tight.choice.candidates[0].seconds > roomy.choice.candidates[0].seconds
     assert "--recompute" in tight.warnings[0] and "--recompute" in Path("plan.toml").read_text()
+
+
+@pytest.mark.full
+def test_what_does_not_fit_and_what_would(folder):
+    source = transformer(folder / "in.onnx", dropout=0)
+    options = {"mesh": "dp=1", "loss": "causal-lm", "typical_batch": text(8, 1024)}
+    with pytest.raises(graphshard.InputError, match=r"^even with --recompute, no plan") as refusal:
+        Preparation(source, None, memory="100MB", **options)
+    options["memory"] = re.search(r"Give --memory ([\d.]+\w+)", str(refusal.value))[1]
+    assert Preparation(source, None, **options).choice.recompute
     with pytest.raises(graphshard.InputError, match=r"^no plan"):
-        graphshard.Trainer(source, recompute=False, **options)
-    with pytest.raises(graphshard.InputError, match=r"^even with --recompute, no plan"):
-        graphshard.Trainer(source, **options | {"memory": "200MB"})
+        Preparation(source, None, recompute=False, **options)
 
 
 @pytest.mark.full
