@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from graphshard.api.choose_plan import typical_lengths
+from graphshard.errors import InputError
 from graphshard.graph.facts import shape_of
 from graphshard.passes.manager import PassManager
 from graphshard.planner.candidate import Choice
 from graphshard.planner.goal import Goal
-from graphshard.planner.search import NothingFits, Progress, choose
+from graphshard.planner.search import NothingFits, Progress, search
 from graphshard.planner.subject import StepSettings, Subject, WeightUpdate
 from graphshard.training.compile.programs import trained_forms
 from graphshard.training.compile.task import Task
@@ -46,16 +47,14 @@ def choose_for(
     def attempt(recompute: bool) -> Choice | NothingFits:
         start = partial(make_task, settings=replace(settings, recompute=recompute))
         subject = Subject(task.model, lambda each: start(each).manager, step)
-        try:
-            return replace(choose(subject, plan, goal, progress), recompute=recompute)
-        except NothingFits as error:
-            return error
+        found = search(subject, plan, goal, progress)
+        return replace(found, recompute=recompute) if isinstance(found, Choice) else found
 
     found = attempt(bool(settings.recompute))
     if settings.recompute is None and goal.memory and _is_held_back(found, goal.memory):
         found = _better(found, attempt(True))
     if isinstance(found, NothingFits):
-        raise found
+        raise InputError(found.explain())
     return found
 
 
@@ -73,7 +72,9 @@ def _better(plain: Choice | NothingFits, lean: Choice | NothingFits) -> Choice |
         return lean if wins else plain
     if isinstance(lean, Choice):
         return lean
-    return NothingFits(f"even with --recompute, {lean}") if lean.least < plain.least else plain
+    if lean.least < plain.least:
+        return NothingFits(lean.least, lambda: f"even with --recompute, {lean.explain()}")
+    return plain
 
 
 def _updates(manager: PassManager) -> Iterator[WeightUpdate]:

@@ -123,6 +123,7 @@ def full(*values):
         full("tp=2", {}),
         full("fsdp=2", {"amp": True, "accumulate": 2}),
         full("cp=2", {}),
+        full("dp=2", {"lora": 2}),
     ],
 )
 def test_the_same_training_with_dropout(folder, mesh, options):
