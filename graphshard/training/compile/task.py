@@ -27,6 +27,7 @@ from graphshard.plan.annotations import annotated_plan
 from graphshard.plan.syntax import Plan, StageEntry, read_cp_attention
 from graphshard.runtime.launch.launcher import find_launcher
 from graphshard.sharding import Mesh, ShardingSpec
+from graphshard.training.compile.activated import part_activations
 from graphshard.training.compile.cache import Cache
 from graphshard.training.compile.head import add_head
 from graphshard.training.compile.loss import check_outputs, choose_loss, join_outputs, loss_outputs
@@ -170,6 +171,7 @@ class Task:
         take_form(model, training=not evaluates)
         self.cache.remove(model)
         self.adapters.attach(model)
+        part_activations(model)
         model.graph.outputs[:] = loss_outputs(model.graph, self.loss)
         manager = PassManager(TRAINING_PASSES, Context(Program(model), plan, warnings), watch)
         manager.run(until=InferSizes)
