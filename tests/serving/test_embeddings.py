@@ -1,5 +1,6 @@
 """Embeddings through the `openai` package, against onnxruntime on each text alone."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -109,3 +110,24 @@ def test_modules_after_the_pooling_are_followed_or_refused(tmp_path):
     tiny.write_modules(tmp_path, Pooling=mean, LSTM=None)
     with pytest.raises(graphshard.InputError, match="LSTM is not supported"):
         SentenceModules(files, None)
+
+
+def test_a_pooled_output_is_only_normalized(tmp_path):
+    tiny.write_modules(tmp_path, Pooling={"pooling_mode": "max"}, Dense={}, Normalize=None)
+    modules = SentenceModules(ModelFiles(tmp_path), None, is_pooled=True)
+    assert modules.embed(np.float32([3, 4])) == pytest.approx([0.6, 0.8])
+
+
+@pytest.mark.full
+def test_an_embedding_that_was_trained_on_pairs_is_served(encoder, tmp_path):
+    data, trained = tmp_path / "pairs.jsonl", tmp_path / "trained.onnx"
+    rows = [json.dumps({"anchor": text, "positive": text[::-1]}) for text in TEXTS]
+    data.write_text("\n".join(rows))
+    options = {"pooling": "first", "loss": "contrastive", "mesh": "dp=1", "lr": 0.1}
+    graphshard.train(encoder / "model.onnx", trained, data=data, tokenizer=encoder, **options)
+    ids = tokenizers.Tokenizer.from_file(str(encoder / "tokenizer.json")).encode(TEXTS[0]).ids
+    feed = {"input_ids": [ids], "attention_mask": [[1] * len(ids)]}
+    (hidden,) = ort.InferenceSession(trained).run(["last_hidden_state"], feed)
+    with served(trained, encoder, tmp_path, "--mesh", "dp=1") as server:
+        (found,) = server.client.embeddings.create(model="any", input=TEXTS[0]).data
+    assert found.embedding == pytest.approx(hidden[0, 0] / np.linalg.norm(hidden[0, 0]), abs=1e-5)
