@@ -30,6 +30,7 @@ REQUIRES = "graphshard.requires"
 RANK_ATTRIBUTES = "graphshard.attributes"
 STREAM = "graphshard.stream"
 STAGES = "graphshard.stages"
+THEN_IF_POSITIVE = "graphshard.then"  # only in a training program
 BACKWARD = "graphshard.backward"  # only in a pipeline's training program
 SEGMENT = "graphshard.segment"  # only in a training program that recomputes
 

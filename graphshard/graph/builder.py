@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -46,6 +46,10 @@ class Builder:
         self._place = place
         self._hint = hint or (place.outputs[0].name if isinstance(place, ir.Node) else None)
         self._arithmetic = Arithmetic(program)
+
+    @classmethod
+    def at_place_of(cls, other: Builder) -> Self:
+        return cls(other.program, other._place, other._hint)
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         if not op_type[0].isupper():
@@ -151,6 +155,19 @@ class Builder:
             graph.outputs.extend([inner.Identity(value) for value in build(inner)])
         like = [(value.dtype, shape_of(value)) for value in graph.outputs]
         return self.node("If", [condition], graphs, like=like)
+
+    def branch_on_size(
+        self,
+        size: Size,
+        positive: Callable[[Builder], Sequence[ir.Value]],
+        otherwise: Callable[[Builder], Sequence[ir.Value]],
+    ) -> Sequence[ir.Value]:
+        """An If of which the planner can tell the branch."""
+        if isinstance(size, int):
+            return (positive if size > 0 else otherwise)(self)
+        results = self.branch(self.Greater(size, 0), positive, otherwise)
+        self.nodes[-1].metadata_props[ops.THEN_IF_POSITIVE] = str(size)
+        return results
 
     def require(self, holds: ir.Value, sentence: str) -> None:
         """Make the run fail, also in stock onnxruntime, unless the one bool in `holds` is true."""

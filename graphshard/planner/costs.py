@@ -75,13 +75,20 @@ class Costs:
     def shard_bytes(self, dtype: int, spec: ShardingSpec) -> ByRank:
         return self.tensor_bytes(dtype, self._local_shape(spec))
 
+    def bodies(self, node: onnx.NodeProto) -> list[onnx.GraphProto]:
+        """The subgraphs that may run."""
+        if text := ops.metadata(node).get(ops.THEN_IF_POSITIVE):
+            taken = "then_branch" if self.sizes(parse(text))[0] > 0 else "else_branch"
+            return [onnx.helper.get_node_attr_value(node, taken)]
+        return list(ops.subgraphs(node))
+
     def flops(self, graph: onnx.GraphProto) -> ByRank:
         """The work of a graph, taking the dearer branch of each If."""
         total = same(0)
         for node in graph.node:
             if text := ops.metadata(node).get(ops.FLOPS):
                 total = total + self.sizes(parse(text))
-            if inner := list(map(self.flops, ops.subgraphs(node))):
+            if inner := list(map(self.flops, self.bodies(node))):
                 total = total + _largest(inner)
         return total
 
@@ -109,7 +116,7 @@ class Costs:
 
         live = peak = sum(map(weigh, inputs), same(0))
         for step, node in enumerate(graph.node):
-            inner = [live + self.peak_bytes(body, weigh, scratch) for body in ops.subgraphs(node)]
+            inner = [live + self.peak_bytes(body, weigh, scratch) for body in self.bodies(node)]
             during = sum(map(weigh, _made(node)), live)
             live = during - sum(map(weigh, freed[step]))
             own = live if node.op_type in _IN_PLACE else during + scratch(node)

@@ -45,7 +45,7 @@ class Work:
 
     def _add(self, graph: onnx.GraphProto, costs: Costs) -> None:
         for node in graph.node:
-            if bodies := list(ops.subgraphs(node)):
+            if bodies := costs.bodies(node):
                 self._add(max(bodies, key=lambda body: costs.flops(body)[0]), costs)
             elif node.domain == ops.DOMAIN and node.op_type != ops.SCATTER:
                 axes = onnx.helper.get_node_attr_value(node, "axes")

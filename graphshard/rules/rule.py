@@ -41,6 +41,8 @@ class Rule:
     linear: Collection[int] = ()
     #: What a rank runs in place of the node, when anything is split.
     local: LocalForm | None = None
+    #: The node has no kernel, so `local` takes its place even when nothing is split.
+    is_virtual: bool = False
     #: The kernel fails or is wrong on an empty shard, so a rank that has one skips it.
     fragile: bool = False
     #: For a product of tensors, the flops at each combination of labels; 2 for a matrix product.

@@ -56,12 +56,13 @@ class Localize(Pass):
 
     def _localize_op(self, sharding: OpSharding, layout: ShardingSpec) -> None:
         node = sharding.node
-        if layout.splits and (sharding.rule.local or sharding.rule.fragile):
+        rule = sharding.rule
+        if rule.is_virtual or (layout.splits and (rule.local or rule.fragile)):
             b = Builder(self.program, node)
             results = self._local_form(sharding.local(b, layout), sharding, layout)
             self._replace(node, b, results)
             node = b.nodes[-1]
-        if sharding.rule.flops:
+        if rule.flops:
             whole = sharding.unsplit(layout.mesh)
             node.meta[_FLOPS] = sharding.flops(whole, self._me)
             node.metadata_props[ops.FLOPS] = str(sharding.flops(layout, self._me))

@@ -24,7 +24,7 @@ class InheritConstraints(Pass):
 
     def run(self) -> BoundRules:
         constraints = self.constraints
-        del self.graph.outputs[0]
+        self.graph.outputs.pop(0)  # `del` would leave it marked as an output
         planned = {
             port.value: constraints.of(port.value)
             for sharding in self.bound.op_shardings

@@ -24,6 +24,7 @@ from graphshard.passes.training.assign_backward_stages import AssignBackwardStag
 from graphshard.passes.training.defer_reductions import DeferReductions
 from graphshard.passes.training.differentiate import Differentiate
 from graphshard.passes.training.find_model_dimensions import FindModelDimensions
+from graphshard.passes.training.fuse_loss import FuseLoss
 from graphshard.passes.training.inherit_constraints import InheritConstraints
 from graphshard.passes.training.keep_on_ranks import KeepOnRanks
 from graphshard.passes.training.mix_precision import MixPrecision
@@ -49,6 +50,7 @@ TRAINING_PASSES: Passes = (
     Propagate,
     RouteAttention,
     InheritConstraints,
+    FuseLoss,
     ChooseLayouts,
     DeferReductions,
     KeepOnRanks,

@@ -25,14 +25,14 @@ _SCALES, _ZERO_POINTS, _GROUPS, _BIAS = range(2, 6)
 
 @definition("com.microsoft.MatMulNBits")
 def _matmul(b: BackwardBuilder, op: Op) -> list[ir.Value]:
-    weight = b.cast(_dequantized(b, op), op.dtype())
+    weight = b.cast(dequantized(b, op), op.dtype())
     y = b.reshape(b.Gemm(as_matrix(b, op.input()), weight, transB=1), op.result_shape())
     return [b.Add(y, op.input(_BIAS)) if op.has(_BIAS) else y]
 
 
-def _dequantized(b: BackwardBuilder, op: Op) -> ir.Value:
+def dequantized(b: BackwardBuilder, op: Op) -> ir.Value:
     """The weight of a MatMulNBits, as [N, K] in float32."""
-    depth, columns, block = (op.attribute(name) for name in ("K", "N", "block_size"))
+    depth, block, columns = op.attribute("K"), op.attribute("block_size"), op.result_shape()[-1]
     bits, blocks = op.attribute("bits", 4), ceil_divide(depth, block)
     if op.attribute("weight_prepacked"):
         raise NoRule("its weight is prepacked")
