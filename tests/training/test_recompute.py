@@ -3,11 +3,11 @@
 import json
 import re
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
-import psutil
 import pytest
 import torch
 from torch.nn import functional
@@ -16,6 +16,7 @@ import graphshard
 from graphshard.format import ops
 from graphshard.training.preparation import Preparation
 from graphshard.training.sharded_engine import ShardedEngine
+from tests.training.peaks import growth
 from tests.training.reference import curve, train_in_torch, weights_of
 from tests.training.toys import Mlp, Toy, save
 
@@ -179,26 +180,13 @@ def test_it_says_when_nothing_is_gained(folder):
     assert ["gains nothing" in each for each in prepared.warnings] == [True]
 
 
-def grown(trainer, batch):
-    """By how many bytes a step raises the peak resident size of the ranks."""
-
-    def peaks():
-        statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in processes)
-        return np.array([1024 * int(s.partition("VmHWM:")[2].split()[0]) for s in statuses])
-
-    processes = [p for p in psutil.Process().children(True) if p.status() != psutil.STATUS_ZOMBIE]
-    trainer.step(text(1))
-    before = peaks()
-    trainer.step(batch)
-    return max(peaks() - before)
-
-
 @pytest.mark.full
 def test_a_rank_takes_less_memory(folder):
     source, taken = transformer(folder / "in.onnx", layers=8), []
     for recompute in False, True:
         with graphshard.Trainer(source, mesh="dp=1", loss="causal-lm", recompute=recompute) as t:
-            taken.append(grown(t, text(2, 512)))
+            t.step(text(1))
+            taken.append(growth(partial(t.step, text(2, 512))))
     assert taken[0] > 8 * 2 * 2 * 4 * 512 * 512 * 4
     assert taken[1] < 0.4 * taken[0]
 
