@@ -118,7 +118,7 @@ CASES = {
         ("span", "dp=1", 11),
         slow("regression", "fsdp=2", 18),
         slow("tokens", "tp=2", 13),
-        slow("rows", "cp=2", 18),
+        slow("rows", "pp=2", 18),
     ],
 )
 def test_a_head_trains_as_in_torch(source, case, mesh, opset):
@@ -277,6 +277,7 @@ def test_bad_choices(source, options, message):
         ({"head": 3}, texts(4) | {"labels": np.arange(4) % 3}, "add --pooling mean"),
         ({"head": 3, "loss": "bce"}, texts(4) | {"labels": np.ones((4, 3))}, "add --pooling mean"),
         ({"head": 3, "pooling": "mean"}, texts(4) | {"labels": np.arange(4)}, "has 3 classes"),
+        ({}, texts(4) | {"labels": np.arange(4)}, "and --head N for N classes"),
         ({"loss": "contrastive"}, texts(4), r"takes 3 dimensions, \[rows, k, ...\]"),
         ({"loss": "contrastive"}, texts(4, 1), "an anchor, its positive"),
     ],

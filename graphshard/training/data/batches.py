@@ -10,7 +10,7 @@ from graphshard.errors import InputError
 from graphshard.format.element_types import DTYPES
 from graphshard.graph.facts import shape_of
 from graphshard.graph.op import Op, op_name
-from graphshard.graph.recorded_task import DECODER_INPUT, DECODER_TOKENS, POSITIONS
+from graphshard.graph.recorded_task import DECODER_INPUT, DECODER_TOKENS, HIDDEN_STATES, POSITIONS
 from graphshard.passes.training.add_loss import IGNORED_LABEL
 from graphshard.runtime.values import Array
 from graphshard.sharding.size import Shape, substitute
@@ -55,6 +55,7 @@ class Batches:
         self._tables = [(value.name or "", n) for value in graph.inputs for n in _looked_up(value)]
         self._padding = Padding(graph, task.cache)
         self._output = _expected(graph.outputs[0])
+        self._reads_hidden_states = graph.outputs[0].name in HIDDEN_STATES
         own = self._loss.startswith(OUTPUT_LOSS) or self._loss == CONTRASTIVE
         labels = () if own else POSITIONS if self._loss == "span" else (LABELS,)
         self.names = list(dict.fromkeys([*self._inputs, *labels]))
@@ -132,8 +133,8 @@ class Batches:
         if self._loss == "span":
             labels = _span_labels(arrays, shape)
             return MicroBatch(inputs, labels, np.count_nonzero(labels != IGNORED_LABEL, axis=0))
-        if self._task.head.classes and len(shape) == 3:
-            _check_token_labels(arrays[LABELS], shape)
+        if len(shape) == 3 and (self._task.head.classes or self._reads_hidden_states):
+            _check_token_labels(arrays[LABELS], shape, has_head=not self._reads_hidden_states)
         if self._loss in ("mse", "bce"):
             labels = self._targets(arrays[LABELS], shape)
             return MicroBatch(inputs, labels, np.array([labels.size]))
@@ -272,12 +273,12 @@ def _check_shape(name: str, array: Array, shape: Sequence[object]) -> None:
     )
 
 
-def _check_token_labels(labels: Array, shape: Shape) -> None:
+def _check_token_labels(labels: Array, shape: Shape, has_head: bool) -> None:
     if labels.ndim < 2 or (isinstance(shape[1], int) and labels.shape[1] != shape[1]):
         raise InputError(
-            f"{LABELS!r} has shape {list(labels.shape)} in a batch, but --head alone classifies "
-            f"each of a row's {shape[1]} tokens: to label whole rows, add --pooling mean or "
-            "--pooling first"
+            f"{LABELS!r} has shape {list(labels.shape)} in a batch, but the model gives a vector "
+            f"for each of a row's {shape[1]} tokens: to label whole rows, add --pooling mean or "
+            f"--pooling first{'' if has_head else ', and --head N for N classes'}"
         )
 
 
