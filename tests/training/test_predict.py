@@ -55,7 +55,7 @@ def sent(monkeypatch):
 @pytest.mark.parametrize(
     "options",
     [
-        {"mesh": "tp=2", "amp": True},
+        {"mesh": "tp=2", "amp": True, "lora": 2},
         pytest.param({"mesh": "fsdp=2,pp=2"}, marks=pytest.mark.full),
     ],
 )

@@ -1,5 +1,6 @@
 """A model that has a KV cache, as training runs it: on whole sequences, with nothing before."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -54,8 +55,7 @@ class Cache:
         ids = inputs[self.ids]
         if ids.shape is None or len(ids.shape) < 2:
             raise InputError(f"the input {self.ids!r} must declare its batch and its tokens")
-        if self._merged:
-            _take_first_step(graph, inputs[_SWITCH])
+        self.choose_branch(graph)
         graph.outputs[:] = [v for v in graph.outputs if v.name not in self.pasts.values()]
         program = Program(model)
         b = Draft(program, graph[0], "no_past")
@@ -77,6 +77,20 @@ class Cache:
             graph.inputs.remove(places)
         _name_alike(ids, [inputs[name] for name in (self.mask, POSITIONS) if name in inputs])
 
+    def choose_branch(self, graph: ir.Graph) -> None:
+        """Of a merged decoder, leave the branch that trains: that of the first step."""
+        if self.pasts and self._merged:
+            _take_first_step(graph, next(v for v in graph.inputs if v.name == _SWITCH))
+
+    def refuse_later_steps(self, batch: Mapping[str, Any]) -> None:
+        if self.pasts and self._merged:
+            has_past = any(np.size(batch[name]) for name in self.pasts if name in batch)
+            if np.any(batch.get(_SWITCH, has_past)):
+                raise InputError(
+                    "of a merged decoder, the ranks hold only the branch without a past: give "
+                    f"whole sequences, with no pasts and no {_SWITCH!r}"
+                )
+
     def at_start(self, graph: ir.Graph, ids: NDArray[Any]) -> dict[str, NDArray[Any]]:
         """The inputs that tell `graph`, which has its pasts, that nothing comes before `ids`."""
         declared = {value.name: value.shape for value in graph.outputs}
@@ -86,8 +100,6 @@ class Cache:
                 sizes = _sizes_at_start(value, declared.get(self.pasts[value.name]))
                 if None not in sizes:
                     made[value.name] = np.zeros([len(ids), *(size or 0 for size in sizes)])
-            elif value.name == _SWITCH:
-                made[_SWITCH] = np.zeros([1] * len(value.shape or ()))
             elif value.name == _CACHE_POSITION:
                 made[_CACHE_POSITION] = np.arange(ids.shape[1], dtype=float)
         return made

@@ -102,11 +102,13 @@ class Task:
         """A copy with the inputs and the outputs of TRAINED."""
         set_loss_aside(model := self.model.clone(), self.own_loss)
         take_form(model, training=False)
+        self.cache.choose_branch(model.graph)
         return model
 
     def prediction(self, stored_specs: Mapping[str, ShardingSpec]) -> PassManager:
         """As `evaluation`, for the outputs of TRAINED in their order, and in its precision."""
-        program = Program(self.deployed())
+        self.adapters.attach(model := self.deployed())
+        program = Program(model)
         for at, output in enumerate(program.graph.outputs):
             if output.is_initializer():  # it would lose its name, by which the ranks hold it
                 program.graph.outputs[at] = Draft(program, program.graph, "output").Identity(output)

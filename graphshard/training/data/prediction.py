@@ -23,6 +23,7 @@ class PredictionInputs:
             if cache.pasts and cache.ids in batch:
                 ids = fitted(self._inputs[cache.ids], batch[cache.ids])
                 batch = {**cache.at_start(self._graph, ids), **batch}
+        cache.refuse_later_steps(batch)
         require(self.names, batch)
         found = {name: fitted(v, batch[name]) for name, v in self._inputs.items() if name in batch}
         if any(array.ndim for array in found.values()) and not rows_of(found):
