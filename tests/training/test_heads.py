@@ -155,6 +155,8 @@ def test_a_head_trains_as_in_torch(source, case, mesh, opset):
         assert [value.name for value in task.model.graph.outputs] == list(found)
         np.testing.assert_allclose(head_of(task)[0], head[0].detach(), atol=1e-5)
         assert [weight.name for weight in task.weights if weight.frozen] == []
+    adapted = {weight.name for weight in task_for(trained, lora=2).weights if not weight.frozen}
+    assert {name for name in adapted if "classifier" in name} == set(NEW) < adapted
     other = task_for(trained, pooling="mean", head=6)
     assert [array.shape for array in head_of(other)] == [(WIDTH, 6), (6,)]
     assert [value.name for value in other.model.graph.outputs] == ["logits", "last_hidden_state"]

@@ -44,12 +44,8 @@ class Head:
 
 def add_head(model: ir.Model, settings: Settings, warnings: list[str]) -> Head:
     """Changes `model`, unless it has the head already. Returns the one that `settings` ask for."""
-    present, pooling, classes, loss = (
-        _recorded(model),
-        settings.pooling,
-        settings.head,
-        settings.loss,
-    )
+    present = _recorded(model)
+    pooling, classes, loss = settings.pooling, settings.head, settings.loss
     if loss == CONTRASTIVE and not (pooling or classes):
         if present.outputs == [EMBEDDING] or not _lacks_embedding(model):
             return Head()
@@ -57,7 +53,7 @@ def add_head(model: ir.Model, settings: Settings, warnings: list[str]) -> Head:
             pooling = "mean"
             warnings.append("no --pooling given: using mean, as sentence-transformers does")
     if not (pooling or classes):
-        return Head()
+        return Head() if loss and loss.startswith(OUTPUT_LOSS) else present
     if pooling == present.pooling and not classes and loss != CONTRASTIVE:
         classes = present.classes
     if loss is None and present.outputs and classes == present.classes:
