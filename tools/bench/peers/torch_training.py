@@ -1,17 +1,20 @@
-"""distilgpt2 under PyTorch's data parallelism. A run is a step, and gives all losses so far."""
+"""Training under PyTorch's data parallelism. A run is a step, and gives all losses so far."""
 
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import onnxruntime as ort
+import peft
 import torch
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from models.feeds import GPT2
+from models.feeds import GPT2, SMOLLM
 from tools.bench.peers.dtensor import process_group
 from tools.bench.row import Feed, Run
 
@@ -22,8 +25,28 @@ AS_EXPORTED = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "use_ca
 @contextmanager
 def ddp(batches: list[Feed], adamw: dict[str, Any]) -> Iterator[Run]:
     with process_group():
-        model = DistributedDataParallel(_load(), gradient_as_bucket_view=True, static_graph=True)
-        yield _stepper(model, batches, adamw)
+        yield _stepper(_replicated(_load()), batches, adamw)
+
+
+@contextmanager
+def lora(
+    batches: list[Feed], adamw: dict[str, Any], settings: dict[str, int], start: Path
+) -> Iterator[Run]:
+    """SmolLM2 with peft's adapters, whose starting values are those in `start`."""
+    causal = transformers.AutoModelForCausalLM
+    base = causal.from_pretrained(SMOLLM, dtype=torch.float32, use_cache=False)
+    config = peft.LoraConfig(
+        r=settings["lora"], lora_alpha=settings["lora_alpha"], target_modules="all-linear"
+    )
+    model, adapter = peft.get_peft_model(base, config), ort.AdapterFormat.read_adapter(str(start))
+    state = {
+        f"base_model.model.{name.removeprefix('m.')}": torch.tensor(value.numpy().T)
+        for name, value in adapter.get_parameters().items()
+    }
+    assert state.keys() == peft.get_peft_model_state_dict(model).keys()
+    peft.set_peft_model_state_dict(model, state)
+    with process_group():
+        yield _stepper(_replicated(model.train()), batches, adamw)
 
 
 @contextmanager
@@ -35,13 +58,18 @@ def fsdp(batches: list[Feed], adamw: dict[str, Any]) -> Iterator[Run]:
         yield _stepper(model, batches, adamw)
 
 
+def _replicated(model: Any) -> Any:
+    return DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+
+
 def _load() -> Any:
     causal = transformers.AutoModelForCausalLM
     return causal.from_pretrained(GPT2, dtype=torch.float32, **AS_EXPORTED).train()
 
 
 def _stepper(model: Any, batches: list[Feed], adamw: dict[str, Any]) -> Run:
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **adamw)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, fused=True, **adamw)
     rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
     losses, coming = [], itertools.cycle(batches)
 

@@ -11,9 +11,9 @@ from tools.bench.row import Feed, Run
 
 
 @contextmanager
-def steps(model: Path, mesh: str, batches: list[Feed], adamw: dict[str, Any]) -> Iterator[Run]:
+def steps(model: Path, mesh: str, batches: list[Feed], options: dict[str, Any]) -> Iterator[Run]:
     losses, coming = [], itertools.cycle(batches)
-    with graphshard.Trainer(model, mesh=mesh, loss="causal-lm", threads=1, **adamw) as trainer:
+    with graphshard.Trainer(model, mesh=mesh, loss="causal-lm", threads=1, **options) as trainer:
 
         def step() -> list[list[float]]:
             losses.append(trainer.step(next(coming)).loss)
