@@ -127,7 +127,7 @@ def _lacks_embedding(model: ir.Model) -> bool:
 def _attach(model: ir.Model, head: Head, present: Head, seed: int) -> Head:
     graph, outputs = model.graph, _outputs(model)
     name = present.source or next((n for n in HIDDEN_STATES if n in outputs), graph.outputs[0].name)
-    dtype, dims = _hidden_states(model, outputs[name], head)
+    dtype, dims, width = _hidden_states(model, outputs[name], head)
     displaced = outputs.keys() & {*present.outputs, *head.outputs}
     _drop_outputs(graph, displaced)
     program = Program(model)
@@ -141,14 +141,15 @@ def _attach(model: ir.Model, head: Head, present: Head, seed: int) -> Head:
         y = b.Gather(y, 0, axis=1) if head.pooling == "first" else _mean(b, y, wide)
         del dims[1]
     if head.classes:
-        start = np.random.default_rng(seed).standard_normal((dims[-1], head.classes), np.float32)
+        start = np.random.default_rng(seed).standard_normal((width, head.classes), np.float32)
         for part, array in ("weight", start * _DEVIATION), ("bias", np.zeros(head.classes)):
             tensor = ir.tensor(array.astype(wide.numpy()))
             weights.append(program.initializer(f"classifier.{part}", tensor))
-        y, dims[-1] = b.Add(b.MatMul(y, weights[0]), weights[1]), head.classes
-    ends = [y]
+        y, width = b.Add(b.MatMul(y, weights[0]), weights[1]), head.classes
     if len(head.outputs) == 2:
-        ends, dims = [b.Gather(y, at, axis=2) for at in (0, 1)], dims[:-1]
+        ends = [b.Gather(y, at, axis=2) for at in (0, 1)]
+    else:
+        ends, dims = [y], [*dims, width]
     for end, output in zip(ends, head.outputs, strict=True):
         end.name, end.type, end.shape = output, ir.TensorType(wide), ir.Shape(dims)
     graph.outputs[:] = [*ends, *graph.outputs]
@@ -160,8 +161,8 @@ def _attach(model: ir.Model, head: Head, present: Head, seed: int) -> Head:
 
 def _hidden_states(
     model: ir.Model, output: ir.Value, head: Head
-) -> tuple[ir.DataType | None, list[int | ir.SymbolicDim | None]]:
-    """The element type and the dimensions of `output`, if `head` can read it."""
+) -> tuple[ir.DataType | None, list[int | ir.SymbolicDim | None], int]:
+    """The element type, the leading dimensions and the width of `output`, if `head` can read it."""
     flag, name = "--pooling" if head.pooling else "--head", output.name
     if name in (LOGITS, *SPAN_LOGITS):
         raise InputError(
@@ -184,7 +185,7 @@ def _hidden_states(
         )
     declared = list(output.shape or ())
     leading = declared[:-1] if len(declared) == len(shape) else [None] * (len(shape) - 1)
-    return known.dtype, [*leading, shape[-1]]
+    return known.dtype, leading, shape[-1]
 
 
 def _drop_outputs(graph: ir.Graph, names: Collection[str | None]) -> None:
