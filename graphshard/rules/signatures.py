@@ -34,6 +34,12 @@ _CONTRIB = {
         rotary_embedding_dim scale unidirectional""",
     ),
     "BiasGelu": OpSignature(2, 1),
+    "DynamicQuantizeLSTM": OpSignature(
+        12,
+        3,
+        "activation_alpha activation_beta activations clip direction hidden_size input_forget",
+    ),
+    "DynamicQuantizeMatMul": OpSignature(5, 1),
     "EmbedLayerNormalization": OpSignature(9, 3, "epsilon mask_index_type"),
     "FastGelu": OpSignature(2, 1),
     "FusedMatMul": OpSignature(2, 1, "alpha transA transB transBatchA transBatchB"),
@@ -46,10 +52,15 @@ _CONTRIB = {
         local_window_size num_heads q_norm_epsilon qk_norm_epsilon qk_output rotary_interleaved
         scale sliding_window_cache smooth_softmax softcap v_quant_type""",
     ),
+    "MatMulIntegerToFloat": OpSignature(7, 1),
     "MatMulNBits": OpSignature(6, 1, "K N accuracy_level bits block_size weight_prepacked"),
     "MoE": OpSignature(8, 1, _EXPERTS),
     # Its last two inputs make the cache a buffer for beam search.
     "MultiHeadAttention": OpSignature(8, 4, "mask_filter_value num_heads scale unidirectional"),
+    "QAttention": OpSignature(
+        9, 2, "do_rotary mask_filter_value num_heads past_present_share_buffer scale unidirectional"
+    ),
+    "QEmbedLayerNormalization": OpSignature(18, 2, "epsilon"),
     "QMoE": OpSignature(
         21,
         1,

@@ -13,6 +13,7 @@ from graphshard.errors import InputError
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import known_shape, set_shape, shape_of
 from graphshard.graph.op import Op, op_name
+from graphshard.graph.quantized import dequantizing_nodes
 from graphshard.passes.context import GraphState, Pass
 from graphshard.passes.training.added import add_input, mark_added
 from graphshard.passes.training.mix_precision import PRODUCTS
@@ -53,7 +54,7 @@ class Differentiate(Pass):
         for node in filter(is_backward, list(self.graph)):
             self._add_products_first(node)
             for position, value in enumerate(node.inputs):
-                if value and _is_rearranged_weight(value):
+                if value and _is_early_form_of_weight(value):
                     node.replace_input_with(position, self._again(value, node))
         return BackwardPass(trained, gradients)
 
@@ -78,7 +79,7 @@ class Differentiate(Pass):
             mark_added(b.nodes)
 
     def _again(self, value: ir.Value, user: ir.Node) -> ir.Value:
-        """Rearrange a weight anew, so that no copy of it waits for the backward pass."""
+        """Rearrange or dequantize a weight anew, so that no copy of it waits for the backward pass."""
         if (source := value.producer()) is None:
             return value
         first, *others = source.inputs
@@ -86,16 +87,18 @@ class Differentiate(Pass):
         b = Builder(self.program, user, value.name)
         operands = [self._again(first, user), *others]
         like = [(value.dtype, shape_of(value))]
-        (copy,) = b.node(source.op_type, operands, source.attributes, like=like)
+        (copy,) = b.node(source.op_type, operands, source.attributes, domain=source.domain, like=like)
         mark_added(b.nodes)
         return copy
 
 
-def _is_rearranged_weight(value: ir.Value) -> bool:
+def _is_early_form_of_weight(value: ir.Value) -> bool:
+    if (source := value.producer()) is None or is_backward(source):
+        return False
     start: ir.Value | None = value
     while start and (node := start.producer()) and op_name(node) in _REARRANGING:
         start = node.inputs[0]
-    return start is not None and start is not value and start.is_initializer()
+    return bool((start and start.is_initializer()) or dequantizing_nodes(value))
 
 
 def _is_product(value: ir.Value) -> bool:

@@ -1,0 +1,128 @@
+"""Quantized files train as torch does on their dequantized weights, and stay quantized."""
+
+import numpy as np
+import onnx
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+
+import graphshard
+from graphshard.format import ops
+from tests.autodiff.test_quantization import declared, normal, pack
+from tests.harness import make_model, run_stock
+from tests.training.reference import weights_of
+from tests.training.test_programs import collectives, compiled, share
+
+WIDTH, HIDDEN = 32, 128
+
+
+def n_bits(random, name, x, depth, columns):
+    """A linear layer's nodes, their weights, and the matrix that they stand for."""
+    codes = random.integers(16, size=(columns, depth // 16, 16))
+    zeros = random.integers(16, size=codes.shape[:2])
+    scales = normal(random, *zeros.shape, scale=0.02)
+    text = f"""{name} = com.microsoft.MatMulNBits <K = {depth}, N = {columns}, bits = 4,
+        block_size = 16, accuracy_level = 4> ({x}, {name}_w, {name}_s, {name}_z)"""
+    matrix = ((codes - zeros[..., None]) * scales[..., None]).reshape(columns, depth).T
+    return text, {"w": pack(codes, 4), "s": scales, "z": pack(zeros, 4)}, matrix
+
+
+def int8(text):
+    def layer(random, name, x, depth, columns):
+        codes = random.integers(-60, 60, size=(depth, columns), dtype=np.int8)
+        zeros = random.integers(-9, 9, size=columns, dtype=np.int8)
+        scales = np.abs(normal(random, columns, scale=0.004))
+        arrays = {"w": codes, "s": scales, "z": zeros}
+        return text.replace("@", name).replace("$", x), arrays, (codes - zeros) * scales
+
+    return layer
+
+
+ROUNDED = "@_q, @_qs, @_qz = DynamicQuantizeLinear ($)  "
+LAYERS = {
+    "n_bits": n_bits,
+    "qdq": int8("@_d = DequantizeLinear (@_w, @_s, @_z)  @ = MatMul ($, @_d)"),
+    "integer": int8(
+        ROUNDED + "@_i = MatMulInteger (@_q, @_w, @_qz, @_z)  @_f = Cast <to = 1> (@_i)"
+        "  @_both = Mul (@_qs, @_s)  @ = Mul (@_f, @_both)"
+    ),
+    "to_float": int8(
+        ROUNDED + "@ = com.microsoft.MatMulIntegerToFloat (@_q, @_w, @_qs, @_s, @_qz, @_z)"
+    ),
+    "fused": int8("@ = com.microsoft.DynamicQuantizeMatMul ($, @_w, @_s, @_z)"),
+}
+
+
+def blocks(path, kinds):
+    """Saves a residual MLP of each kind, each with a gain before it. Returns it in torch."""
+    random, lines, arrays, matrices = np.random.default_rng(0), [], {}, []
+    for at, kind in enumerate(kinds):
+        arrays[f"gain{at}"] = 1 + normal(random, WIDTH, scale=0.1)
+        lines.append(f"n{at} = Mul (x{at}, gain{at})")
+        for name, x, *shape in (f"up{at}", f"n{at}", WIDTH, HIDDEN), (f"down{at}", f"t{at}", HIDDEN, WIDTH):
+            text, own, matrix = LAYERS[kind](random, name, x, *shape)
+            arrays |= {f"{name}_{key}": array for key, array in own.items()}
+            matrices.append(torch.tensor(matrix).float())
+            lines += [text, f"t{at} = Tanh ({name})" if x[0] == "n" else f"x{at + 1} = Add (x{at}, {name})"]
+    rows = f"float[batch, seq, {WIDTH}]"
+    text = f"g ({rows} x0, {declared(arrays)}) => ({rows} x{len(kinds)}) {{ {'  '.join(lines)} }}"
+    onnx.save(make_model(text, list(arrays), arrays, {"batch": 1, "seq": 1})[0], path)
+    gains = [torch.tensor(arrays[f"gain{at}"], requires_grad=True) for at in range(len(kinds))]
+
+    def forward(x):
+        for gain, up, down in zip(gains, matrices[::2], matrices[1::2], strict=True):
+            x = x + (x * gain @ up).tanh() @ down
+        return x
+
+    return forward, gains
+
+
+def assert_step(source, forward, weights, batch, tolerance=1e-4, **options):
+    """One step of SGD changes `weights`, by name, as in torch, and no other weight."""
+    x, labels = map(torch.tensor, batch.values())
+    loss = torch.nn.functional.mse_loss(forward(x), labels)
+    gradients = dict(zip(weights, torch.autograd.grad(loss, list(weights.values())), strict=True))
+    output = source.with_name("out.onnx")
+    with graphshard.Trainer(source, loss="mse", optimizer="sgd", lr=1, **options) as trainer:
+        assert trainer.step(batch).loss == pytest.approx(loss.item(), rel=tolerance)
+        evaluated = trainer.evaluate(batch)
+        trainer.save(output)
+    before, after = weights_of(source), weights_of(output)
+    assert before.keys() == after.keys()
+    for name in before.keys() - weights.keys():
+        np.testing.assert_array_equal(after[name], before[name], strict=True)
+    for name, gradient in gradients.items():
+        limit = tolerance * gradient.abs().max().item()
+        np.testing.assert_allclose(before[name] - after[name], gradient, rtol=0, atol=limit)
+    (y,) = run_stock(output, dict([next(iter(batch.items()))])).values()
+    assert evaluated == pytest.approx(np.mean((y - batch["labels"]) ** 2), rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "accumulate"),
+    [("tp=2", 1), *(pytest.param(mesh, 2, marks=pytest.mark.full) for mesh in ("fsdp=2", "pp=2"))],
+)
+def test_a_step_is_torchs_on_the_dequantized_weights(tmp_path, mesh, accumulate):
+    forward, gains = blocks(tmp_path / "in.onnx", LAYERS)
+    random = np.random.default_rng(1)
+    batch = {name: normal(random, 5, 3, WIDTH) for name in ("x0", "labels")}
+    weights = {f"gain{at}": gain for at, gain in enumerate(gains)}
+    assert_step(tmp_path / "in.onnx", forward, weights, batch, mesh=mesh, accumulate=accumulate)
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_tp_gathers_nothing_and_fsdp_gathers_codes(tmp_path, kind):
+    blocks(source := tmp_path / "in.onnx", [kind])
+    engine = compiled(source, "tp=2", loss="mse")
+    assert [node.op_type for node in collectives(engine.compiled.shipped)] == ["AllReduce"] * 2
+    assert [share(engine.compiled.weights[name].spec) for name in ("up0_w", "down0_w")] == [0.5] * 2
+    reasons = {weight.name: weight.frozen for weight in engine._task.weights}
+    assert reasons.pop("gain0") is None
+    assert set(reasons.values()) == {"quantized"}
+
+    moves = collectives(compiled(source, "fsdp=2", loss="mse").compiled.shipped)
+    gathered = [ops.metadata(n)[ops.CARRIES] for n in moves if n.op_type == "AllGather"]
+    assert [name for name in gathered if name.endswith("_w")] == ["up0_w", "down0_w", "down0_w", "up0_w"]
+    assert all(name[-2:] in ("_w", "_s") for name in gathered)
