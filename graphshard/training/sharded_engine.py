@@ -1,7 +1,7 @@
 """Training on stock onnxruntime: the caller compiles the programs, and the ranks run them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from graphshard.graph.facts import known_shape
 from graphshard.passes.manager import PassManager
 from graphshard.passes.results import Staging
 from graphshard.passes.training.results import BackwardPass, RunningStatistics
+from graphshard.runtime.engine import SessionSettings
 from graphshard.runtime.options import Options
 from graphshard.runtime.rpc.ranks import open_ranks
 from graphshard.runtime.values import Array
@@ -87,7 +88,7 @@ class ShardedEngine:
             self._statistics,
             self._groups,
             mesh=self._task.plan.mesh,
-            options=self._options,
+            options=_without_integer_kernels(self._options),
             fingerprint=f"the program {fingerprint([shipped.model])} and {settings}",
         )
         self._load(self.compiled, self._progress)
@@ -222,3 +223,10 @@ def _messages(weights: Mapping[str, HeldWeight]) -> Iterator[list[tuple[str, Arr
                 yield message
                 message, filled = [], 0
     yield message
+
+
+def _without_integer_kernels(options: Options) -> Options:
+    """onnxruntime would fuse DequantizeLinear into products that round what the model does not."""
+    given = options.session_settings or SessionSettings()
+    entries = {**given.entries, "session.disable_quant_qdq": "1"}
+    return replace(options, session_settings=given._replace(entries=entries))
