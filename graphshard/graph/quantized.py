@@ -18,7 +18,17 @@ _REAL_OPERANDS = {
     "QuantizeLinear": (0,),
 }
 _DEQUANTIZE = {"DequantizeLinear", "com.microsoft.DequantizeLinear"}
-_ON_A_WEIGHT = {*_DEQUANTIZE, "Cast", "Identity", "Mul", "Reshape", "Squeeze", "Sub", "Transpose", "Unsqueeze"}
+_ON_A_WEIGHT = {
+    *_DEQUANTIZE,
+    "Cast",
+    "Identity",
+    "Mul",
+    "Reshape",
+    "Squeeze",
+    "Sub",
+    "Transpose",
+    "Unsqueeze",
+}
 
 
 def is_quantized_operand(op_type: str, position: int) -> bool:

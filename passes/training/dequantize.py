@@ -113,7 +113,11 @@ def _operands(
         return x, unrounded(1)
     by_column = op.type != "ConvInteger" and op.rank(1) > 1
     for factor in factors:
-        if (shape := shape_of(factor)) is None or is_dynamic_scale(factor) or len(shape) > op.rank(1):
+        if (
+            (shape := shape_of(factor)) is None
+            or is_dynamic_scale(factor)
+            or len(shape) > op.rank(1)
+        ):
             raise NoRule("it has a scale that is not its weight's")
         if product(shape[-2:-1] if by_column else shape) != 1:
             raise NoRule("it has a scale that is not its weight's")

@@ -87,7 +87,9 @@ class Differentiate(Pass):
         b = Builder(self.program, user, value.name)
         operands = [self._again(first, user), *others]
         like = [(value.dtype, shape_of(value))]
-        (copy,) = b.node(source.op_type, operands, source.attributes, domain=source.domain, like=like)
+        (copy,) = b.node(
+            source.op_type, operands, source.attributes, domain=source.domain, like=like
+        )
         mark_added(b.nodes)
         return copy
 

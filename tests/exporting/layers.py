@@ -128,6 +128,8 @@ PRODUCTS = table(
     (nn.Transformer(4, 2, 1, 1, **_SMALL), (2, 3, 4), (2, 5, 4)),
     *((cell(4, 3), ROWS) for cell in (nn.RNNCell, nn.GRUCell, nn.LSTMCell)),
     *((layer(4, 3), (2, 2, 4)) for layer in (nn.RNN, nn.GRU, nn.LSTM)),
+    (nn.RNN(4, 3, 2, "relu", bias=False, bidirectional=True), (2, 2, 4)),
+    (nn.GRU(4, 3, 2, dropout=0.25, batch_first=True), (3, 2, 4)),
     (nn.CosineSimilarity(), TIES, (3, 4)),
     (nn.PairwiseDistance(), ROWS, ROWS),
 )

@@ -18,7 +18,7 @@ nn = torch.nn
 pytestmark = pytest.mark.full
 
 # They export, and training names the op that has no gradient.
-NO_GRADIENT = {"Fold", "GRU", "LSTM"}
+NO_GRADIENT = {"Fold"}
 # `export` refuses these, with these words.
 REFUSED = {
     "Embedding(max_norm)": (Case(nn.Embedding(6, 4, max_norm=1.0), fixed=[IDS]), "also trained"),

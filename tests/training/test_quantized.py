@@ -61,11 +61,17 @@ def blocks(path, kinds):
     for at, kind in enumerate(kinds):
         arrays[f"gain{at}"] = 1 + normal(random, WIDTH, scale=0.1)
         lines.append(f"n{at} = Mul (x{at}, gain{at})")
-        for name, x, *shape in (f"up{at}", f"n{at}", WIDTH, HIDDEN), (f"down{at}", f"t{at}", HIDDEN, WIDTH):
+        for name, x, *shape in (
+            (f"up{at}", f"n{at}", WIDTH, HIDDEN),
+            (f"down{at}", f"t{at}", HIDDEN, WIDTH),
+        ):
             text, own, matrix = LAYERS[kind](random, name, x, *shape)
             arrays |= {f"{name}_{key}": array for key, array in own.items()}
             matrices.append(torch.tensor(matrix).float())
-            lines += [text, f"t{at} = Tanh ({name})" if x[0] == "n" else f"x{at + 1} = Add (x{at}, {name})"]
+            lines += [
+                text,
+                f"t{at} = Tanh ({name})" if x[0] == "n" else f"x{at + 1} = Add (x{at}, {name})",
+            ]
     rows = f"float[batch, seq, {WIDTH}]"
     text = f"g ({rows} x0, {declared(arrays)}) => ({rows} x{len(kinds)}) {{ {'  '.join(lines)} }}"
     onnx.save(make_model(text, list(arrays), arrays, {"batch": 1, "seq": 1})[0], path)
@@ -124,5 +130,10 @@ def test_tp_gathers_nothing_and_fsdp_gathers_codes(tmp_path, kind):
 
     moves = collectives(compiled(source, "fsdp=2", loss="mse").compiled.shipped)
     gathered = [ops.metadata(n)[ops.CARRIES] for n in moves if n.op_type == "AllGather"]
-    assert [name for name in gathered if name.endswith("_w")] == ["up0_w", "down0_w", "down0_w", "up0_w"]
+    assert [name for name in gathered if name.endswith("_w")] == [
+        "up0_w",
+        "down0_w",
+        "down0_w",
+        "up0_w",
+    ]
     assert all(name[-2:] in ("_w", "_s") for name in gathered)

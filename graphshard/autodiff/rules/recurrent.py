@@ -51,7 +51,10 @@ class _Direction:
         self.w, self.r = (self._own(op.input(at)) for at in (1, 2))
         self.y = self._sequence(y)
         self.before = self.shifted(self.y, self.initial(_HIDDEN))
-        self.of_input, self.of_hidden = self.project(self.x, self.w), self.project(self.before, self.r)
+        self.of_input, self.of_hidden = (
+            self.project(self.x, self.w),
+            self.project(self.before, self.r),
+        )
         if op.has(_BIAS):
             input_bias, hidden_bias = self.split(self._own(op.input(_BIAS)), 2)
             self.of_input = b.Add(self.of_input, input_bias)
@@ -85,7 +88,9 @@ class _Direction:
     def shifted(self, states: ir.Value, first: ir.Value) -> ir.Value:
         """The state before each step."""
         b, row = self.b, [self.batch, self.width]
-        joined = b.shaped([self.steps + 1, *row], "Concat", b.reshape(first, [1, *row]), states, axis=0)
+        joined = b.shaped(
+            [self.steps + 1, *row], "Concat", b.reshape(first, [1, *row]), states, axis=0
+        )
         return b.shaped([self.steps, *row], "Slice", joined, [0], [self.steps], [0])
 
     def split(self, value: ir.Value, count: int, axis: int = -1) -> Sequence[ir.Value]:
@@ -117,7 +122,9 @@ class _Direction:
             for name, dtype in (("step", ir.DataType.INT64), ("going", ir.DataType.BOOL))
         )
         carried = [ir.Value(name=program.name("state"), type=state.type) for state in states]
-        for value, shape in zip([time, going, *carried], [(), (), *map(known_shape, states)], strict=True):
+        for value, shape in zip(
+            [time, going, *carried], [(), (), *map(known_shape, states)], strict=True
+        ):
             set_shape(value, shape)
         body = ir.Graph([time, going, *carried], [], nodes=[], name=program.name("steps"))
         inner = BackwardBuilder(program, body, body.name)
@@ -151,12 +158,16 @@ class _Direction:
         return self.b.Gather(sequence, self.b.Sub(self.steps - 1, self.b.positions(self.steps)))
 
     def _ends(self) -> ir.Value:
-        return self.b.value(self.steps) if self._lengths is None else self.b.along(self._lengths, 1, 3)
+        return (
+            self.b.value(self.steps) if self._lengths is None else self.b.along(self._lengths, 1, 3)
+        )
 
     def _unpadded(self, sequence: ir.Value) -> ir.Value:
         if self._lengths is None:
             return sequence
-        return self.b.where(self.b.Less(self.b.positions(self.steps, 0, 3), self._ends()), sequence, 0)
+        return self.b.where(
+            self.b.Less(self.b.positions(self.steps, 0, 3), self._ends()), sequence, 0
+        )
 
 
 def _rnn(layer: _Direction) -> _Unrolled:
@@ -198,7 +209,9 @@ def _gru(layer: _Direction) -> _Unrolled:
     """The reset gate multiplies either the hidden state, or its product with the weight."""
     b, resets_product = layer.b, layer.op.attribute("linear_before_reset")
     of_input, of_hidden = layer.split(layer.of_input, 3), layer.split(layer.of_hidden, 3)
-    (z, z_slope), (r, r_slope) = (layer.activate(0, b.Add(of_input[at], of_hidden[at])) for at in (0, 1))
+    (z, z_slope), (r, r_slope) = (
+        layer.activate(0, b.Add(of_input[at], of_hidden[at])) for at in (0, 1)
+    )
     r_z, r_r, r_n = layer.split(layer.r, 3, axis=0)
     r_gates, reset = b.Concat(r_z, r_r, axis=0), of_hidden[2] if resets_product else layer.before
     if resets_product:
