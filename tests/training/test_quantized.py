@@ -102,7 +102,9 @@ def assert_step(source, forward, weights, batch, tolerance=1e-4, **options):
     for name, gradient in gradients.items():
         limit = tolerance * gradient.abs().max().item()
         np.testing.assert_allclose(before[name] - after[name], gradient, rtol=0, atol=limit)
-    (y,) = run_stock(output, dict([next(iter(batch.items()))])).values()
+    name = next(iter(batch))
+    parts = np.array_split(batch[name], options.get("accumulate", 1))  # each has its own scale
+    y = np.concatenate([y for part in parts for y in run_stock(output, {name: part}).values()])
     assert evaluated == pytest.approx(np.mean((y - batch["labels"]) ** 2), rel=2e-3)
 
 
