@@ -79,7 +79,7 @@ class Differentiate(Pass):
             mark_added(b.nodes)
 
     def _again(self, value: ir.Value, user: ir.Node) -> ir.Value:
-        """Rearrange or dequantize a weight anew, so that no copy of it waits for the backward pass."""
+        """Make this form of a weight anew, so that no copy of it waits for the backward pass."""
         if (source := value.producer()) is None:
             return value
         first, *others = source.inputs

@@ -7,12 +7,13 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
+from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import graphshard
 from graphshard.format import ops
 from tests.autodiff.test_quantization import declared, normal, pack
 from tests.harness import make_model, run_stock
-from tests.training.reference import weights_of
+from tests.training.reference import curve, weights_of
 from tests.training.test_programs import collectives, compiled, share
 
 WIDTH, HIDDEN = 32, 128
@@ -139,3 +140,61 @@ def test_tp_gathers_nothing_and_fsdp_gathers_codes(tmp_path, kind):
         "up0_w",
     ]
     assert all(name[-2:] in ("_w", "_s") for name in gathered)
+
+
+SPEECH = """g (float[batch, 2, seq] x, float[8,2,3] filters, float[8] shift, float[1,32,8] w,
+    float[1,32,8] r, float[8,24] qkv, float[24] qkv_bias) => (float[batch, seq, 8] y) {
+    c = Conv <pads = [1, 1]> (x, filters, shift)  t = Transpose <perm = [2, 0, 1]> (c)
+    h = LSTM <hidden_size = 8> (t, w, r)  axes = Constant <value_ints = [1]> ()
+    s = Squeeze (h, axes)  rows = Transpose <perm = [1, 0, 2]> (s)
+    y = com.microsoft.Attention <num_heads = 2> (rows, qkv, qkv_bias) }"""
+
+
+def test_what_quantize_dynamic_makes_of_conv_lstm_and_attention(tmp_path):
+    weights = "filters shift w r qkv qkv_bias"
+    model, feed = make_model(SPEECH, weights, sizes={"batch": 3, "seq": 5})
+    source, floats = tmp_path / "in.onnx", {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    quantize_dynamic(model, source, weight_type=QuantType.QUInt8, extra_options=floats)
+    kinds = {node.op_type for node in onnx.load(source).graph.node}
+    assert kinds >= {"ConvInteger", "DynamicQuantizeLSTM", "QAttention"}
+    stored = {name: torch.tensor(array).float() for name, array in weights_of(source).items()}
+    filters, w, r, qkv = (
+        (stored[f"{name}_quantized"] - stored[f"{name}_zero_point"]) * stored[f"{name}_scale"]
+        for name in ("filters", "w", "r", "qkv")
+    )
+    trained = {name: stored[name].requires_grad_() for name in ("shift", "qkv_bias")}
+
+    def forward(x):
+        steps = torch.conv1d(x, filters, trained["shift"], padding=1).permute(2, 0, 1)
+        zeros, cell = torch.zeros(1, 3, 8), [each[0].T.unflatten(0, (4, 8)) for each in (w, r)]
+        cell = [each[[0, 2, 3, 1]].flatten(0, 1) for each in cell]
+        rows = torch.lstm(steps, (zeros, zeros), cell, False, 1, 0, True, False, False)[0]
+        heads = (rows @ qkv + trained["qkv_bias"]).unflatten(2, (3, 2, 4)).permute(2, 1, 3, 0, 4)
+        return torch.nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+
+    batch = feed | {"labels": normal(np.random.default_rng(0), 3, 5, 8)}
+    assert_step(source, forward, trained, batch, mesh="dp=2")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "loss"), [("minilm_int8", "mse"), ("genai_int4", "causal-lm")])
+def test_a_published_file_trains_alike_on_two_meshes(corpus, tmp_path, name, loss):
+    source, output = corpus(name) / "model.onnx", tmp_path / "out.onnx"
+    ids = np.random.default_rng(0).integers(1000, 2000, size=(2, 6))
+    batch = {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": ids}
+    if loss == "mse":
+        batch |= {"token_type_ids": ids * 0, "labels": np.ones((2, 6, 384), np.float32)}
+    curves = []
+    for mesh in {"minilm_int8": ("dp=2", "pp=2"), "genai_int4": ("fsdp=2", "tp=2")}[name]:
+        with graphshard.Trainer(source, mesh=mesh, loss=loss, lr=2e-3, optimizer="sgd") as trainer:
+            curves.append(curve(vars(trainer.step(batch)) for _ in range(2)))
+            trainer.save(output)
+    np.testing.assert_allclose(*curves, rtol=1e-3)
+    assert curves[0][1, 0] < curves[0][0, 0]
+    before, after = weights_of(source), weights_of(output)
+    changed = {key for key in before if not np.array_equal(before[key], after[key])}
+    assert changed and changed <= {weight.name for weight in trainer.weights if not weight.frozen}
+    assert not any("quantized" in key or "scale" in key or "Q4" in key for key in changed)
+    feed = dict(np.load(corpus(name) / "inputs.npz"))
+    old, new = (next(iter(run_stock(path, feed).values())) for path in (source, output))
+    assert np.isfinite(new).all() and not np.array_equal(old, new)
