@@ -2,8 +2,12 @@
 
 from collections.abc import Mapping
 
+import onnx_ir as ir
+
 from graphshard.errors import InputError
+from graphshard.graph.facts import shape_of
 from graphshard.runtime.values import Array
+from graphshard.training.compile.shapes import inferred_values
 from graphshard.training.compile.task import Task
 from graphshard.training.data.batches import Batch, Batches, fitted, is_read, require, rows_of
 
@@ -11,9 +15,16 @@ from graphshard.training.data.batches import Batch, Batches, fitted, is_read, re
 class PredictionInputs:
     def __init__(self, task: Task, batches: Batches) -> None:
         self._cache, self._batches = task.cache, batches
-        self._graph = task.deployed().graph
+        model = task.deployed()
+        self._graph = model.graph
         self._inputs = {v.name or "": v for v in self._graph.inputs if not v.is_initializer()}
         self.names = [name for name, value in self._inputs.items() if is_read(value)]
+        pasts = [self._inputs[name] for name in task.cache.pasts if name in self._inputs]
+        inferred = inferred_values(model) if pasts else {}
+        for past in pasts:  # a file may declare a head's size by name only
+            if past.shape is not None and (sizes := shape_of(inferred[past.name])):
+                pairs = zip(sizes, past.shape, strict=True)
+                past.shape = ir.Shape([n if isinstance(n, int) else named for n, named in pairs])
 
     def of(self, batch: Batch) -> dict[str, Array]:
         """Without any pasts, a KV cache starts empty."""
