@@ -43,13 +43,13 @@ def transformer(path, layers=3, middle="u{n} = Tanh (u0{n})", dropout=0.1):
     <int64[4] split = {{0, 0, 4, 4}}, int64[3] join = {{0, 0, {WIDTH}}}, int64 one = {{1}},
      float[1] hidden = {{-1e9}}, float ratio = {{{dropout}}}, bool training = {{1}}> {{
         length = Shape <start = 1> (ids)  square = Concat <axis = 0> (length, length)
-        all = Expand (hidden, square)  mask = Trilu (all, one)  x0 = Gather (table, ids)
-        {"".join(layer.format(n=n, next=n + 1) for n in range(layers))}
-        head = Transpose (table)  logits = MatMul (x{layers}, head)
+        all = Expand (hidden, square)  mask = Trilu (all, one)  x_0 = Gather (table, ids)
+        {"".join(layer.format(n=f"_{n}", next=f"_{n + 1}") for n in range(layers))}
+        head = Transpose (table)  logits = MatMul (x_{layers}, head)
     }}"""
     own = dict.fromkeys(("wq", "wk", "wv", "wo"), (WIDTH, WIDTH))
     own |= {"gain": (WIDTH,), "up": (WIDTH, 128), "down": (128, WIDTH)}
-    shapes = {f"{name}{n}": shape for n in range(layers) for name, shape in own.items()}
+    shapes = {f"{name}_{n}": shape for n in range(layers) for name, shape in own.items()}
     random = np.random.default_rng(0)
     shapes["table"] = TOKENS, WIDTH
     return save(path, text, {k: 0.2 * random.standard_normal(s, "f") for k, s in shapes.items()})
@@ -155,8 +155,8 @@ def test_tp_repeats_at_most_one_sum_a_layer_and_fsdp_gathers_again(folder):
 def test_the_mask_and_frozen_layers_are_computed_once(folder):
     graph = program(transformer(folder / "in.onnx"), freeze=["table", "*0"])
     again = {name.partition("/")[0] for node in graph.node for name in node.output if "/ag" in name}
-    assert {"p01", "u1"} <= again
-    assert not again & {"mask", "x0", "p00", "u0", "x1"}
+    assert {"p0_1", "u_1"} <= again
+    assert not again & {"mask", "x_0", "p0_0", "u_0", "x_1"}
 
 
 @pytest.mark.full
