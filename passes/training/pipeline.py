@@ -33,14 +33,15 @@ from graphshard.passes.training.part_gradients import PartGradients
 from graphshard.passes.training.recompute import Recompute
 from graphshard.passes.training.scatter_in_place import ScatterInPlace
 from graphshard.passes.training.set_mode import SetMode
+from graphshard.passes.training.unpack_fused import UnpackFused
 
-# `unpack` is left out, since a trained weight must stay one tensor.
 TRAINING_PASSES: Passes = (
     Canonicalize,
     InferSizes,
     SetMode,
     Dequantize,
     Simplify,
+    UnpackFused,
     MixPrecision,
     AddLoss,
     Differentiate,

@@ -28,7 +28,7 @@ _LENGTHS = {
 class Padding:
     def __init__(self, graph: ir.Graph, cache: Cache) -> None:
         self._cache = cache
-        matrices = {value.name for value in graph.inputs if len(shape_of(value) or ()) == 2}
+        matrices = {v.name or "" for v in graph.inputs if len(shape_of(v) or ()) == 2}
         #: The inputs that a batch may lack.
         self.optional = {cache.mask, POSITIONS} & matrices if cache.pasts else set()
         self._counted: dict[str, str] = {}  # masks of which an op learns only each row's sum
@@ -79,7 +79,7 @@ class Padding:
                     f"past which padding gives no defined result: label it {IGNORED_LABEL}"
                 )
         for name in self._started:
-            positions, mask = inputs[name], inputs.get(self._cache.mask, 1)
+            positions, mask = inputs[name], inputs.get(self._cache.mask, np.ones(()))
             if ((positions != np.arange(positions.shape[-1])) * mask).any():
                 raise InputError(
                     f"{name!r} has a row that is not 0, 1, 2, ..., but this model's "
