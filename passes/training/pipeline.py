@@ -18,7 +18,6 @@ from graphshard.passes.propagate.annotate import Annotate
 from graphshard.passes.propagate.assign_stages import AssignStages
 from graphshard.passes.propagate.choose_layouts import ChooseLayouts
 from graphshard.passes.propagate.propagate import Propagate
-from graphshard.passes.propagate.route_attention import RouteAttention
 from graphshard.passes.training.add_loss import AddLoss
 from graphshard.passes.training.assign_backward_stages import AssignBackwardStages
 from graphshard.passes.training.defer_reductions import DeferReductions
@@ -31,8 +30,10 @@ from graphshard.passes.training.keep_on_ranks import KeepOnRanks
 from graphshard.passes.training.mix_precision import MixPrecision
 from graphshard.passes.training.part_gradients import PartGradients
 from graphshard.passes.training.recompute import Recompute
+from graphshard.passes.training.route_both_ways import RouteBothWays
 from graphshard.passes.training.scatter_in_place import ScatterInPlace
 from graphshard.passes.training.set_mode import SetMode
+from graphshard.passes.training.spell_out_attention import SpellOutAttention
 from graphshard.passes.training.unpack_fused import UnpackFused
 
 TRAINING_PASSES: Passes = (
@@ -41,6 +42,7 @@ TRAINING_PASSES: Passes = (
     SetMode,
     Dequantize,
     Simplify,
+    SpellOutAttention,
     UnpackFused,
     MixPrecision,
     AddLoss,
@@ -51,7 +53,7 @@ TRAINING_PASSES: Passes = (
     AssignStages,
     AssignBackwardStages,
     Propagate,
-    RouteAttention,
+    RouteBothWays,
     InheritConstraints,
     FuseLoss,
     ChooseLayouts,

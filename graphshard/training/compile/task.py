@@ -186,9 +186,6 @@ class Task:
             plan = Plan(Mesh({"dp": launcher.size if launcher else 1}))
             warnings.append(f"no plan given: using {plan.mesh}")
         method = read_cp_attention(self._cp_attention or plan.cp_attention)
-        if method == "ring":
-            method = "gather"
-            warnings.append("attention uses gather, not ring: a ring has no backward pass")
         return replace(plan, cp_attention=method)
 
 
