@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 
+import numpy as np
 import onnx_ir as ir
 
 from graphshard.graph.builder import Builder
@@ -31,6 +32,8 @@ class Unpacker:
         """Raises NoRule unless slices of weights make each piece, with no work done twice."""
         if value.is_initializer() and OVERRIDABLE not in value.meta:
             return self.pieces_of_weight(value, dim)
+        if value.is_initializer() and _is_second_factor(value):  # thin: each run picks its part
+            return lambda b, start, stop: b.Gather(value, np.arange(start, stop), axis=dim)
         node = value.producer()
         shared = depth and len(value.uses()) > 1
         if node is None or shared or value.is_graph_output() or depth > _MAX_DEPTH:
@@ -105,6 +108,13 @@ def _is_weight(value: ir.Value) -> bool:
     source = value.producer()
     is_flipped = source is not None and op_name(source) == "Transpose"
     return (Op(source).input() if source and is_flipped else value).is_initializer()
+
+
+def _is_second_factor(weight: ir.Value) -> bool:
+    """As `b` is in an adapter's `x @ a @ b`."""
+    readers = weight.consumers()
+    nodes = [*readers, *(Op(node).input().producer() for node in readers)]
+    return all(node and op_name(node) == "MatMul" for node in nodes)
 
 
 def _summed_dim(product: Op) -> int:
