@@ -35,6 +35,7 @@ from graphshard.training.compile.task import Task
 from graphshard.training.compile.transfers import make_buckets
 from graphshard.training.data.batches import MicroBatch
 from graphshard.training.engine import StepOutcome, describe, fingerprint
+from graphshard.training.settings import CONTRASTIVE
 from graphshard.training.worker.learner import Learner
 from graphshard.training.worker.shipped import Shipped
 from graphshard.training.worker.windows import PIECE_ELEMENTS, pieces_of
@@ -173,9 +174,13 @@ class ShardedEngine:
                 "layer on one in the [stage] table"
             )
         if self._task.settings.accumulate < count:
+            way = (
+                "use fsdp"
+                if self._task.loss == CONTRASTIVE
+                else f"give --accumulate {count} or more"
+            )
             self.warnings.append(
-                f"with fewer micro-batches than its {count} stages, {AXIS} leaves ranks idle: "
-                f"give --accumulate {count} or more"
+                f"with fewer micro-batches than its {count} stages, {AXIS} leaves ranks idle: {way}"
             )
 
     def _add_program(
