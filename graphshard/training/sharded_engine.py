@@ -28,6 +28,7 @@ from graphshard.training.compile.programs import (
     Compiled,
     HeldWeight,
     compile_program,
+    share_weights,
     trained_forms,
 )
 from graphshard.training.compile.stored import read_pieces
@@ -198,6 +199,7 @@ class ShardedEngine:
                     f"{purpose} needs {key!r} on another pipeline stage than training does: put "
                     "its layer on one in the [stage] table"
                 )
+        compiled = share_weights(compiled, self.compiled, set(self.changing))
         self._load(compiled, lambda label, done, total: None)
         return compiled.shipped
 

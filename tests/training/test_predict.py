@@ -1,6 +1,7 @@
 """`Trainer.predict` gives what stock onnxruntime does on the saved model."""
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 
@@ -19,6 +20,20 @@ CACHED = """cached (int64[batch, seq] input_ids, float[batch, 1, past, 32] past_
     present_key = Concat <axis = 2> (past_key, new)  keys = Squeeze (present_key, one)
     turned = Transpose <perm = [0, 2, 1]> (keys)  s = MatMul (x, turned)  p = Softmax (s)
     h = MatMul (p, keys)  y = MatMul (h, head)  logits = Add (y, bias)  aside = MatMul (h, unread)
+}"""
+PACKED = """packed (
+    int64[batch, seq] input_ids, int64[batch, total] attention_mask,
+    float[batch, 2, past, width] past_key, float[batch, 2, past, width] past_value
+) => (
+    float[batch, seq, 23] logits,
+    float[batch, 2, total, width] present_key, float[batch, 2, total, width] present_value
+) <int64[1] axes = {1}, int64 one = {1}> {
+    counts = ReduceSum <keepdims = 0> (attention_mask, axes)  ends = Sub (counts, one)
+    lengths = Cast <to = 6> (ends)  shape = Shape (attention_mask)  size = Gather (shape, one)
+    all = Cast <to = 6> (size)  x = Gather (table, input_ids)  q = MatMul (x, qkv)
+    h, present_key, present_value = com.microsoft.GroupQueryAttention
+        <num_heads = 4, kv_num_heads = 2> (q, "", "", past_key, past_value, lengths, all)
+    logits = MatMul (h, head)
 }"""
 OWN_LOSS = """own (float[batch, 32] x, int64[batch] labels) => (float loss, float[batch, 23] logits) {
     logits = MatMul (x, head)  loss = SoftmaxCrossEntropyLoss (logits, labels)
@@ -88,6 +103,22 @@ def test_it_gives_all_outputs_with_or_without_pasts(mesh, folder, sent):
         past = trainer.predict({"input_ids": ids.tolist()})["present_key"]
         assert_as_stock(trainer, {"input_ids": ids[:, :1], "past_key": past})
     assert sent == ["prediction:unread"]
+
+
+@pytest.mark.full
+def test_it_shares_the_pieces_of_a_packed_weight(folder, sent):
+    """The file names a head's size, as onnxruntime-genai's builder does."""
+    model = onnx.load(
+        save("in.onnx", PACKED, weights(table=(23, 32), qkv=(32, 128), head=(64, 23)))
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+    onnx.save(model, "in.onnx")
+    ids, past = Decoder.data(2)["ids"], np.zeros((2, 2, 0, 16), "f")
+    with graphshard.Trainer("in.onnx", mesh="tp=2", freeze="qkv", lr=0.05) as trainer:
+        trainer.step({"input_ids": ids, "labels": ids})
+        unsaid = {"attention_mask": np.ones_like(ids), "past_key": past, "past_value": past}
+        assert_as_stock(trainer, {"input_ids": ids}, unsaid)
+    assert sent == []
 
 
 def test_it_needs_no_labels_of_a_model_with_its_own_loss(folder):

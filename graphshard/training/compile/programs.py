@@ -1,10 +1,13 @@
 """The gradient program and the evaluation program, as the ranks get them."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import onnx_ir as ir
+import xxhash
 
 from graphshard.api.rewrite import Progress
 from graphshard.format.stages import Stages
@@ -21,6 +24,7 @@ from graphshard.passes.training.results import (
     UpdateSpecs,
 )
 from graphshard.sharding import ShardingSpec
+from graphshard.training.compile.stored import read_bytes
 from graphshard.training.compile.transfers import Forms
 from graphshard.training.worker.shipped import Shipped
 
@@ -59,6 +63,35 @@ def compile_program(
         holders[held[name]] = manager[Staging].holders(weight)
     shipped = Shipped.of(snapshot(manager), held, added_inputs(manager.graph), _gives(manager))
     return Compiled(shipped, weights, holders)
+
+
+def share_weights(new: Compiled, loaded: Compiled, changing: Container[str]) -> Compiled:
+    """Let `new` read the equal weights of `loaded`, such as the pieces that a pass has cut."""
+
+    def form(program: Compiled, key: str) -> tuple[object, ...]:
+        spec, dtype, tensor = program.weights[key]
+        return spec, dtype, tensor.dtype, program.holders[key]
+
+    alike = defaultdict(list)
+    for key in loaded.weights.keys() - new.holders.keys():
+        if key not in changing:
+            alike[form(loaded, key)].append(key)
+    digest = cache(lambda key: _digest(loaded.weights[key].tensor))
+    twins = {}
+    for key, weight in new.weights.items():
+        if candidates := sorted(alike[form(new, key)]):
+            own = _digest(weight.tensor)
+            twins[key] = next((each for each in candidates if digest(each) == own), key)
+    held = {name: twins.get(key, key) for name, key in new.shipped.held.items()}
+    missing = {key: weight for key, weight in new.weights.items() if twins.get(key, key) == key}
+    return Compiled(new.shipped._replace(held=held), missing, new.holders)
+
+
+def _digest(tensor: ir.TensorProtocol) -> int:
+    digest = xxhash.xxh3_128()
+    for piece in read_bytes(tensor):
+        digest.update(piece)
+    return digest.intdigest()
 
 
 def trained_forms(manager: PassManager) -> Iterator[Forms]:
