@@ -185,7 +185,7 @@ def _hidden_states(
         )
     declared = list(output.shape or ())
     leading = declared[:-1] if len(declared) == len(shape) else [None] * (len(shape) - 1)
-    return known.dtype, leading, shape[-1]
+    return known.dtype, list(leading), shape[-1]
 
 
 def _drop_outputs(graph: ir.Graph, names: Collection[str | None]) -> None:
