@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from graphshard.errors import InputError
+from graphshard.errors import InputError, RunError
 from graphshard.format.files import PathLike
 from graphshard.planner.candidate import Choice
 from graphshard.runtime.rpc.ranks import checking
@@ -21,7 +21,7 @@ from graphshard.training.loop_settings import LoopSettings, is_due
 from graphshard.training.preparation import Preparation
 from graphshard.training.run_data import RunData
 from graphshard.training.schedule import lr_factor
-from graphshard.training.trainer import Trainer, not_finite
+from graphshard.training.trainer import NotFiniteError, Trainer, not_finite
 
 
 @dataclass
@@ -64,13 +64,26 @@ class Run:
         self._checkpointed = trainer.steps if prepared.resumed else None
         #: Why the latest checkpoint that was due is not there.
         self.unsaved: InputError | None = None
-        #: What `watch` has raised, for the caller to raise once all is written.
+        #: What has cut the run short, for the caller to raise once all is written.
         self.interruption: BaseException | None = None
 
     def go(self, watch: Callable[[Training], None]) -> None:
         """Leaves the trainer with the weights for TRAINED."""
-        trainer, training, position = self._trainer, self._training, self._data.start
+        training = self._training
         self._heed_best()
+        try:
+            self._steps(watch)
+        except NotFiniteError as error:
+            if training.best_step is None:
+                raise
+            kept = f"{training.path} has the weights of step {training.best_step}"
+            self.interruption, training.stopped = RunError(f"{error}. {kept}"), str(error)
+        if training.best_step is not None:
+            self._engine.restore_best()
+        self._sum_up()
+
+    def _steps(self, watch: Callable[[Training], None]) -> None:
+        trainer, training, position = self._trainer, self._training, self._data.start
         # Looking ahead tells the last step, also of data that has no length.
         pairs = itertools.pairwise(itertools.chain(self._data.batches, [None]))
         while not self._stops(watch) and (pair := next(pairs, None)):
@@ -92,9 +105,6 @@ class Run:
             training.history.append(record)
         if training.stopped and self._checkpointed != trainer.steps:
             self._write_checkpoint(position)
-        if training.best_step is not None:
-            self._engine.restore_best()
-        self._sum_up()
 
     def _stops(self, watch: Callable[[Training], None]) -> bool:
         """Calls `watch`. One rank's wish stops all."""

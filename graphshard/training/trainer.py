@@ -276,9 +276,13 @@ class Trainer:
             raise InputError("this Trainer is closed: open another")
 
 
-def not_finite(step: int, loss: float) -> RunError:
+class NotFiniteError(RunError):
+    """The ranks are still there, and no weight has changed."""
+
+
+def not_finite(step: int, loss: float) -> NotFiniteError:
     what = "the gradient" if math.isfinite(loss) else f"the loss ({loss})"
-    return RunError(f"{what} is not finite at step {step}: lower --lr, or check the data")
+    return NotFiniteError(f"{what} is not finite at step {step}: lower --lr, or check the data")
 
 
 def _as_json(position: object) -> Any:

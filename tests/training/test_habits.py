@@ -7,8 +7,15 @@ import pytest
 import torch
 
 import graphshard
-from graphshard import InputError
-from tests.training.reference import OPTIMIZERS, assert_agrees, curve, summed_loss, weights_of
+from graphshard import InputError, RunError
+from tests.training.reference import (
+    OPTIMIZERS,
+    assert_agrees,
+    curve,
+    summed_loss,
+    train_in_torch,
+    weights_of,
+)
 from tests.training.toys import Convolutional, Mlp
 
 GROUPS = {"no_decay": ["b*"], "lr_scale": ["*2=3", "w1 = 0.5", "b2=0"]}
@@ -111,6 +118,15 @@ def test_the_best_step_and_the_patience_survive_a_stop(folder, cli):
         assert_weights("out.onnx", weights_of("cut.onnx"))
     log = [json.loads(line) for line in (folder / "log").read_text().splitlines()]
     assert (len(log), log[-1]["best_step"]) == (best + 6, best)
+
+
+def test_a_run_that_diverges_still_writes_its_best_step(folder):
+    source, batches = Mlp().export("in.onnx"), [Mlp.data(8, seed) for seed in range(3)]
+    batches[2]["x"][0] = np.nan
+    options = {"eval_data": Mlp.data(8), "eval_every": 2, "keep_best": True}
+    with pytest.raises(RunError, match=r"not finite at step 3.*has the weights of step 2"):
+        graphshard.train(source, "out.onnx", data=batches, **options)
+    assert_weights("out.onnx", train_in_torch(Mlp(), batches[:2])[0].state_dict(), 1e-5)
 
 
 def test_a_stopped_run_writes_its_files_and_goes_on_as_if_unbroken(folder):

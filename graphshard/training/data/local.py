@@ -80,7 +80,10 @@ class LocalBatches:
             raise InputError(_NO_ROWS)
         found: dict[str, Any] = {}
         for number, inputs in enumerate(everyone):
-            outputs = run(inputs) if inputs else {}
+            try:
+                outputs = run(inputs) if inputs else {}
+            except InputError as error:
+                raise InputError(f"in the batch of rank {number}, {error}") from None
             if own and number == self.number:
                 found = outputs
             elif not own:
