@@ -69,7 +69,7 @@ class _Terms:
     def _result(self, op: Op) -> Term:
         if op.type == "Expand" or _is_undone(op):  # a block broadcasts by itself
             return self.of(Use(op.node, op.input()))
-        inputs = [value and self.of(Use(op.node, value)) for value in op.inputs]
+        inputs = [self.of(Use(op.node, value)) if value else None for value in op.inputs]
         return ScoreOp(op.type, inputs, dict(op.node.attributes))
 
     def _makes_mask(self, op: Op) -> bool:

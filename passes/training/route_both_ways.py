@@ -106,7 +106,7 @@ class RouteBothWays(RouteAttention):
 
 def _terms(uses: Sequence[Use]) -> dict[int, ir.Value]:
     """What the attention adds to the gradient of each operand that has one, by position."""
-    found = {}
+    found: dict[int, ir.Value] = {}
     for reader, value in dict.fromkeys(uses):
         terms = gradient_terms(reader).get(value, []) if value else []
         positions = [at for at, use in enumerate(uses) if use == (reader, value)]
