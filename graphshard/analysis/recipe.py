@@ -9,7 +9,7 @@ from graphshard.graph.facts import constant_of, is_floating, shape_of
 from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.shapes.size_rules import BROADCASTING
 from graphshard.rules.ops.elementwise import UNARY
-from graphshard.rules.ops.ring import Recipe, ScoreOp, Term, Use
+from graphshard.rules.ops.ring import Recipe, RingInput, ScoreOp, Term
 
 _ELEMENTWISE = frozenset(f"{UNARY} {BROADCASTING} Clip Identity Neg".split())
 
@@ -40,22 +40,22 @@ def read_recipe(attention: FoundAttention, kept: Container[ir.Value]) -> Recipe:
     weighs = last.input(1) not in attention.scores and min(first.rank(), last.rank(1)) > 1
     if not weighs or softmax.input() is not [first, *before][-1].outputs[0]:
         raise NoRule("its scores have other uses")
-    terms = _Terms(first, last, attention.scores, kept)
-    scores = terms.of(Use(softmax.node, softmax.input()))
+    terms = _TermReader(first, last, attention.scores, kept)
+    scores = terms.of(RingInput(softmax.node, softmax.input()))
     return Recipe(terms.operands, scores, list(map(terms.of, factors)), guarded)
 
 
-class _Terms:
+class _TermReader:
     def __init__(
         self, first: Op, last: Op, scores: Container[ir.Value], kept: Container[ir.Value]
     ) -> None:
         self.operands = [
-            Use(op.node, op.input(at)) for op, at in ((first, 0), (first, 1), (last, 1))
+            RingInput(op.node, op.input(at)) for op, at in ((first, 0), (first, 1), (last, 1))
         ]
         self._known: dict[ir.Value, Term] = {first.outputs[0]: ScoreOp("MatMul", (0, 1), {})}
         self._matrix, self._scores, self._kept = first.result_shape()[-2:], scores, kept
 
-    def of(self, use: Use) -> Term:
+    def of(self, use: RingInput) -> Term:
         value = use.value
         assert value is not None
         if value not in self._known:
@@ -68,8 +68,8 @@ class _Terms:
 
     def _result(self, op: Op) -> Term:
         if op.type == "Expand" or _is_undone(op):  # a block broadcasts by itself
-            return self.of(Use(op.node, op.input()))
-        inputs = [self.of(Use(op.node, value)) if value else None for value in op.inputs]
+            return self.of(RingInput(op.node, op.input()))
+        inputs = [self.of(RingInput(op.node, value)) if value else None for value in op.inputs]
         return ScoreOp(op.type, inputs, dict(op.node.attributes))
 
     def _makes_mask(self, op: Op) -> bool:
@@ -96,15 +96,15 @@ def _is_undone(op: Op) -> bool:
 
 def _follow_probabilities(
     softmax: Op, after: list[Op], last: Op, scores: Container[ir.Value]
-) -> tuple[list[Use], bool]:
+) -> tuple[list[RingInput], bool]:
     """What multiplies them on the way to `last`, and whether they are guarded against NaN first."""
-    current, is_nan, guarded, factors = softmax.outputs[0], None, False, list[Use]()
+    current, is_nan, guarded, factors = softmax.outputs[0], None, False, list[RingInput]()
     for op in after:
         name, result = op_name(op.node), op.outputs[0]
         keeps = (
             name in ("Cast", "Identity") or (name == "Dropout" and not op.has(2)) or _is_undone(op)
         )
-        others = [Use(op.node, value) for value in op.inputs if value not in scores]
+        others = [RingInput(op.node, value) for value in op.inputs if value not in scores]
         if name == "IsNaN" and op.input() is current and not factors:
             is_nan = result
         elif keeps and op.input() is current and is_floating(result) and not op.has_result(1):

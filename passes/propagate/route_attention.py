@@ -20,7 +20,7 @@ from graphshard.passes.results import BoundRules
 from graphshard.plan.constraints import Constraints
 from graphshard.rules.op_sharding import Kind, OpSharding, Port, ports_by_value, slots_of
 from graphshard.rules.ops.attention_parts import VALUE
-from graphshard.rules.ops.ring import TOKEN, FusedRing, Ring, Use, WrittenRing
+from graphshard.rules.ops.ring import TOKEN, FusedRing, Ring, RingInput, WrittenRing
 from graphshard.rules.rule import Rule
 from graphshard.sharding import ShardingSpec, Split
 from graphshard.sharding.size import Size, evaluate, product
@@ -174,13 +174,13 @@ class RouteAttention(Pass):
 
     def _read_ring(
         self, attention: FoundAttention, kept: Container[ir.Value]
-    ) -> tuple[Ring, Sequence[Use]]:
+    ) -> tuple[Ring, Sequence[RingInput]]:
         """Changes nothing. The `kept` values are read, even if the ring could make them."""
         node = attention.end.node
         if not attention.scores:
             if op_name(node) != "Attention":
                 raise NoRule(f"{op_name(node)} has no ring form")
-            return FusedRing(Op(node)), [Use(node, value) for value in node.inputs]
+            return FusedRing(Op(node)), [RingInput(node, value) for value in node.inputs]
         if not self.constraints.pinned.isdisjoint(attention.scores):
             raise NoRule("the plan says how to split its scores")
         if any(self._shared_readers[sharding] > 1 for sharding in attention.readers):
@@ -189,7 +189,7 @@ class RouteAttention(Pass):
         return WrittenRing(recipe, Op(node).result_shape()), recipe.operands
 
     def _become_ring(
-        self, attention: FoundAttention, rule: Rule, uses: Sequence[Use]
+        self, attention: FoundAttention, rule: Rule, uses: Sequence[RingInput]
     ) -> OpSharding:
         """The node keeps its result, which other ops' ports hold. `localize` makes it standard."""
         node = attention.end.node

@@ -25,7 +25,7 @@ from graphshard.passes.training.results import AllOps, BackwardPass
 from graphshard.rules.forms.running_softmax import wide_type
 from graphshard.rules.op_sharding import OpSharding, slots_of
 from graphshard.rules.ops.attention_parts import VALUE
-from graphshard.rules.ops.ring import Ring, Use
+from graphshard.rules.ops.ring import Ring, RingInput
 from graphshard.rules.rule import RULES
 
 
@@ -104,7 +104,7 @@ class RouteBothWays(RouteAttention):
                 constraints.specs[port.value] = forward.lift(port, constraints.layouts[forward])
 
 
-def _terms(uses: Sequence[Use]) -> dict[int, ir.Value]:
+def _terms(uses: Sequence[RingInput]) -> dict[int, ir.Value]:
     """What the attention adds to the gradient of each operand that has one, by position."""
     found: dict[int, ir.Value] = {}
     for reader, value in dict.fromkeys(uses):

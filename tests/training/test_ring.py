@@ -14,8 +14,11 @@ from graphshard.training.compile.programs import compile_program
 from graphshard.training.compile.task import Task
 from graphshard.training.settings import Settings
 from graphshard.training.sharded_engine import ShardedEngine
+from tests.autodiff.gradients import check_gradients
 from tests.training import test_real_models as real
+from tests.training.fused_toys import llama, save_fused
 from tests.training.reference import curve, train_in_torch, weights_of
+from tests.training.test_fused import PADDED, assert_follows
 from tests.training.test_programs import collectives
 from tests.training.test_steps import awkward_text, follow, slow
 from tests.training.toys import Decoder, Toy
@@ -174,6 +177,27 @@ def test_what_a_ring_cannot_serve_is_gathered_and_reported(tmp_path):
 def test_a_decoder_follows_torch(mesh, tmp_path):
     options = {"loss": "causal-lm", "lr": 0.01, "accumulate": 2, "clip_norm": 1.0}
     follow(Decoder(), awkward_text(), tmp_path, {"mesh": mesh, **RING}, **options)
+
+
+@pytest.mark.parametrize("method", ["ring", slow("gather")])
+def test_group_query_attention_splits_its_tokens(method, tmp_path):
+    source = save_fused(llama(), tmp_path / "in.onnx")
+    assert_follows(source, llama(), [PADDED] * 2, mesh="cp=2", cp_attention=method, strict=True)
+    if method == "ring":
+        assert over_cp(programs(source, "cp=2")[1]) == {"Permute": 12}
+
+
+def test_without_a_ring_too_a_query_that_sees_nothing_has_no_gradient():
+    body = """zero = Constant <value_float = 0.0> ()  never = Constant <value_float = -inf> ()
+        mask = Where (seen, zero, never)  masked = Add (x, mask)
+        p = Softmax (masked)  nan = IsNaN (p)  y = Where (nan, zero, p)"""
+    seen = np.tri(3, 5, -1, dtype=bool)
+    check_gradients(
+        "float[n,m] x, bool[n,m] seen",
+        body,
+        lambda x, seen: x.where(seen, LOWEST).softmax(-1) * seen,
+        feed={"seen": seen},
+    )
 
 
 def steps(source, batches, **options):

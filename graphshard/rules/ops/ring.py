@@ -34,7 +34,7 @@ class Stop(NamedTuple):
     length: Size
 
 
-class Use(NamedTuple):
+class RingInput(NamedTuple):
     """An operand of a ring, and the model's node that read it."""
 
     reader: ir.Node
@@ -176,7 +176,7 @@ class Recipe:
     """Attention that is written out: `MatMul(Softmax(scores) * factors, values)`."""
 
     # Queries, transposed keys, values, and each use of whatever else the terms read.
-    operands: Sequence[Use]
+    operands: Sequence[RingInput]
     scores: Term
     factors: Sequence[Term]  # such as dropout's mask
     # Whether probabilities that are NaN become 0.
