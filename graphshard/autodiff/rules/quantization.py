@@ -65,14 +65,14 @@ def _unpack(b: BackwardBuilder, packed: ir.Value, bits: int) -> ir.Value:
     if bits == 8:
         return packed
     *outer, length = known_shape(packed)
-    packed, planes = b.reshape(packed, [*outer, length, 1]), []
+    # onnxruntime's bitwise ops are many times slower on a last dimension that is short.
+    flat, planes = b.reshape(packed, [product(outer) * length]), []
     for shift in range(0, 8, bits):
-        plane = (
-            b.BitShift(packed, np.array(shift, np.uint8), direction="RIGHT") if shift else packed
-        )
-        mask = np.array((1 << bits) - 1, np.uint8)
-        planes.append(b.BitwiseAnd(plane, mask) if shift + bits < 8 else plane)
-    return b.reshape(b.Concat(*planes, axis=-1), [*outer, length * len(planes)])
+        plane = b.BitShift(flat, np.array(shift, np.uint8), direction="RIGHT") if shift else flat
+        if shift + bits < 8:
+            plane = b.BitwiseAnd(plane, np.array((1 << bits) - 1, np.uint8))
+        planes.append(b.Unsqueeze(plane, [1]))
+    return b.reshape(b.Concat(*planes, axis=1), [*outer, length * len(planes)])
 
 
 def _first(b: BackwardBuilder, value: ir.Value, dim: int, length: Size) -> ir.Value:
