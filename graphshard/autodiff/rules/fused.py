@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from graphshard.autodiff.backward import BackwardBuilder, definition, known_shape
 from graphshard.autodiff.rules.attention import attend, join_heads, split_heads
+from graphshard.graph.builder import Operand
 from graphshard.graph.op import NoRule, Op
 from graphshard.rules.contrib import grouped_attention as gqa
 from graphshard.rules.contrib.attention import head_count
@@ -83,7 +84,7 @@ def _rotate(b: BackwardBuilder, op: Op, x: ir.Value, heads: int) -> ir.Value:
         "rotary_embedding_dim": 2 * pairs,
     }
     like = [(x.dtype, known_shape(x))]
-    operands = [x, np.zeros(1, np.int64), *tables]
+    operands: list[Operand] = [x, np.zeros(1, np.int64), *tables]
     return b.node("RotaryEmbedding", operands, attributes, domain=op.node.domain, like=like)[0]
 
 
