@@ -135,20 +135,19 @@ class Preparation:
             if key in chosen and str(chosen[key]).strip().lower() != str(saved.get(key)):
                 had = f"--{key} {saved[key]}" if saved.get(key) else f"no --{key}"
                 raise InputError(f"the checkpoint {folder} needs {had}")
-        for key in "lora", "lora_alpha":
+        for key in ("lora", "lora_alpha"):
             if chosen.get(key, saved.get(key)) != saved.get(key):
-                need = f"needs --{key.replace('_', '-')} {saved[key]:g}" if saved.get(key) else ""
-                raise InputError(f"the checkpoint {folder} {need or 'is of a run without --lora'}")
-        if "lora_on" in chosen and set(saved.get("lora_on", ())) != set(
-            patterns("--lora-on", chosen["lora_on"])
-        ):
+                had = f"--{key.replace('_', '-')} {saved[key]:g}" if saved.get(key) else "no --lora"
+                raise InputError(f"the checkpoint {folder} needs {had}")
+        layers = saved.get("lora_on", ())
+        if set(patterns("--lora-on", chosen.get("lora_on", layers))) != set(layers):
             raise InputError(f"the checkpoint {folder} has another --lora-on: leave it out")
         if "lr" not in saved:
             self.warnings.append(
                 f"the checkpoint {folder} is of version 1, which has no learning rate or other "
                 "settings: any that are not given take their defaults"
             )
-        return {**saved, **chosen}
+        return {**saved, **chosen, "lora_on": layers}
 
     def _place(
         self, make_task: Callable[..., Task], progress: Progress | None

@@ -1,5 +1,6 @@
 """Writing TRAINED: the original model with new weights, in inference mode."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import onnx_ir as ir
 from graphshard.errors import InputError, RunError
 from graphshard.format.external import choose_data_file
 from graphshard.format.files import (
+    MAX_MODEL_BYTES,
     PathLike,
     atomic,
     atomic_together,
@@ -41,6 +43,9 @@ def check_trained_output(
 def check_adapter_output(task: Task, adapter: PathLike, others: Iterable[PathLike]) -> None:
     if not task.adapters.all:
         raise InputError("--adapter needs --lora RANK")
+    trained = (weight for weight in task.weights if not weight.frozen)
+    if 4 * sum(math.prod(weight.shape) for weight in trained) > MAX_MODEL_BYTES:
+        raise InputError("an adapter file holds up to 2 GB: train less, or leave out --adapter")
     check_output(adapter, *others)
 
 

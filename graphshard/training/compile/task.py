@@ -163,7 +163,8 @@ class Task:
     @cached_property
     def identity(self) -> str:
         """Tells models apart by their ops and by their weights before training."""
-        return _digest(self.model.graph, self.head.drawn) + "-repaired" * self._repair.changed
+        digest = _digest(self.model.graph, self.head.drawn)
+        return digest + "-repaired" * self._repair.changed + self.adapters.identity
 
     def _canonical(
         self, evaluates: bool = False, plan: Plan | None = None, watch: Dump | None = None

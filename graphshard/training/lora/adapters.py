@@ -1,7 +1,7 @@
 """A run's adapters. They lie apart from the model, and are attached to each copy of it."""
 
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from graphshard.errors import InputError
 from graphshard.graph.marks import FROZEN
 from graphshard.graph.op import op_name
 from graphshard.graph.program import Program
+from graphshard.graph.torch_names import TorchNames
 from graphshard.runtime.values import Array
 from graphshard.training.lora.attention import take_out_projection
 from graphshard.training.lora.branch import SUFFIXES, add_branch, remove_branches
@@ -57,6 +58,12 @@ class Adapters:
         self._by_result: dict[tuple[str | None, str | None], Adapter | None] = {}
         self._by_weight: dict[tuple[str | None, bool], Adapter] = {}
 
+    @property
+    def identity(self) -> str:
+        """Tells apart models that differ in the adapters that they came with alone."""
+        arrays = [array for pair in self._earlier.values() for array in pair]
+        return f"-{zlib.crc32(b''.join(a.tobytes() for a in arrays)):08x}" if arrays else ""
+
     def choose(self, model: ir.Model, settings: Settings) -> None:
         if not (settings.lora or self._earlier):
             return
@@ -67,7 +74,7 @@ class Adapters:
         graph = model.graph
         layers = name_layers(graph, find_linears(graph))
         chosen = choose_layers(graph, layers, settings.lora_on) if settings.lora else set()
-        graph.meta.pop("TorchNames")  # each copy finds its own
+        graph.meta.pop(TorchNames.__name__)  # each copy finds its own
         for name, linears in layers.items():
             adapter = self._start(name, linears[0], settings if name in chosen else None)
             self._by_result |= {(each.y.name, each.weight.name): adapter for each in linears}
@@ -87,20 +94,18 @@ class Adapters:
         """The names of the weights that have an adapter."""
         return {name for name, _ in self._by_weight}
 
-    def layers(self, graph: ir.Graph) -> Iterator[tuple[Adapter, list[Linear]]]:
+    def layers(self, graph: ir.Graph) -> dict[Adapter, list[Linear]]:
         """Each adapter with its nodes in a copy of the model, or in the form that it trains in."""
         found: dict[Adapter, list[Linear]] = {}
         for linear in find_linears(graph) if self.all else ():
             alike = self._by_weight.get((linear.weight.name, linear.flipped))
             if adapter := self._by_result.get((linear.y.name, linear.weight.name), alike):
                 found.setdefault(adapter, []).append(linear)
-        return iter(found.items())
+        return found
 
     def attach(self, model: ir.Model) -> None:
         """For training. As in peft, all else then requires no gradient."""
-        put_beside(
-            model, dict(self.layers(model.graph)), lambda each: (each.a, each.b), trains=True
-        )
+        put_beside(model, self.layers(model.graph), lambda each: (each.a, each.b), trains=True)
         names, chosen = self.names(), self.names(chosen=True)
         for graph in model.graphs() if names else ():
             for name, weight in graph.initializers.items():

@@ -42,7 +42,7 @@ def merge_adapters(
     if not adapters.all:
         return []
     program, merges, beside = Program(model), [], {}
-    for adapter, linears in adapters.layers(model.graph):
+    for adapter, linears in adapters.layers(model.graph).items():
         if any(linear.is_quantized for linear in linears):
             beside[adapter] = linears
             continue
@@ -64,7 +64,7 @@ def open_inputs(
     Returns what to feed them.
     """
     graph, fed = model.graph, dict(trained)
-    put_beside(model, dict(adapters.layers(graph)), lambda adapter: adapter.folded({}))
+    put_beside(model, adapters.layers(graph), lambda adapter: adapter.folded({}))
     for adapter in adapters.all:
         fed.update(zip(adapter.factors, adapter.folded(trained), strict=True))
     model.ir_version = max(model.ir_version, IR_VERSION)
@@ -81,10 +81,7 @@ def open_inputs(
 
 def write_adapter(scratch: Path, path: PathLike, arrays: Mapping[str, Array]) -> None:
     """Write to `scratch` what will be `path`."""
-    values = {
-        name: onnxruntime.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array))
-        for name, array in arrays.items()
-    }
+    values = {name: _ort_value(array) for name, array in arrays.items()}
     adapter = onnxruntime.AdapterFormat()
     adapter.set_parameters(values)
     try:
@@ -92,6 +89,12 @@ def write_adapter(scratch: Path, path: PathLike, arrays: Mapping[str, Array]) ->
         onnxruntime.AdapterFormat.read_adapter(str(scratch))  # a full disk shows no sooner
     except RuntimeError as error:
         raise InputError(f"cannot write {path}: {error}") from None
+
+
+def _ort_value(array: Array) -> onnxruntime.OrtValue:
+    """By its bits, since onnxruntime takes no array of bfloat16."""
+    bits, dtype = array.view(f"u{array.itemsize}").copy(), ir.DataType.from_numpy(array.dtype)
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, int(dtype))
 
 
 def _own_weight(program: Program, name: str, linears: list[Linear]) -> ir.Value:
