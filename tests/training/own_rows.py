@@ -80,4 +80,4 @@ def main(rank, mesh):
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
-    main(int(os.environ["RANK"]), sys.argv[2])
+    main(int(os.environ.get("RANK") or os.environ["PMI_RANK"]), sys.argv[2])
