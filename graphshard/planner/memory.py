@@ -18,6 +18,7 @@ PROCESS_BYTES = 112_000_000  # Python, numpy, MPI and onnxruntime, with their co
 _NODE_BYTES = 12_000  # a node of the program, in Python's copies and in onnxruntime's
 # The gaps between the arena's blocks, and the regions that it outgrows, against its live values.
 _GAPS_PERCENT, _TRAINING_GAPS_PERCENT = 60, 50
+_RECOMPUTING_GAPS_PERCENT = 100  # most of the peak is then short-lived values, of many sizes
 _HEAP_WASTE_RATIO = 25  # of the weights, padding and the heap's gaps take up to one part in these
 _ARENA_INDEX_RATIO = 16  # the index is a 32nd of each region, which may be half unused
 
@@ -96,8 +97,10 @@ def _training(
         return total
 
     values, with_scratch = map(in_a_step, _peaks(stage, costs, _weigher(program, stage, costs)))
+    recomputes = any(ops.SEGMENT in ops.metadata(node) for node in stage.graph.node)
+    gaps = _RECOMPUTING_GAPS_PERCENT if recomputes else _TRAINING_GAPS_PERCENT
     # A bucket is copied into one message, and out of its sum.
-    arena = with_scratch + values * _TRAINING_GAPS_PERCENT // 100 + 2 * closing.bucket
+    arena = with_scratch + values * gaps // 100 + 2 * closing.bucket
     fed = parts * costs.total(info.name for info in stage.graph.input)
     return weights, in_a_step(costs.peak_bytes(stage.graph)), weights + fed + arena
 

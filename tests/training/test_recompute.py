@@ -122,7 +122,7 @@ def full(*values):
         ("pp=2", {"accumulate": 2}),
         full("tp=2", {}),
         full("fsdp=2", {"amp": True, "accumulate": 2}),
-        full("cp=2", {}),
+        full("cp=2", {"cp_attention": "ring"}),
         full("dp=2", {"lora": 2}),
     ],
 )
