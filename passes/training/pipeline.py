@@ -22,6 +22,7 @@ from graphshard.passes.training.add_loss import AddLoss
 from graphshard.passes.training.assign_backward_stages import AssignBackwardStages
 from graphshard.passes.training.defer_reductions import DeferReductions
 from graphshard.passes.training.dequantize import Dequantize
+from graphshard.passes.training.dequantize_late import DequantizeLate
 from graphshard.passes.training.differentiate import Differentiate
 from graphshard.passes.training.find_model_dimensions import FindModelDimensions
 from graphshard.passes.training.fuse_loss import FuseLoss
@@ -69,6 +70,7 @@ TRAINING_PASSES: Passes = (
     PartGradients,
     ScatterInPlace,
     Recompute,
+    DequantizeLate,
     Place,
     ConnectStages,
 )
