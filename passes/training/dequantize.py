@@ -5,7 +5,7 @@
     y = Mul (Cast (i), Mul (s, scale))               y = MatMul (x, w)
 
 A dynamic scale spans the batch, so its rounding would tie a row's gradient to the other rows, and
-to how the batch is cut. Evaluation runs the model's own ops.
+to how the batch is cut. Evaluation keeps that rounding.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,13 +34,11 @@ class Dequantize(Pass):
     setup: TrainingSetup
 
     def run(self) -> None:
-        if self.setup.evaluates:
-            return
         changed = False
         for node in list(self.graph):
             if op_name(node) == "com.microsoft.MatMulNBits":  # at level 4 it rounds its input
                 node.attributes.pop("accuracy_level", None)
-            elif rewrite := _REWRITES.get(op_name(node)):
+            elif not self.setup.evaluates and (rewrite := _REWRITES.get(op_name(node))):
                 changed = True
                 with suppress(NoRule):  # it then has no gradient, which is reported if one is due
                     rewrite(Builder(self.program, node), Op(node))

@@ -13,6 +13,7 @@ import graphshard
 from graphshard.format import ops
 from tests.autodiff.test_quantization import declared, normal, pack
 from tests.harness import make_model, run_stock
+from tests.training.peaks import growth
 from tests.training.reference import curve, weights_of
 from tests.training.test_programs import collectives, compiled, share
 
@@ -103,10 +104,16 @@ def assert_step(source, forward, weights, batch, tolerance=1e-4, **options):
     for name, gradient in gradients.items():
         limit = tolerance * gradient.abs().max().item()
         np.testing.assert_allclose(before[name] - after[name], gradient, rtol=0, atol=limit)
-    name = next(iter(batch))
+    # Of all roundings, evaluation has those that are ops, and none that a kernel chooses.
+    name, saved = next(iter(batch)), onnx.load(output)
+    for attribute in (each for node in saved.graph.node for each in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
     parts = np.array_split(batch[name], options.get("accumulate", 1))  # each has its own scale
-    y = np.concatenate([y for part in parts for y in run_stock(output, {name: part}).values()])
-    assert evaluated == pytest.approx(np.mean((y - batch["labels"]) ** 2), rel=2e-3)
+    y = np.concatenate(
+        [y for part in parts for y in run_stock(saved, {name: part}, False).values()]
+    )
+    assert evaluated == pytest.approx(np.mean((y - batch["labels"]) ** 2), rel=5e-4)
 
 
 @pytest.mark.parametrize(
@@ -184,10 +191,13 @@ def test_a_published_file_trains_alike_on_two_meshes(corpus, tmp_path, name, los
     batch = {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": ids}
     if loss == "mse":
         batch |= {"token_type_ids": ids * 0, "labels": np.ones((2, 6, 384), np.float32)}
-    curves = []
+    curves, size = [], sum(array.nbytes for array in weights_of(source).values())
     for mesh in {"minilm_int8": ("dp=2", "pp=2"), "genai_int4": ("fsdp=2", "tp=2")}[name]:
         with graphshard.Trainer(source, mesh=mesh, loss=loss, lr=2e-3, optimizer="sgd") as trainer:
-            curves.append(curve(vars(trainer.step(batch)) for _ in range(2)))
+            steps = []
+            grown = growth(lambda: steps.extend(vars(trainer.step(batch)) for _ in range(2)))  # noqa: B023
+            assert grown < 2 * size  # in float32, the weights take four to eight times that
+            curves.append(curve(steps))
             trainer.save(output)
     np.testing.assert_allclose(*curves, rtol=1e-3)
     assert curves[0][1, 0] < curves[0][0, 0]
