@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
+from graphshard.graph.facts import is_floating
 from graphshard.graph.op import op_name
 from graphshard.rules.op_sharding import OpSharding, Port, uses_by_value
 from graphshard.sharding import ShardingSpec
@@ -66,7 +67,9 @@ class LateSums:
                 count += 1
                 continue
             multiplies = _is_product(op) and not multiplied
-            passes = multiplies or list(linear) == [port.position]
+            passes = (
+                multiplies or list(linear) == [port.position] or (multiplied and _widens_result(op))
+            )
             if not passes or op in route or axis in self._layout_of(op).axes:
                 return None
             route[op] = port
@@ -86,6 +89,12 @@ class LateSums:
             return True
         terms = [port.value for port in op.operands if port.position in op.rule.linear]
         return any(self._is_partial(term, axis, left - 1) for term in terms)
+
+
+def _widens_result(op: OpSharding) -> bool:
+    """As the gradient of a float16 weight is cast for its float32 master."""
+    ends = all(node.outputs[0].is_graph_output() for node in op.node.successors())
+    return op_name(op.node) == "Cast" and ends and all(is_floating(port.value) for port in op.ports)
 
 
 def _is_product(op: OpSharding) -> bool:

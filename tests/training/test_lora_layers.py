@@ -194,6 +194,22 @@ def test_under_tp_adapters_split_with_their_layers_and_send_nothing(folder):
         assert shares[f"{layer}.lora_{factor}.weight"] == shares[layer] < 0.4
 
 
+def test_float16_adapters_send_nothing_either(folder):
+    body = """a = Add (x, c)  u = MatMul (a, up)  h = Tanh (u)  d = MatMul (h, down)
+        y = Add (x, d)"""
+    weights = {"c": W[:, 0], "up": W, "down": W.T}
+    weights = {name: array.astype(np.float16) for name, array in weights.items()}
+    source = save("in.onnx", body, weights, "(float16[b, 32] x) => (float16[b, 32] y)")
+    engine = ShardedEngine(task_for(source, "tp=2", unfreeze=["c"]), None, lambda *_: None)
+    assert [node.op_type for node in collectives(engine.compiled.shipped)] == ["AllReduce"] * 2
+
+
+def test_a_model_that_carries_adapters_is_another_model(folder):
+    task = task_for(save("in.onnx", *QUANTIZED["int4"][:2]), lora_on="w")
+    write(task, folder / "out.onnx")
+    assert task_for("out.onnx", lora_on="w").identity != task.identity
+
+
 def test_a_failed_write_leaves_neither_file(folder, monkeypatch):
     task = task_for(save("in.onnx", *FLOAT["matmul"][:2]), lora_on="w")
     with pytest.raises(InputError, match="cannot write"):

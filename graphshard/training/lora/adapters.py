@@ -136,7 +136,7 @@ def put_beside(
     trains: bool = False,
 ) -> None:
     program = Program(model)
-    branches = {}
+    branches: dict[Linear, tuple[ir.Value, ir.Value, float]] = {}
     for adapter, linears in layers.items():
         arrays = (array.astype(adapter.a.dtype) for array in factors_of(adapter))
         a, b = map(program.initializer, adapter.factors, map(ir.tensor, arrays))

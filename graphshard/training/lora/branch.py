@@ -62,7 +62,7 @@ def remove_branches(graph: ir.Graph) -> dict[ir.Node, tuple[Array, Array]]:
     found, dropped = {}, set[ir.Value]()
     for end in [node for node in all_nodes(graph) if _MARK in node.metadata_props]:
         factors = [graph.initializers.get(end.metadata_props[_MARK] + each) for each in SUFFIXES]
-        a, b = (factor and factor.const_value for factor in factors)
+        a, b = (factor.const_value if factor else None for factor in factors)
         base, total = Op(end).input(), end.outputs[0]
         if a is None or b is None or not (nodes := _branch(end, factors)):
             continue  # another tool has changed it, and it is now a part of the model

@@ -72,8 +72,9 @@ def open_inputs(
         home = next(each for each in model.graphs() if name in each.initializers)
         graph.register_initializer(weight := home.initializers.pop(name))
         assert weight.const_value is not None
-        weight.dtype, weight.shape = weight.const_value.dtype, weight.const_value.shape
-        fed[name] = fed[name].astype(weight.dtype.numpy()).reshape(weight.shape.numpy())
+        dtype, shape = weight.const_value.dtype, weight.const_value.shape.numpy()
+        weight.dtype, weight.shape = dtype, ir.Shape(shape)
+        fed[name] = fed[name].astype(dtype.numpy()).reshape(shape)
         if not weight.is_graph_input():
             graph.inputs.append(weight)
     return fed
