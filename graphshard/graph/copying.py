@@ -24,7 +24,9 @@ def copy_node(
     outputs = [ir.Value(name=old.name, type=old.type, shape=old.shape) for old in node.outputs]
     copy = ir.Node(node.domain, node.op_type, node.inputs, attributes, outputs=outputs)
     copy.name = node.name
-    for source, target in zip((node, *node.outputs), (copy, *outputs), strict=True):
+    copy.meta.update(node.meta)
+    copy.metadata_props.update(node.metadata_props)
+    for source, target in zip(node.outputs, outputs, strict=True):
         target.meta.update(source.meta)
         target.metadata_props.update(source.metadata_props)
     pairs = list(zip(_made(node), _made(copy), strict=True))
