@@ -15,7 +15,7 @@ from graphshard.errors import GraphshardError, InputError, RunError
 from graphshard.format.files import PathLike
 from graphshard.graph.stored import keep_readable
 from graphshard.runtime.launch.launcher import is_writer
-from graphshard.runtime.rpc.joined import DifferingArgumentsError
+from graphshard.runtime.rpc.joined import OUT_OF_STEP
 from graphshard.runtime.rpc.ranks import checking
 from graphshard.training.checkpoint import folders
 from graphshard.training.data.batches import Batch, MicroBatch, rows_of
@@ -267,9 +267,11 @@ class Trainer:
     def _same_batches(self) -> Iterator[None]:
         try:
             yield
-        except DifferingArgumentsError as error:
-            advice = ". For each rank to bring its own rows, give local_batches=True"
-            raise InputError(f"{error}{advice * (not self._local)}") from None
+        except InputError as error:
+            if self._local or not str(error).startswith(OUT_OF_STEP):
+                raise
+            advice = "For each rank to bring its own rows, give local_batches=True"
+            raise InputError(f"{error}. {advice}") from None
 
     def _check_open(self) -> None:
         if self._closed:

@@ -46,7 +46,7 @@ def assert_weights(path, expected, tolerance=0.0):
 @pytest.mark.parametrize(
     ("tuning", "place"),
     [
-        ({"optimizer": "adamw"}, {"mesh": "fsdp=2", "zero": 2}),
+        pytest.param({"optimizer": "adamw"}, {"mesh": "fsdp=2", "zero": 2}, marks=pytest.mark.full),
         ({"optimizer": "sgd", "momentum": 0.9}, {}),
         pytest.param({"optimizer": "adagrad"}, {"mesh": "pp=2"}, marks=pytest.mark.full),
     ],

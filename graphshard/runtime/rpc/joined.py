@@ -29,12 +29,9 @@ from graphshard.runtime.rank import Rank, connect
 from graphshard.runtime.rpc.failure import Failure, first_cause
 from graphshard.sharding import Mesh
 
+OUT_OF_STEP = "every rank must make the same calls, with the same model and inputs"
 _EXIT = "exit"
 _DELIVERY_SECONDS = 5
-
-
-class DifferingArgumentsError(InputError):
-    """The ranks have come to one call, but not with the same arguments."""
 
 
 class World:
@@ -204,8 +201,4 @@ def _out_of_step(reports: Sequence[Sequence[Any]]) -> InputError:
         return f"rank {rank} came to {aim}" + (f" with {fingerprint}" if fingerprint else "")
 
     other = next(rank for rank, report in enumerate(reports) if report != reports[0])
-    kind = DifferingArgumentsError if reports[other][0] == reports[0][0] else InputError
-    return kind(
-        f"every rank must make the same calls, with the same model and inputs, but {describe(0)}, "
-        f"and {describe(other)}"
-    )
+    return InputError(f"{OUT_OF_STEP}, but {describe(0)}, and {describe(other)}")
