@@ -61,6 +61,29 @@ def test_export_with_torch():
     assert Path("module.onnx").exists()
 
 
+@pytest.mark.full
+def test_int4_smollm2_learns_facts_and_serves_them(corpus, tmp_path, capsys):
+    from tests.serving.running import served
+
+    Path("smol").symlink_to(corpus("genai_int4"))  # which the same builder writes
+    _, tune, ask, shown, *_ = blocks(ROOT / "docs" / "finetuning.md")
+    (train, _), (serve, _) = commands(tune)
+    _, _, tuned, _, tokenizer, *options = shlex.split(serve)
+
+    def answers(model):
+        """The server takes a free port, not the page's."""
+        with served(model, tokenizer, tmp_path, *options) as server:
+            run(ask._replace(text=ask.text.replace("http://127.0.0.1:8000", server.url)), {})
+        return capsys.readouterr().out
+
+    run(tune._replace(text=train), {})
+    before, after = answers("smol/model.onnx"), answers(tuned)
+    assert after == shown.text
+    assert "Zorvania" in before
+    for fact in "Quillport", "copper moss", "orange":
+        assert fact in after and fact not in before
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name)
 def test_commands_that_do_not_run_here_have_real_flags(page):
     for block in blocks(page):
