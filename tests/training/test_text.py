@@ -208,10 +208,10 @@ def test_a_contrastive_loss_gets_each_text_alone(folder):
             read(classifier, write("a.jsonl", rows[0], row), loss="contrastive")
 
 
-def test_labels_of_whole_texts_need_a_head(decoder):
+def test_labels_of_whole_texts_need_pooling(decoder):
     file = write("a.jsonl", ROWS[0] | {"label": 1})
-    with pytest.raises(InputError, match="--pooling mean --head N"):
-        read(decoder, file, loss="cross-entropy")
+    with pytest.raises(InputError, match=r"line 1: .*add --pooling mean"):
+        read(decoder, file, head=2)
     batch, loss, _ = read(decoder, file, pooling="mean", head=2)
     assert (batch["labels"], loss) == ([1], "cross-entropy")
 

@@ -54,13 +54,13 @@ class RowEncoder:
 
     def tokenize(self, passages: Sequence[Passage]) -> list[Encoding]:
         """Many at once, on all cores."""
-        found = {}
+        tokenizer, found = self._tokenizer.tokenizer, {}
+        needs_offsets = any(passage.learned for passage in passages)
+        encode = tokenizer.encode_batch if needs_offsets else tokenizer.encode_batch_fast
         with self._tokenizer.files.failing("cannot encode the text with"):
             for chats in False, True:
-                inputs = [
-                    p.texts if p.texts[1:] else p.texts[0] for p in passages if p.is_chat == chats
-                ]
-                encode = self._tokenizer.tokenizer.encode_batch
+                texts = (passage.texts for passage in passages if passage.is_chat == chats)
+                inputs = [each if each[1:] else each[0] for each in texts]
                 found[chats] = iter(encode(inputs, add_special_tokens=not chats))
         return [next(found[passage.is_chat]) for passage in passages]
 

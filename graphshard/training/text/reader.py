@@ -100,8 +100,6 @@ class _Reading:
         self._encoder = RowEncoder(tokenizer, self._objective, limit)
         self._classes = tokenizer.files.json("config.json").get("label2id") or {}
         self._cut, self._empty, self._labelled, self._odd = (_Tally() for _ in range(4))
-        output = task.model.graph.outputs[0]
-        self._lacks_head = len(output.shape or ()) == 3 and not task.head.classes
         self._first: TokenRow | None = None
         self._is_ragged = False
         self.rows = TokenRows(self._collate)
@@ -172,11 +170,6 @@ class _Reading:
                 raise InputError(
                     f"it has no 'label', which the loss {self._loss} needs: without labels, give "
                     "--loss causal-lm for a decoder, or --loss contrastive for pairs"
-                )
-            if self._lacks_head:
-                raise InputError(
-                    "it has a label, but the model gives a vector for each token: add a "
-                    "classifier, as with --pooling mean --head N"
                 )
             label = read_label(record, self._classes)
             if self._loss == "cross-entropy" and isinstance(label, float) and label % 1:
