@@ -49,6 +49,16 @@ class ModelTokenizer:
             return render(self._template, messages, self._special_tokens | variables)
 
     @cached_property
+    def end_token(self) -> int | None:
+        """GPT-2's tokenizer names none, and leaves it to the model's config."""
+        if (own := self.token_id("eos_token")) is not None:
+            return own
+        match self.files.json("config.json").get("eos_token_id"):
+            case int(stated) | [int(stated), *_]:
+                return stated
+        return None
+
+    @cached_property
     def context_length(self) -> int | None:
         """The most tokens that the model takes, if its files say."""
         stated = (

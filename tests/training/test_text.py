@@ -152,6 +152,13 @@ def test_a_completion_is_learned_with_its_end(decoder):
     assert batch["labels"] == [[-100] * prompt + row[prompt:] for row in ids]
 
 
+def test_the_end_may_be_in_the_models_config_alone(folder):
+    model = write_decoder(folder)
+    write("tokenizer_config.json", {}), write("config.json", {"eos_token_id": [3, 0]})
+    batch, *_ = read(model, write("a.jsonl", {"prompt": "the", "completion": ""}))
+    assert batch["labels"] == [[-100, -100, 3]]
+
+
 def test_a_decoder_is_not_trained_on_labels_of_whole_texts(decoder):
     _, loss, warnings = read(decoder, write("a.jsonl", ROWS[0] | {"label": 1}))
     assert loss == "causal-lm" and "1 row with labels that causal-lm does not read" in warnings[0]

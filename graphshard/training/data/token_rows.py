@@ -58,7 +58,7 @@ class Collator:
             labels[LABELS] = self._padded([row.targets or [] for row in rows], IGNORED_LABEL)
             found[DECODER_MASK] = (labels[LABELS] != IGNORED_LABEL).astype(np.int64)
         elif rows[0].label is not None:
-            if len({np.shape(row.label) for row in rows}) > 1:
+            if len({np.asarray(row.label).shape for row in rows}) > 1:
                 raise InputError("its number of labels differs from that of another row")
             labels[LABELS] = np.array([row.label for row in rows])
         return {name: found[role] for role, name in self.inputs.items()} | labels

@@ -40,7 +40,7 @@ class LengthLimit:
 class RowEncoder:
     def __init__(self, tokenizer: ModelTokenizer, objective: Objective, limit: LengthLimit) -> None:
         self._tokenizer, self._objective, self._limit = tokenizer, objective, limit
-        self._answers, self._end = Answers(tokenizer), tokenizer.token_id("eos_token")
+        self._answers, self._end = Answers(tokenizer), tokenizer.end_token
 
     def passages(self, row: TextRow) -> list[Passage]:
         passages = self._passages(row)

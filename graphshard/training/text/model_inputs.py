@@ -117,5 +117,5 @@ def _padding(tokenizer: ModelTokenizer) -> int:
     """A decoder that classifies finds a row's end by the id in its config."""
     stated = tokenizer.files.json("config.json").get("pad_token_id")
     own = map(tokenizer.tokenizer.token_to_id, ("[PAD]", "<pad>"))
-    ids = stated, tokenizer.token_id("pad_token"), *own, tokenizer.token_id("eos_token")
+    ids = stated, tokenizer.token_id("pad_token"), *own, tokenizer.end_token
     return next((each for each in ids if isinstance(each, int) and each >= 0), 0)
