@@ -10,6 +10,7 @@ to how the batch is cut. Evaluation keeps that rounding.
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -24,6 +25,9 @@ from graphshard.passes.training.results import TrainingSetup
 from graphshard.sharding.size import product
 
 _FLOAT = ir.DataType.FLOAT
+_NARROW = {ir.DataType[name] for name in ("INT2", "UINT2", "INT4", "UINT4")}
+# The place of the zero point, in the ops that take codes of those types.
+_ZERO_POINT = {"DequantizeLinear": 2, "com.microsoft.GatherBlockQuantized": 3}
 _DYNAMIC = "DynamicQuantizeLinear"
 
 
@@ -38,6 +42,8 @@ class Dequantize(Pass):
         for node in list(self.graph):
             if op_name(node) == "com.microsoft.MatMulNBits":  # at level 4 it rounds its input
                 node.attributes.pop("accuracy_level", None)
+            elif op_name(node) in _ZERO_POINT and _has_narrow_codes(node):
+                _widen_codes(node)
             elif not self.setup.evaluates and (rewrite := _REWRITES.get(op_name(node))):
                 changed = True
                 with suppress(NoRule):  # it then has no gradient, which is reported if one is due
@@ -56,6 +62,40 @@ class Dequantize(Pass):
                     user.prepend(due)
                     placed.update(due)
         self.program.sort()
+
+
+def _codes(node: ir.Node) -> list[ir.Value]:
+    at = _ZERO_POINT[op_name(node)]
+    return list(filter(None, [node.inputs[0], *node.inputs[at : at + 1]]))
+
+
+def _has_narrow_codes(node: ir.Node) -> bool:
+    """Whether they are weights that only this node reads, in a form that bytes can stand for."""
+    op = Op(node)
+    if op.type == "GatherBlockQuantized":
+        axes = op.attribute("gather_axis", 0), op.attribute("quantize_axis", 1)
+        if [axis % op.rank() for axis in axes] != [0, op.rank() - 1]:
+            return False
+    return all(
+        v.dtype in _NARROW and v.is_initializer() and len(v.uses()) == 1 for v in _codes(node)
+    )
+
+
+def _widen_codes(node: ir.Node) -> None:
+    """Ranks hold no type of less than a byte. A table of bytes is unsigned, and centered on 128."""
+    is_table = node.op_type == "GatherBlockQuantized"
+    dtype, center = (ir.DataType.UINT8, 128) if is_table else (ir.DataType.INT8, 0)
+
+    def widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        return ir.tensor((tensor.numpy().astype(np.int16) + center).astype(dtype.numpy()))
+
+    for value in _codes(node):
+        assert value.const_value is not None
+        shape = ir.Shape(value.const_value.shape.numpy())
+        value.const_value = ir.LazyTensor(partial(widened, value.const_value), dtype, shape)
+        value.dtype = dtype
+    if is_table:
+        node.attributes.add(ir.AttrInt64("bits", 8))
 
 
 def _source(value: ir.Value, op_type: str) -> Op | None:

@@ -1,5 +1,6 @@
 """Quantized files train as torch does on their dequantized weights, and stay quantized."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -181,6 +182,31 @@ def test_what_quantize_dynamic_makes_of_conv_lstm_and_attention(tmp_path):
 
     batch = feed | {"labels": normal(np.random.default_rng(0), 3, 5, 8)}
     assert_step(source, forward, trained, batch, mesh="dp=2")
+
+
+@pytest.mark.parametrize(("kind", "low", "zeros"), [("int4", -8, False), ("uint4", 0, True)])
+def test_weights_of_four_bit_types(tmp_path, kind, low, zeros):
+    random, dtype = np.random.default_rng(0), getattr(ml_dtypes, kind)
+    arrays, real = {"gain": 1 + normal(random, 64, scale=0.1)}, {}
+    for name in "table", "w":
+        codes, points = (random.integers(low, low + 16, size=(64, n)) for n in (64, 2))
+        scales = normal(random, 64, 2, scale=0.1)
+        arrays |= {name: codes.astype(dtype), f"{name}_s": scales}
+        arrays |= {f"{name}_z": points.astype(dtype)} if zeros else {}
+        real[name] = torch.tensor((codes - zeros * points.repeat(32, 1)) * scales.repeat(32, 1))
+    text = f"""g (int64[batch] ids, {declared(arrays)}) => (float[batch, 64] y) {{
+        x = com.microsoft.GatherBlockQuantized <block_size = 32> (table, ids, table_s{", table_z" * zeros})
+        d = DequantizeLinear <block_size = 32> (w, w_s{", w_z" * zeros})
+        h = Mul (x, gain)  y = MatMul (h, d) }}"""
+    model, _ = make_model(text, list(arrays), arrays, {"batch": 1}, opset=21)
+    onnx.save(model, source := tmp_path / "in.onnx")
+    gain = torch.tensor(arrays["gain"], requires_grad=True)
+    batch = {"ids": np.array([3, 60, 7]), "labels": normal(random, 3, 64)}
+
+    def forward(ids):
+        return ((real["table"][ids] * gain) @ real["w"]).float()
+
+    assert_step(source, forward, {"gain": gain}, batch, mesh="fsdp=2" if zeros else "dp=1")
 
 
 @pytest.mark.full
