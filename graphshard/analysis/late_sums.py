@@ -70,7 +70,9 @@ class LateSums:
             passes = (
                 multiplies or list(linear) == [port.position] or (multiplied and _widens_result(op))
             )
-            if not passes or op in route or axis in self._layout_of(op).axes:
+            if not passes or len(op.results) != 1 or op in route:
+                return None
+            if axis in self._layout_of(op).axes:
                 return None
             route[op] = port
             (result,) = op.results
