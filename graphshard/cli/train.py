@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 import graphshard
 from graphshard.cli import options
-from graphshard.cli.console import on_ranks, progress, show, some, warn
+from graphshard.cli.console import complain, on_ranks, progress, show, some, warn
 from graphshard.cli.plans import show_planning
 from graphshard.runtime.launch.launcher import is_writer
 
@@ -117,6 +117,9 @@ def train(
     lora_on: Annotated[
         list[str] | None, _option("NAME", "Adapt only these linear layers. Repeatable.")
     ] = None,
+    lora_from: Annotated[
+        Path | None, _option("FILE", "Start the adapters from peft's, or from an .onnx_adapter.")
+    ] = None,
     adapter: Annotated[
         Path | None, _option("FILE", "Write an .onnx_adapter, and TRAINED with inputs for it.")
     ] = None,
@@ -143,9 +146,14 @@ def train(
         with on_ranks("training"):
             graphshard.train(source, trained, **keywords)
         return
-    with _Display() as display:
-        update = display.enter_context(progress("loading"))
-        training = graphshard.train(source, trained, progress=update, watch=display, **keywords)
+    try:
+        with _Display() as display:
+            update = display.enter_context(progress("loading"))
+            training = graphshard.train(source, trained, progress=update, watch=display, **keywords)
+    except KeyboardInterrupt as interrupt:
+        for note in getattr(interrupt, "__notes__", ()):
+            complain(note)
+        raise
     display.warn(training)
     show(f"wrote {trained}" + (f": {_status(training)}" if training.history else ""))
     if training.stopped:

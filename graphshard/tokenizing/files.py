@@ -19,6 +19,7 @@ class ModelFiles:
         self._source, path = os.fspath(source), Path(source)
         self.folder = path.parent if path.is_file() else path if path.is_dir() else None
         self.tokenizer = path.name if path.is_file() else "tokenizer.json"
+        self.read: set[Path] = set()
         if not self.folder and (path.is_absolute() or self._source.startswith(".")):
             raise InputError(f"cannot load the tokenizer {self._source}: no such file or folder")
 
@@ -31,7 +32,10 @@ class ModelFiles:
             return None
 
     def text(self, name: str) -> str | None:
-        return path.read_text("utf-8-sig") if (path := self.path(name)) else None
+        if not (path := self.path(name)):
+            return None
+        self.read.add(path)
+        return path.read_text("utf-8-sig")
 
     def json(self, name: str) -> dict[str, Any]:
         with self.failing(f"cannot read the {name} of"):

@@ -11,6 +11,7 @@ from graphshard.format.files import PathLike, check_output
 from graphshard.runtime.launch.launcher import is_writer
 from graphshard.runtime.rpc.ranks import checking
 from graphshard.training.checkpoint.folders import Checkpoint, check_root, saved_steps
+from graphshard.training.ctrl_c import BY_CTRL_C, unfinished
 from graphshard.training.data.stream import Source
 from graphshard.training.log import Log
 from graphshard.training.loop_settings import LoopSettings
@@ -89,7 +90,7 @@ def train(
         prepared = Preparation(source, resumed, keeps_best=settings.keep_best, **sources.options)
         contents = sources.contents(prepared)
         run_data = RunData(prepared, settings, bookmark, contents, kept=checkpoint is not None)
-        _check_outputs(outputs, prepared.sources)
+        _check_outputs(outputs, [*prepared.sources, *sources.tokenizer_files])
         if is_writer():
             check_trained_output(prepared.task, Path(output), prepared.sources, prepared.adapter)
 
@@ -110,14 +111,18 @@ def train(
         if resume and not resumed:
             training.warnings.append(f"{checkpoint} has no checkpoint yet: starting from step 1")
         run = Run(prepared, run_data, settings, checkpoint, trainer, training, lines)
-        with closing(lines) if lines else nullcontext():
+        with run.ctrl_c, closing(lines) if lines else nullcontext():
             run.go(watch)
-        trainer.save(output)
+            adapter = prepared.adapter
+            if training.stopped == BY_CTRL_C:
+                step = training.best_step or training.steps
+                output, adapter = unfinished(output, step), adapter and unfinished(adapter, step)
+            trainer.save(output, adapter)
     if run.unsaved:
         raise InputError(f"{output} is written, but not the last checkpoint: {run.unsaved}")
-    if run.interruption:
-        run.interruption.add_note(f"The run stopped after step {trainer.steps}, and wrote {output}")
-        raise run.interruption
+    if ending := run.interruption or (KeyboardInterrupt() if run.ctrl_c.pressed else None):
+        ending.add_note(f"The run stopped after step {trainer.steps}, and wrote {output}")
+        raise ending
     return training
 
 

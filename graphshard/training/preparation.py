@@ -21,6 +21,7 @@ from graphshard.training.compile.task import Task
 from graphshard.training.data.batches import Batch, Batches
 from graphshard.training.data.local import LocalBatches
 from graphshard.training.engine import ENGINES, engine_class
+from graphshard.training.lora.given import start_file
 from graphshard.training.planning import choose_for
 from graphshard.training.settings import KEYWORDS, Settings, choice, given, patterns
 from graphshard.training.trained import check_adapter_output
@@ -51,6 +52,7 @@ class Preparation:
         resumed: Checkpoint | None,
         *,
         engine: str | None = None,
+        lora_from: PathLike | None = None,
         adapter: PathLike | None = None,
         dump: PathLike | None = None,
         progress: Progress | None = None,
@@ -60,6 +62,7 @@ class Preparation:
     ) -> None:
         self.resumed, self._keeps_best = resumed, keeps_best
         self.adapter = adapter
+        self._lora_from = None if lora_from is None else start_file(lora_from)
         self.options = Options.checked(**_take(keywords, (each.name for each in fields(Options))))
         self._placement = Placement(**_take(keywords, (each.name for each in fields(Placement))))
         chosen = _take(keywords, KEYWORDS)
@@ -89,6 +92,7 @@ class Preparation:
             cp_attention=self._placement.cp_attention,
             settings=self.settings,
             resumes=resumed.model if resumed else None,
+            lora_from=self._lora_from,
             **self.selection,
         )
         self.task, self.choice = self._place(make_task, progress)
@@ -106,6 +110,8 @@ class Preparation:
             raise InputError(
                 f"the checkpoint {resumed.folder} is another model's: resume with the model that "
                 f"its run started from, not {self.task.path}"
+                + ", and with that run's --seed and --lora-from, which gave it frozen weights"
+                * bool(self.task.frozen_starts)
             )
         make_engine = engine_class(self.engine_name)
         self.engine = make_engine(self.task, self.options, progress or (lambda *_: None))
@@ -168,7 +174,7 @@ class Preparation:
         self.sources: list[PathLike] = [
             task.path,
             *task.data_files,
-            *filter(None, [wanted.plan, wanted.cluster, self.options.hostfile]),
+            *filter(None, [wanted.plan, wanted.cluster, self.options.hostfile, self._lora_from]),
             *(Path(self.resumed.folder).iterdir() if self.resumed else ()),
         ]
         if not goal:

@@ -14,6 +14,7 @@ from graphshard.planner.candidate import Choice
 from graphshard.runtime.rpc.ranks import checking
 from graphshard.runtime.rpc.sharing import share
 from graphshard.training.compile.parameters import ModelWeight
+from graphshard.training.ctrl_c import BY_CTRL_C, CtrlC
 from graphshard.training.data.batches import Batch
 from graphshard.training.data.stream import Position
 from graphshard.training.log import Log
@@ -66,6 +67,7 @@ class Run:
         self.unsaved: InputError | None = None
         #: What has cut the run short, for the caller to raise once all is written.
         self.interruption: BaseException | None = None
+        self.ctrl_c = CtrlC()
 
     def go(self, watch: Callable[[Training], None]) -> None:
         """Leaves the trainer with the weights for TRAINED."""
@@ -120,8 +122,13 @@ class Run:
                 with checking(self._options.transport):
                     raise
             self.interruption, training.stopped = error, f"by {type(error).__name__} in `watch`"
-        reasons = share(self._options, "watch", training.stopped)
+        is_pressed = self.ctrl_c.pressed
+        reasons = share(self._options, "watch", BY_CTRL_C if is_pressed else training.stopped)
         training.stopped = training.stopped or next(filter(None, reasons), None)
+        if BY_CTRL_C in reasons:
+            if not training.history:
+                raise KeyboardInterrupt
+            self.interruption, training.stopped = KeyboardInterrupt(), BY_CTRL_C
         return training.stopped is not None
 
     def _step(self, batch: Batch) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A run's `data` and `eval_data`. Arrays are read at once, and text when the loss is known."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from graphshard.errors import InputError
@@ -27,10 +28,13 @@ class Sources:
         self._sources, self._settings = sources, settings
         self._files = [text_file(each) for each in sources]
         self._arrays = {at: read_source(s) for at, s in enumerate(sources) if not self._files[at]}
+        #: Those that have been read so far.
+        self.tokenizer_files: set[Path] = set()
         if any(self._files):
             from graphshard.training.text.reader import TextReader  # needs an extra
 
             self._reader = TextReader(model, settings, options.get("progress"))
+            self.tokenizer_files = self._reader.tokenizer_files
         elif (settings.tokenizer or settings.max_length) and not resumes:
             flag = "--tokenizer" if settings.tokenizer else "--max-length"
             raise InputError(f"{flag} is for data in a .jsonl or .parquet file: leave it out")

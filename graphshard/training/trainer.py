@@ -86,6 +86,7 @@ class Trainer:
         lora: int | None = None,
         lora_alpha: float | None = None,
         lora_on: str | Iterable[str] | None = None,
+        lora_from: PathLike | None = None,
         adapter: PathLike | None = None,
         seed: int | None = None,
         local_batches: bool = False,

@@ -1,6 +1,7 @@
 """Parameter groups, the best step, and stopping a run."""
 
 import json
+import signal
 
 import numpy as np
 import pytest
@@ -149,3 +150,32 @@ def test_a_stopped_run_writes_its_files_and_goes_on_as_if_unbroken(folder):
     assert rest.stopped is whole.stopped is None
     np.testing.assert_equal(curve(first.history + rest.history), curve(whole.history))
     assert_weights("out.onnx", weights_of("whole.onnx"))
+
+
+@pytest.fixture
+def ctrl_c():
+    """A shell starts its background jobs with the signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_saves_the_run_and_spares_an_earlier_result(folder, ctrl_c, presses):
+    source, batches = Mlp().export("in.onnx"), [Mlp.data(8, seed) for seed in range(4)]
+
+    def interrupted():
+        yield from batches[:2]
+        for _ in range(presses):
+            ctrl_c()
+        yield from batches[2:]
+
+    (folder / "out.onnx").write_text("earlier")
+    with pytest.raises(KeyboardInterrupt):
+        graphshard.train(source, "out.onnx", data=interrupted(), checkpoint="saved")
+    assert (folder / "out.onnx").read_text() == "earlier"
+    assert (folder / "out.step-2.onnx").exists() == (presses == 1)
+    if presses == 1:
+        assert_weights("out.step-2.onnx", train_in_torch(Mlp(), batches[:2])[0].state_dict(), 1e-5)
+        rest = graphshard.train(source, "out.onnx", data=batches, checkpoint="saved", resume=True)
+        assert [line["step"] for line in rest.history] == [3, 4]

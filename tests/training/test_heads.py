@@ -1,5 +1,7 @@
 """Pooling, new classifiers and the contrastive loss, against torch."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -12,6 +14,8 @@ from graphshard import InputError, Trainer
 from graphshard.passes.results import Layouts
 from graphshard.plan.syntax import read_plan
 from graphshard.training.compile.task import Task
+from graphshard.training.data import local
+from graphshard.training.data.batches import Batches
 from graphshard.training.settings import Settings
 from graphshard.training.sharded_engine import ShardedEngine
 from tests.training.reference import weights_of
@@ -163,7 +167,7 @@ def test_a_head_trains_as_in_torch(source, case, mesh, opset):
     assert "is replaced" in other.warnings[-1]
 
 
-def test_a_head_starts_from_the_seed_and_is_always_trained(source):
+def test_a_head_starts_from_the_seed_and_outlasts_freezing_all(source):
     options = {"pooling": "mean", "head": 50}
     weight, bias = head_of(task := task_for(source, freeze=["*"], **options))
     assert [each.name for each in task.weights if not each.frozen] == list(NEW)
@@ -171,6 +175,17 @@ def test_a_head_starts_from_the_seed_and_is_always_trained(source):
     np.testing.assert_array_equal(head_of(task_for(source, "tp=2", **options))[0], weight)
     assert not np.array_equal(head_of(reseeded := task_for(source, seed=1, **options))[0], weight)
     assert reseeded.identity == task.identity
+
+
+@pytest.mark.parametrize(
+    ("freeze", "trained"),
+    [(["classifier"], []), (["*.bias"], [NEW[0]]), (["*", "classifier.weight"], [NEW[1]])],
+)
+def test_a_head_can_be_frozen(source, freeze, trained):
+    task, reseeded = (task_for(source, freeze=freeze, head=3, seed=seed) for seed in (0, 1))
+    assert [w.name for w in task.weights if w.name in NEW and not w.frozen] == trained
+    # No checkpoint holds a frozen weight, so a run must not resume with other draws for it.
+    assert (task.identity == reseeded.identity) == (NEW[0] in trained)
 
 
 def test_a_resumed_run_has_its_head(source, folder):
@@ -223,6 +238,25 @@ def test_the_contrastive_loss_is_that_of_the_joined_batch(source, mesh, options)
     assert task_for(trained).loss == "contrastive"
     classifier = task_for(trained, head=3)
     assert classifier.head.pooling == chosen[0]
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_ranks_pairs_are_padded_as_one_collator_would(source, side, monkeypatch):
+    def collate(*rows):
+        lengths = np.array(rows)[..., None]
+        places = np.arange(lengths.max())[:: 1 if side == "right" else -1]
+        mask = places < lengths
+        return {"input_ids": np.where(mask, places + 2, 1), "attention_mask": mask.astype(int)}
+
+    everyone = [collate((2, 2)), {}, collate((5, 1), (3, 4)), collate((3, 3))]
+    monkeypatch.setattr(local, "share_arrays", lambda *_: everyone)
+    batches = Batches(task := task_for(source, loss="contrastive"))
+    joiner = local.LocalBatches(0, task, batches, [], SimpleNamespace(transport=None))
+    expected = batches.parts(collate((2, 2), (5, 1), (3, 4), (3, 3)))
+    np.testing.assert_equal(joiner.parts(everyone[0], trains=True), (expected, 4))
+    everyone.append(collate((1, 2, 3)))
+    with pytest.raises(InputError, match=r"\[2, 5\] on one rank and \[3, 5\] on another"):
+        joiner.parts(everyone[0], trains=True)
 
 
 @pytest.mark.parametrize("mesh", ["dp=2", "dp=2,tp=2"])

@@ -1,6 +1,7 @@
 """LoRA against torch and peft, and what it writes in stock onnxruntime."""
 
 import copy
+import json
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ from torch.nn.utils import parametrize
 
 import graphshard
 from graphshard.errors import InputError
+from graphshard.training.preparation import Preparation
 from tests.training.reference import assert_agrees, curve, train_in_torch, weights_of
 from tests.training.toys import Decoder, Mlp
 
@@ -123,6 +125,57 @@ def test_a_checkpoint_goes_on_alike_on_any_mesh(trained, tmp_path, options):
     np.testing.assert_allclose(run(tmp_path / "out.onnx", batches[0]), tuned, atol=1e-3)
 
 
+def pefts_file(folder, **shapes):
+    """For `Mlp`, at rank 2 and alpha 1. Returns the factors as `adapted` takes them."""
+    depth, width = Mlp().w1.shape
+    random, shapes = np.random.default_rng(0), {"A": (2, depth), "B": (width, 2)} | shapes
+    made = {
+        f"w1.lora_{f}.weight": random.normal(size=s).astype("f") for f, s in shapes.items() if s
+    }
+    stored = {f"base_model.model.{name}": array for name, array in made.items()}
+    safetensors.numpy.save_file(stored, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"r": 2, "lora_alpha": 1}))
+    return {name: array.T for name, array in made.items()}
+
+
+def test_adapters_start_from_pefts_or_from_an_adapter_file(folder):
+    source, start = Mlp().export("in.onnx"), pefts_file(folder)
+    batches = [Mlp.data(8, seed) for seed in range(3)]
+    options = {"lora": 2, "lora_alpha": 1, "lora_from": folder, "adapter": "a.onnx_adapter"}
+    done = graphshard.train(source, "out.onnx", data=batches, **options)
+    module, expected = train_in_torch(adapted(Mlp(), start, 0.5), batches)
+    np.testing.assert_allclose(curve(done.history), expected, rtol=1e-4)
+    assert_agrees("out.onnx", Mlp(), batches[0])
+    # At another alpha, they still start as the model that they were.
+    for file, wanted in (folder, adapted(Mlp(), start, 0.5)), ("a.onnx_adapter", module):
+        (adapter,) = Preparation("out.onnx", None, lora=2, lora_from=file).task.adapters.all
+        change = (wanted.w1 - Mlp().w1).detach()
+        np.testing.assert_allclose(adapter.scale * adapter.a @ adapter.b, change, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "message"),
+    [
+        ({}, {"lora": None}, "--lora-from needs --lora"),
+        ({}, {"lora": 3}, r"has shape \[2, \d+\] in .* but must have \[3, "),
+        ({}, {"lora_on": "w2"}, "has 'w1.lora_A.weight', which is none of this run's"),
+        ({"B": None}, {}, "lacks 'w1.lora_B.weight'"),
+        ({}, {"adapter": "adapter_model.safetensors"}, "same file as"),
+    ],
+)
+def test_starting_values_that_do_not_fit_are_named(folder, shapes, options, message):
+    pefts_file(folder, **shapes)
+    with pytest.raises(InputError, match=message):
+        graphshard.Trainer(Mlp().export("in.onnx"), **{"lora": 2, "lora_from": folder} | options)
+
+
+@pytest.mark.parametrize(("freeze", "matters"), [([], False), (["*.lora_A.*"], True)])
+def test_a_run_cannot_resume_with_other_draws_for_a_frozen_factor(folder, freeze, matters):
+    source = Mlp().export("in.onnx")
+    tasks = [Preparation(source, None, lora=2, freeze=freeze, seed=seed).task for seed in (0, 1)]
+    assert (tasks[0].identity != tasks[1].identity) == matters
+
+
 def test_a_checkpoint_holds_only_what_is_trained(trained):
     folder = trained[0]
     (shard,) = (folder / "run").glob("*/*.safetensors")
@@ -192,20 +245,13 @@ def test_losses_equal_pefts(folder, family):
     sides = {"attention_mask": np.ones_like(ids[0]), "token_type_ids": 0 * ids[0]}
     sides = {name: array for name, array in sides.items() if name in inputs}
     batches = [{"input_ids": x, "labels": y, **sides} for x, y in zip(ids, labels, strict=True)]
-    options |= {"mesh": "tp=2", "lora": 4, "lora_alpha": 12, "lr": 0.01}
+    config = peft.LoraConfig(r=4, lora_alpha=12, target_modules=targets, init_lora_weights=False)
+    (module := peft.get_peft_model(module, config)).save_pretrained("start")
+    options |= {"mesh": "tp=2", "lora": 4, "lora_alpha": 12, "lora_from": "start", "lr": 0.01}
     with graphshard.Trainer("in.onnx", **options) as trainer:
-        trainer.save("start.onnx", adapter="start.onnx_adapter")
         found = curve([vars(trainer.step(batch)) for batch in batches])
         trainer.save("out.onnx")
     assert not trainer.fallbacks
-
-    module = peft.get_peft_model(
-        module, peft.LoraConfig(r=4, lora_alpha=12, target_modules=targets)
-    )
-    start = read_adapter("start.onnx_adapter")
-    state = {f"base_model.model.{name}": torch.tensor(array.T) for name, array in start.items()}
-    assert state.keys() == peft.get_peft_model_state_dict(module).keys()
-    peft.set_peft_model_state_dict(module, state)
     module, expected = train_in_torch(module, batches, loss=loss, lr=0.01)
     np.testing.assert_allclose(found, expected, rtol=1e-3)
     assert_agrees("out.onnx", module, batches[0])

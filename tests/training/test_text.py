@@ -341,6 +341,12 @@ def test_what_is_refused_before_any_rank_starts(decoder, cli, monkeypatch):
     assert "pip install pyarrow" in refusal("--data b.parquet")
 
 
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+def test_no_output_replaces_a_file_of_the_tokenizer(decoder, name):
+    with pytest.raises(InputError, match="same file as"):
+        graphshard.train(decoder, "o.onnx", data=write("a.jsonl", *ROWS), log=decoder.parent / name)
+
+
 def test_memory_does_not_grow_with_the_file(decoder, monkeypatch):
     def peak(rows):
         file = write("a.jsonl", *[{"text": WORDS * 8}] * rows)

@@ -61,14 +61,21 @@ def choose_weights(
     stored: Collection[str],
     freeze: Sequence[str],
     unfreeze: Sequence[str],
+    head: Collection[str] = (),
 ) -> list[ModelWeight]:
-    """The weights that the loss reads, among the initializers that the file has `stored`."""
+    """The weights that the loss reads, among the initializers that the file has `stored`.
+
+    Those of an added `head` train, unless a pattern that spares some other weight freezes them.
+    """
     candidates = (value for name, value in graph.initializers.items() if name in stored)
     updated = updates(graph)
     weights = [w for w in candidates if is_floating(w) or _is_quantized(w) or w in updated]
     names = Names(graph, original.names)
-    frozen = matching("--freeze", freeze, names, weights)
+    matches = [matching("--freeze", [pattern], names, weights) for pattern in freeze]
+    frozen = set[ir.Value]().union(*matches)
+    singled_out = set[ir.Value]().union(*(each for each in matches if len(each) < len(weights)))
     thawed = matching("--unfreeze", unfreeze, names, weights)
+    thawed |= {weight for weight in weights if weight.name in head} - singled_out
     kinds = _torch_kinds(graph)
     custom = [Op(node).input(1) for node in graph if role_of(node) == Role.OUTGOING]
     reaching, angles = _upstream([*graph.outputs, *custom]), _angles(graph)

@@ -1,6 +1,7 @@
 """A model with the choice of what to train, and the start of each program that is made from it."""
 
 import hashlib
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -26,6 +27,7 @@ from graphshard.passes.training.set_mode import SetMode
 from graphshard.plan.annotations import annotated_plan
 from graphshard.plan.syntax import Plan, StageEntry, read_cp_attention
 from graphshard.runtime.launch.launcher import find_launcher
+from graphshard.runtime.values import Array
 from graphshard.sharding import Mesh, ShardingSpec
 from graphshard.training.compile.activated import part_activations
 from graphshard.training.compile.cache import Cache
@@ -38,7 +40,7 @@ from graphshard.training.compile.stored import checksum
 from graphshard.training.compile.weighing import Weighing
 from graphshard.training.lora.adapters import Adapters
 from graphshard.training.plain_export import repair_parameters
-from graphshard.training.plain_export.repair import Repair
+from graphshard.training.plain_export.repair import Repair, numbers
 from graphshard.training.settings import OUTPUT_LOSS, Settings
 
 
@@ -53,6 +55,7 @@ class Task:
         unfreeze: Sequence[str],
         resumes: str | None = None,
         dump: Dump | None = None,
+        lora_from: Path | None = None,
     ) -> None:
         """`resumes` is the `identity` in the checkpoint that the run goes on from."""
         self.path, self.settings = Path(source), settings
@@ -70,14 +73,17 @@ class Task:
         #: The model's own loss, which TRAINED sets aside.
         self.own_loss = self.loss if self.loss.startswith(OUTPUT_LOSS) else set_aside
         self.adapters.choose(self.model, settings)
+        if lora_from:
+            self.adapters.start_from(lora_from)
         #: The training program, with sizes inferred. An engine takes it further.
         self.manager = manager = self._canonical(watch=dump)
         self.plan, self.warnings = manager.context.plan, manager.context.warnings
         self.warnings += head_warnings
-        unfreeze = [*unfreeze, *self.head.weights]
         names = {name for part in self.model.graphs() for name in part.initializers}
         names |= self.adapters.names()
-        self.weights = choose_weights(manager.graph, manager[Original], names, freeze, unfreeze)
+        self.weights = choose_weights(
+            manager.graph, manager[Original], names, freeze, unfreeze, self.head.weights
+        )
         self._repair.check({weight.name for weight in self.weights if not weight.frozen})
         self._infer_sizes(manager)
         join_outputs(manager.context, self.loss)
@@ -164,7 +170,17 @@ class Task:
     def identity(self) -> str:
         """Tells models apart by their ops and by their weights before training."""
         digest = _digest(self.model.graph, self.head.drawn)
-        return digest + "-repaired" * self._repair.changed + self.adapters.identity
+        digest += "-repaired" * self._repair.changed
+        if arrays := [*self.adapters.earlier, *self.frozen_starts]:
+            digest += f"-{zlib.crc32(b''.join(array.tobytes() for array in arrays)):08x}"
+        return digest
+
+    @property
+    def frozen_starts(self) -> list[Array]:
+        """New weights that are not trained. Neither the model's file nor a checkpoint has them."""
+        trained = {weight.name for weight in self.weights if not weight.frozen}
+        head = (self.model.graph.initializers[n] for n in self.head.drawn if n not in trained)
+        return [*map(numbers, head), *self.adapters.frozen_starts(trained)]
 
     def _canonical(
         self, evaluates: bool = False, plan: Plan | None = None, watch: Dump | None = None

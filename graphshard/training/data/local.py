@@ -1,7 +1,7 @@
 """Batches of which each of a launcher's ranks brings its own rows.
 
 The ranks exchange them, so that all go on with the joined batch, on any mesh. Rows of another shape
-are never padded: they make micro-batches of their own.
+make micro-batches of their own. Only the contrastive loss, which needs all at once, pads them.
 """
 
 from collections import defaultdict
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphshard.errors import InputError
+from graphshard.graph.recorded_task import EMBEDDING
 from graphshard.runtime.options import Options
 from graphshard.runtime.rpc.ranks import checking
 from graphshard.runtime.rpc.sharing import share, share_arrays
@@ -18,6 +19,7 @@ from graphshard.runtime.values import Array
 from graphshard.training.compile.parameters import STATISTIC
 from graphshard.training.compile.task import Task
 from graphshard.training.data.batches import Batch, Batches, MicroBatch, rows_of
+from graphshard.training.data.pairs import pad_alike
 from graphshard.training.settings import CONTRASTIVE
 
 _END: Any = object()
@@ -58,11 +60,14 @@ class LocalBatches:
         """All ranks' rows in their order, as one batch for each shape of row."""
         with checking(self.options.transport):
             own = self.own(batch)
-        alike = defaultdict(list)
-        for arrays in filter(None, share_arrays(self.options, "join batches", own)):
-            alike[tuple(map(_form, arrays.values()))].append(arrays)
-        if not alike:
+        if not (everyone := list(filter(None, share_arrays(self.options, "join batches", own)))):
             raise InputError(_NO_ROWS)
+        if self._task.loss == CONTRASTIVE:
+            is_pooled = any(output.name == EMBEDDING for output in self._task.model.graph.outputs)
+            everyone = list(pad_alike(everyone, pools_by_mask=is_pooled))
+        alike = defaultdict(list)
+        for arrays in everyone:
+            alike[tuple(map(_form, arrays.values()))].append(arrays)
         return [
             {
                 name: np.concatenate([each[name] for each in same]) if array.ndim else array

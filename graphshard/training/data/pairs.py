@@ -1,6 +1,6 @@
 """The data of the contrastive loss: an anchor, its positive and any hard negatives in each row."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -32,3 +32,31 @@ def flatten_pairs(
     labels[::k] = np.arange(rows) * k + 1
     flat = {name: array.reshape(rows * k, *array.shape[2:]) for name, array in batched.items()}
     return {**arrays, **flat}, labels
+
+
+def pad_alike(
+    batches: Sequence[dict[str, Array]], *, pools_by_mask: bool
+) -> Sequence[dict[str, Array]]:
+    """As one collator would have padded them all: on its side, and with its values.
+
+    They stay as they are without a mask, or if none has padding and the side may matter.
+    """
+    masks = [name for name, a in batches[0].items() if "mask" in name.lower() and a.ndim == 3]
+    if len(masks) != 1 or any(each[masks[0]].ndim != 3 for each in batches):
+        return batches
+    (mask,) = masks
+    sample = next((each for each in batches if not each[mask].all()), None)
+    if sample is None and not pools_by_mask:
+        return batches
+    on_left = sample is not None and not sample[mask][..., 0].all()
+    longest = max(each[mask].shape[2] for each in batches)
+
+    def pad(name: str, batch: dict[str, Array]) -> Array:
+        if not all(each[name].shape[:3] == each[mask].shape for each in batches):
+            return batch[name]
+        filler = 0 if sample is None else sample[name][sample[mask] == 0].flat[0]
+        widths, more = [(0, 0)] * batch[name].ndim, longest - batch[mask].shape[2]
+        widths[2] = (more, 0) if on_left else (0, more)
+        return np.pad(batch[name], widths, constant_values=filler)
+
+    return [{name: pad(name, each) for name in each} for each in batches]

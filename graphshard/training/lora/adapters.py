@@ -1,8 +1,9 @@
 """A run's adapters. They lie apart from the model, and are attached to each copy of it."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +17,7 @@ from graphshard.graph.torch_names import TorchNames
 from graphshard.runtime.values import Array
 from graphshard.training.lora.attention import take_out_projection
 from graphshard.training.lora.branch import SUFFIXES, add_branch, remove_branches
+from graphshard.training.lora.given import read_factors
 from graphshard.training.lora.linear import (
     ATTENTION,
     QUANTIZED_ATTENTION,
@@ -37,6 +39,7 @@ class Adapter:
     b: Array
     scale: float
     is_chosen: bool  # if not, the model came with it
+    is_given: bool = False  # its start is from a file, and no part of the model
 
     @property
     def factors(self) -> dict[str, Array]:
@@ -49,6 +52,10 @@ class Adapter:
         )
         return a, (b.astype(np.float64) * self.scale).astype(b.dtype)
 
+    def in_base(self) -> tuple[Array, Array]:
+        """Folded factors that leave the model as it came."""
+        return (self.a, np.zeros_like(self.b)) if self.is_given else self.folded({})
+
 
 class Adapters:
     def __init__(self, model: ir.Model) -> None:
@@ -59,10 +66,14 @@ class Adapters:
         self._by_weight: dict[tuple[str | None, bool], Adapter] = {}
 
     @property
-    def identity(self) -> str:
-        """Tells apart models that differ in the adapters that they came with alone."""
-        arrays = [array for pair in self._earlier.values() for array in pair]
-        return f"-{zlib.crc32(b''.join(a.tobytes() for a in arrays)):08x}" if arrays else ""
+    def earlier(self) -> list[Array]:
+        return [array for pair in self._earlier.values() for array in pair]
+
+    def frozen_starts(self, trained: Collection[str]) -> list[Array]:
+        """The factors that this run starts and never changes, unless their product stays 0."""
+        chosen = (each for each in self.all if each.is_chosen)
+        live = (each for each in chosen if each.b.any() or each.name + SUFFIXES[1] in trained)
+        return [a for each in live for name, a in each.factors.items() if name not in trained]
 
     def choose(self, model: ir.Model, settings: Settings) -> None:
         if not (settings.lora or self._earlier):
@@ -86,6 +97,17 @@ class Adapters:
                 f"the model has an adapter of its own, {min(taken)!r}: train that with "
                 "--freeze '*' --unfreeze '*.lora_*', and without --lora"
             )
+
+    def start_from(self, path: Path) -> None:
+        if not (chosen := [each for each in self.all if each.is_chosen]):
+            raise InputError("--lora-from needs --lora RANK")
+        if any(each.b.any() for each in chosen):
+            raise InputError("the model has trained adapters: give --lora-from the base model")
+        starts = {name: array for each in chosen for name, array in each.factors.items()}
+        given = read_factors(path, starts, chosen[0].scale)
+        for each in chosen:
+            each.a, each.b = (given[name] for name in each.factors)
+            each.is_given = True
 
     def names(self, *, chosen: bool = False) -> set[str]:
         return {name for each in self.all if each.is_chosen or not chosen for name in each.factors}

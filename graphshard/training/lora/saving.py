@@ -13,7 +13,7 @@ from graphshard.format.files import PathLike
 from graphshard.graph.program import Program, remove_node
 from graphshard.graph.publish import IR_VERSION
 from graphshard.runtime.values import Array
-from graphshard.training.lora.adapters import Adapters, put_beside
+from graphshard.training.lora.adapters import Adapter, Adapters, put_beside
 from graphshard.training.lora.linear import Linear
 
 
@@ -64,7 +64,7 @@ def open_inputs(
     Returns what to feed them.
     """
     graph, fed = model.graph, dict(trained)
-    put_beside(model, adapters.layers(graph), lambda adapter: adapter.folded({}))
+    put_beside(model, adapters.layers(graph), Adapter.in_base)
     for adapter in adapters.all:
         fed.update(zip(adapter.factors, adapter.folded(trained), strict=True))
     model.ir_version = max(model.ir_version, IR_VERSION)

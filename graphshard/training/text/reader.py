@@ -38,6 +38,7 @@ class TextReader:
                 "give --tokenizer, a folder or a name on the Hugging Face Hub"
             )
         self._tokenizer = ModelTokenizer(settings.tokenizer or folder)
+        self.tokenizer_files = self._tokenizer.files.read
         self._read: dict[Path, TokenRows] = {}
         self.warnings: list[str] = []
 
