@@ -1,5 +1,6 @@
 """The last projection of a model: from hidden states to logits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -41,20 +42,22 @@ class Projection:
         return list(filter(None, self.product.inputs[2:4])) if self.is_quantized else []
 
 
-def find_projection(logits: ir.Value) -> Projection | None:
+def find_projection(logits: ir.Value, may_take: Callable[[ir.Node], bool]) -> Projection | None:
     node, shape = logits.producer(), shape_of(logits)
-    if node is None or not shape or not is_floating(logits):
+    if node is None or not shape or not is_floating(logits) or not may_take(node):
         return None
     op, name = Op(node), op_name(node)
     if name in ("MatMul", "Gemm", "com.microsoft.MatMulNBits"):
-        return _of_product(op)
+        return _of_product(op, may_take)
     operands = list(filter(None, node.inputs))
     if name in ("Add", "Mul"):
         operands.sort(key=lambda value: -len(shape_of(value) or ()))
     elif name not in (*_SAME_ELEMENTS, "Div", "Tanh"):
         return None
     first, other = operands[0], operands[-1]
-    if (shape_of(first) or ())[-1:] != shape[-1:] or not (found := find_projection(first)):
+    if (shape_of(first) or ())[-1:] != shape[-1:]:
+        return None
+    if not (found := find_projection(first, may_take)):
         return None
     if name == "Add":
         is_bias = shape_of(other) == shape[-1:] and not found.bias and not found.steps
@@ -68,7 +71,7 @@ def find_projection(logits: ir.Value) -> Projection | None:
     return replace(found, steps=(*found.steps, number.item() ** (1 if name == "Mul" else -1)))
 
 
-def _of_product(op: Op) -> Projection | None:
+def _of_product(op: Op, may_take: Callable[[ir.Node], bool]) -> Projection | None:
     weight, quantized = Read(op.input(1), op.node), op.type == "MatMulNBits"
     bias = Read(op.input(at), op.node) if op.has(at := 5 if quantized else 2) else None
     if bias and shape_of(bias.value) != op.result_shape()[-1:]:
@@ -79,6 +82,7 @@ def _of_product(op: Op) -> Projection | None:
     if scaled or op.attribute("transA") or len(shape_of(weight.value) or ()) != 2:
         return None
     by_class, source = bool(op.attribute("transB")), weight.value.producer()
-    if source and op_name(source) == "Transpose" and Op(source).attribute("perm") != [0, 1]:
+    flips = source and op_name(source) == "Transpose" and Op(source).attribute("perm", [1])[0]
+    if source and flips and may_take(source):
         weight, by_class = Read(Op(source).input(), source), not by_class
     return Projection(op.node, weight, by_class, bias)

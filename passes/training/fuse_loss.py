@@ -13,9 +13,11 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from graphshard.analysis.projection import Projection, Read, find_projection
-from graphshard.autodiff import forward_of, is_backward
+from graphshard.autodiff import is_backward
+from graphshard.autodiff.backward import gradient_terms
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import known_shape, shape_of
+from graphshard.graph.marks import role_of
 from graphshard.graph.op import Op
 from graphshard.graph.phases import given_phases, set_phases
 from graphshard.graph.program import remove_node
@@ -46,7 +48,7 @@ class FuseLoss(Pass):
             return self.bound
         projection, labels = found
         reads = projection.hidden, projection.weight, projection.bias
-        olds = [self.loss.value, *(read and self._gradient_through(read) for read in reads)]
+        olds = [self.loss.value, *(read and _gradient_through(read) for read in reads)]
         node = self._add_node(projection, labels, olds)
         rule = projected_loss_rule(Op(node), projection, self.setup.label_smoothing)
         fused = OpSharding(node, rule, slots_of(node), node.outputs)
@@ -79,10 +81,12 @@ class FuseLoss(Pass):
         """The projection, and the labels in the shape of its rows."""
         losses = (n for n in self.graph if n.op_type == "SoftmaxCrossEntropyLoss")
         (op,) = (Op(node) for node in losses if not is_of_model(node) and not is_backward(node))
-        classes, projection = op.shape()[1], find_projection(op.input())
+        classes, projection = op.shape()[1], find_projection(op.input(), _only_hands_on)
         if not projection or not isinstance(classes, int) or classes < LARGE_VOCABULARY:
             return None
         if not self.backward.gradients.keys().isdisjoint(projection.quantization):
+            return None
+        if projection.hidden == projection.weight:
             return None
         rows = known_shape(projection.hidden.value)[:-1]
         labels = (op.input(1), *self._added("labels"))
@@ -91,19 +95,6 @@ class FuseLoss(Pass):
     def _added(self, role: str) -> Iterator[ir.Value]:
         name = added_inputs(self.graph).get(role)
         return (value for value in self.graph.inputs if value.name == name)
-
-    def _gradient_through(self, read: Read) -> ir.Value | None:
-        """One reader's part of a gradient. No reader comes later, so it is the sum's first term."""
-        terms = (
-            [self.backward.gradients[read.value]] if read.value in self.backward.gradients else []
-        )
-        while terms:
-            if (node := (term := terms.pop()).producer()) and forward_of(node) is read.node:
-                return term
-            if node and node.op_type in ("Add", "Identity"):
-                terms += filter(None, node.inputs)
-        assert read.value not in self.backward.gradients
-        return None
 
     def _add_node(
         self, projection: Projection, labels: ir.Value, olds: Sequence[ir.Value | None]
@@ -124,6 +115,18 @@ class FuseLoss(Pass):
         if phases := given_phases(last):
             set_phases(node, phases)
         return node
+
+
+def _only_hands_on(node: ir.Node) -> bool:
+    """Whether the node's gradient is the usual one, and comes from a single reader."""
+    readers = [use for use in node.outputs[0].uses() if not is_backward(use.node)]
+    return len(readers) == 1 and not role_of(node)
+
+
+def _gradient_through(read: Read) -> ir.Value | None:
+    """One reader's part of a gradient."""
+    (term,) = gradient_terms(read.node).get(read.value, [None])
+    return term
 
 
 def _become_identity(old: ir.Value, new: ir.Value) -> OpSharding:

@@ -16,7 +16,7 @@ HEADER = """g (int64[batch,seq] input_ids, int64[batch,total] attention_mask, {p
 """
 LAYER = """qkv{n} = MatMul (x{n}, wqkv{n})
     a{n}, "present.{n}.key", "present.{n}.value" = com.microsoft.GroupQueryAttention
-        <num_heads = 4, kv_num_heads = 2, do_rotary = 1, local_window_size = {window}>
+        <num_heads = 4, kv_num_heads = 2, do_rotary = 1, {window}>
         (qkv{n}, , , "past_key_values.{n}.key", "past_key_values.{n}.value", last, total, cos, sin)
     o{n} = MatMul (a{n}, wo{n})
     h{n}, , , mid{n} = {skip} (sum{n}, o{n}, post{n})
@@ -27,13 +27,16 @@ LAYER = """qkv{n} = MatMul (x{n}, wqkv{n})
 SKIP = "com.microsoft.SkipSimplifiedLayerNormalization <epsilon = 1e-6>"
 
 
-def llama():
+def llama(window=None):
+    """Mistral is a Llama with a sliding window."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 40}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(
-        **sizes, **heads, tie_word_embeddings=True, initializer_range=0.2, use_cache=False
-    )
+    rest = {"tie_word_embeddings": True, "initializer_range": 0.2, "use_cache": False}
+    if window:
+        config = transformers.MistralConfig(**sizes, **heads, **rest, sliding_window=window)
+        return transformers.MistralForCausalLM(config)
+    config = transformers.LlamaConfig(**sizes, **heads, **rest)
     return transformers.LlamaForCausalLM(config)
 
 
@@ -59,6 +62,7 @@ def save_fused(module, path, window=-1):
     text = HEADER.format(
         pasts=caches("past_key_values", "past"), presents=caches("present", "total")
     )
+    window = f"local_window_size = {window}, sliding_window_cache = {int(window > 0)}"
     text += "".join(LAYER.format(n=n, next=n + 1, skip=SKIP, window=window) for n in range(2))
     sizes = dict.fromkeys(("batch", "seq", "total", "past", "width"), 1)
     model, _ = make_model(text + "logits = MatMul (x2, head) }", sizes=sizes)

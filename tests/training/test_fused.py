@@ -59,6 +59,18 @@ def test_a_fused_decoder_trains_by_head_with_no_pasts_and_keeps_its_form(fused, 
     assert_same_logits(tmp_path / "out.onnx", module, IDS)
 
 
+def test_a_cache_of_the_size_of_its_window_trains_and_predicts(tmp_path):
+    source = save_fused(llama(window=4), tmp_path / "model.onnx", window=4)
+    module, expected = train_in_torch(llama(window=4), [PADDED], **SGD)
+    with graphshard.Trainer(source, mesh="dp=1", **SGD) as trainer:
+        step = trainer.step(PADDED)
+        np.testing.assert_allclose([(step.loss, step.grad_norm)], expected, rtol=1e-3)
+        for ids in IDS, IDS[:, :2]:
+            logits = module(torch.tensor(ids)).logits.detach()
+            found = trainer.predict({"input_ids": ids})["logits"]
+            np.testing.assert_allclose(found, logits, rtol=0, atol=1e-3 * logits.abs().max())
+
+
 @pytest.mark.parametrize("freeze", [[], ["wqkv*"]])
 def test_tp_only_sums_and_each_rank_attends_with_its_own_heads(fused, freeze):
     program = compiled(fused, "tp=2", freeze=freeze).compiled

@@ -22,16 +22,29 @@ HEADS = {
         logits = Mul (s, cap)""",
         lambda m, h: torch.tanh((h @ m.out + m.bias) / 2) * 2,
     ),
+    "by distance": (
+        """head = Transpose (table)  p = MatMul (h, head)  squares = Mul (table, table)
+        lengths = ReduceSum <keepdims = 0> (squares, one)  logits = Add (p, lengths)""",
+        lambda m, h: h @ m.table.T + m.table.square().sum(1),
+    ),
+    "read twice": (
+        """head = Transpose (out)  early = MatMul (h, head)  chances = Softmax (early)
+        mixed = MatMul (chances, table)  logits = MatMul (mixed, head)""",
+        lambda m, h: (h @ m.out.T).softmax(-1) @ m.table @ m.out.T,
+    ),
 }
 
 
 class Bigrams(Toy):
     def __init__(self, head):
-        own = {"out": (WIDTH, CLASSES), "bias": CLASSES} if head == "capped" else {}
+        own = {
+            "capped": {"out": (WIDTH, CLASSES), "bias": CLASSES},
+            "read twice": {"out": (CLASSES, WIDTH)},
+        }.get(head, {})
         super().__init__(table=(CLASSES, WIDTH), up=(WIDTH, 48), down=(48, WIDTH), **own)
         nodes, self.head = HEADS[head]
         self.text = f"""g (int64[batch, seq] ids) => (float[batch, seq, {CLASSES}] logits)
-        <float cap = {{2}}> {{
+        <float cap = {{2}}, int64[1] one = {{1}}> {{
             x = Gather (table, ids)  a = MatMul (x, up)  t = Tanh (a)  h = MatMul (t, down)  {nodes}
         }}"""
 
@@ -58,6 +71,8 @@ def batches(monkeypatch):
     [
         ("tied", {"mesh": "tp=2"}),
         ("capped", {"mesh": "dp=2"}),
+        ("by distance", {"mesh": "dp=1"}),
+        slow("read twice", {"mesh": "dp=1"}),
         slow("capped", {"mesh": "tp=2,cp=2"}),
         slow("tied", {"mesh": "fsdp=2", "recompute": True}),
         slow("tied", {"mesh": "pp=2"}),

@@ -17,6 +17,7 @@ from graphshard.graph.program import Program, remove_node
 MASK, POSITIONS = "attention_mask", "position_ids"
 _IDS = "decoder_input_ids", "input_ids", "inputs_embeds"
 _SWITCH, _CACHE_POSITION = "use_cache_branch", "cache_position"
+_WINDOW_SIZED = "sliding_window_cache"
 # Of each op that keeps a cache itself: the inputs about its past, and its presents.
 _KEEPERS = {
     "Attention": ((4, 5), (1, 2)),
@@ -99,7 +100,8 @@ class Cache:
             if value.name in self.pasts:
                 sizes = _sizes_at_start(value, declared.get(self.pasts[value.name]))
                 if None not in sizes:
-                    made[value.name] = np.zeros([len(ids), *(size or 0 for size in sizes)])
+                    room = _least_room(value, ids.shape[1])
+                    made[value.name] = np.zeros([len(ids), *(size or room for size in sizes)])
             elif value.name == _CACHE_POSITION:
                 made[_CACHE_POSITION] = np.arange(ids.shape[1], dtype=float)
         return made
@@ -117,6 +119,12 @@ def _sizes_at_start(past: ir.Value, present: ir.Shape | None) -> list[int | None
     return [0 if dim == axis else size for dim, size in enumerate(sizes)][1:]
 
 
+def _least_room(past: ir.Value, tokens: int) -> int:
+    """A cache of a sliding window is a buffer, which does not grow."""
+    ops = (op for op in map(Op, past.consumers()) if op.attribute(_WINDOW_SIZED))
+    return max((max(op.attribute("local_window_size", 0), tokens) for op in ops), default=0)
+
+
 def _bypass(past: ir.Value, axis: int) -> None:
     """Let the nodes that would copy their keys behind an empty past do without it."""
     for node in list(past.consumers()):
@@ -132,6 +140,7 @@ def _bypass(past: ir.Value, axis: int) -> None:
             for at in filter(op.has, pasts):
                 if node.inputs[at] is past:
                     node.replace_input_with(at, None)
+            node.attributes.pop(_WINDOW_SIZED, None)
             rest = node.outputs[presents[0] :]
             if not any(value.uses() or value.is_graph_output() for value in rest):
                 node.resize_outputs(presents[0])
