@@ -3,10 +3,10 @@
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from graphshard.errors import InputError, RunError
 from graphshard.format.files import PathLike
@@ -23,6 +23,8 @@ from graphshard.training.preparation import Preparation
 from graphshard.training.run_data import RunData
 from graphshard.training.schedule import lr_factor
 from graphshard.training.trainer import NotFiniteError, Trainer, not_finite
+
+_Pair = TypeVar("_Pair")
 
 
 @dataclass
@@ -88,7 +90,7 @@ class Run:
         trainer, training, position = self._trainer, self._training, self._data.start
         # Looking ahead tells the last step, also of data that has no length.
         pairs = itertools.pairwise(itertools.chain(self._data.batches, [None]))
-        while not self._stops(watch) and (pair := next(pairs, None)):
+        while not self._stops(watch) and (pair := self._next(pairs)):
             this, following = pair
             assert this is not None
             batch, position = this
@@ -108,6 +110,20 @@ class Run:
         if training.stopped and self._checkpointed != trainer.steps:
             self._write_checkpoint(position)
 
+    def _next(self, pairs: Iterator[_Pair]) -> _Pair | None:
+        try:
+            return next(pairs, None)
+        except Exception:
+            if not self.ctrl_c.pressed:  # which also ends a DataLoader's workers
+                raise
+            self._interrupt()
+            return None
+
+    def _interrupt(self) -> None:
+        if not self._training.history:  # there is nothing to lose yet
+            raise KeyboardInterrupt
+        self.interruption, self._training.stopped = KeyboardInterrupt(), BY_CTRL_C
+
     def _stops(self, watch: Callable[[Training], None]) -> bool:
         """Calls `watch`. One rank's wish stops all."""
         training = self._training
@@ -126,9 +142,7 @@ class Run:
         reasons = share(self._options, "watch", BY_CTRL_C if is_pressed else training.stopped)
         training.stopped = training.stopped or next(filter(None, reasons), None)
         if BY_CTRL_C in reasons:
-            if not training.history:
-                raise KeyboardInterrupt
-            self.interruption, training.stopped = KeyboardInterrupt(), BY_CTRL_C
+            self._interrupt()
         return training.stopped is not None
 
     def _step(self, batch: Batch) -> dict[str, Any]:

@@ -160,14 +160,16 @@ def ctrl_c():
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
 
 
-@pytest.mark.parametrize("presses", [1, 2])
-def test_ctrl_c_saves_the_run_and_spares_an_earlier_result(folder, ctrl_c, presses):
+@pytest.mark.parametrize(("presses", "ends_loader"), [(1, False), (1, True), (2, False)])
+def test_ctrl_c_saves_the_run_and_spares_an_earlier_result(folder, ctrl_c, presses, ends_loader):
     source, batches = Mlp().export("in.onnx"), [Mlp.data(8, seed) for seed in range(4)]
 
     def interrupted():
-        yield from batches[:2]
+        yield from batches[: 2 + ends_loader]
         for _ in range(presses):
             ctrl_c()
+        if ends_loader:
+            raise RuntimeError("a worker has exited")
         yield from batches[2:]
 
     (folder / "out.onnx").write_text("earlier")

@@ -142,7 +142,7 @@ def test_adapters_start_from_pefts_or_from_an_adapter_file(folder):
     source, start = Mlp().export("in.onnx"), pefts_file(folder)
     batches = [Mlp.data(8, seed) for seed in range(3)]
     options = {"lora": 2, "lora_alpha": 1, "lora_from": folder, "adapter": "a.onnx_adapter"}
-    done = graphshard.train(source, "out.onnx", data=batches, **options)
+    done = graphshard.train(source, "out.onnx", data=batches, no_decay="b*", **options)
     module, expected = train_in_torch(adapted(Mlp(), start, 0.5), batches)
     np.testing.assert_allclose(curve(done.history), expected, rtol=1e-4)
     assert_agrees("out.onnx", Mlp(), batches[0])
@@ -151,6 +151,20 @@ def test_adapters_start_from_pefts_or_from_an_adapter_file(folder):
         (adapter,) = Preparation("out.onnx", None, lora=2, lora_from=file).task.adapters.all
         change = (wanted.w1 - Mlp().w1).detach()
         np.testing.assert_allclose(adapter.scale * adapter.a @ adapter.b, change, atol=1e-4)
+
+
+def test_a_run_goes_on_from_an_adapter_file_with_its_head(folder):
+    batch, options = Mlp.data(8), {"lora": 2, "lr": 0.1}
+    files = {"data": [batch] * 2, "eval_data": batch, "adapter": "a.onnx_adapter"}
+    first = graphshard.train(Mlp().export("in.onnx"), "out.onnx", head=30, **files, **options)
+    again = graphshard.train(
+        "out.onnx", "o.onnx", data=batch, lora_from="a.onnx_adapter", **options
+    )
+    assert again.history[0]["loss"] == pytest.approx(first.history[-1]["eval_loss"], rel=1e-5)
+    starts = None, "a.onnx_adapter"
+    base, tuned = (Preparation("out.onnx", None, lora_from=each, **options) for each in starts)
+    assert base.task.identity == tuned.task.identity  # so --resume does not need the file
+    assert ["--lora-from" in " ".join(each.warnings) for each in (base, tuned)] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -209,6 +223,8 @@ def test_a_checkpoint_refuses_other_adapters(trained, options, message):
         ({"adapter": "a.onnx_adapter"}, "--adapter needs --lora"),
         ({"lora": 2, "lora_on": ["w1", "w3"]}, "--lora-on 'w3' matches no value"),
         ({"lora": 2, "lora_on": "b1"}, "'b1' matches no linear layer, such as 'w1'"),
+        ({"lora": 2, "freeze": "*", "unfreeze": "b2"}, "no adapter would be trained"),
+        ({"lora": 2, "no_decay": "b3"}, "--no-decay 'b3'"),
         ({"lora": 2, "adapter": "in.onnx"}, "same file as"),
         ({"lora": 2, "adapter": "out.onnx"}, "same file as"),
         ({"lora": 2, "adapter": "nowhere/a.onnx_adapter"}, "does not exist"),

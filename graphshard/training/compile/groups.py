@@ -17,8 +17,11 @@ def parameter_groups(
     if not (settings.no_decay or settings.lr_scale):
         return {}
     names = Names(manager.graph, manager[Original].names)
-    trained = {manager.graph.initializers[weight.name] for weight in weights if not weight.frozen}
-    spared = matching("--no-decay", settings.no_decay, names, trained, "trained weight")
+    stored = {manager.graph.initializers[weight.name]: weight.frozen for weight in weights}
+    trained = {weight for weight, frozen in stored.items() if not frozen}
+    # The usual list has biases and norms, which --lora has frozen.
+    among = stored.keys() if settings.lora else trained
+    spared = matching("--no-decay", settings.no_decay, names, among, "trained weight") & trained
     scales = {
         weight: scale
         for pattern, scale in settings.lr_scale

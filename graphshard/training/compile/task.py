@@ -9,6 +9,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from graphshard.errors import InputError
 from graphshard.format.files import PathLike
 from graphshard.format.manifest import Fallback
 from graphshard.graph.builder import Draft
@@ -73,23 +74,42 @@ class Task:
         #: The model's own loss, which TRAINED sets aside.
         self.own_loss = self.loss if self.loss.startswith(OUTPUT_LOSS) else set_aside
         self.adapters.choose(self.model, settings)
-        if lora_from:
-            self.adapters.start_from(lora_from)
+        #: What the file had in the place of the head's weights that `lora_from` gives.
+        self._replaced = self._start_from(lora_from) if lora_from else {}
         #: The training program, with sizes inferred. An engine takes it further.
         self.manager = manager = self._canonical(watch=dump)
         self.plan, self.warnings = manager.context.plan, manager.context.warnings
         self.warnings += head_warnings
+        if self.adapters.were_inputs and not (lora_from or resumes):
+            self.warnings.append(
+                f"what {self.path} has learnt is in its adapter file, so training starts from the "
+                "base model: to go on instead, give that file as --lora-from"
+            )
         names = {name for part in self.model.graphs() for name in part.initializers}
         names |= self.adapters.names()
         self.weights = choose_weights(
             manager.graph, manager[Original], names, freeze, unfreeze, self.head.weights
         )
-        self._repair.check({weight.name for weight in self.weights if not weight.frozen})
+        self._trained = {weight.name for weight in self.weights if not weight.frozen}
+        if settings.lora and self._trained.isdisjoint(self.adapters.names()):
+            raise InputError(
+                "no adapter would be trained: --lora freezes the rest itself, so --freeze less, "
+                "and give --lora-on layers that the loss reads"
+            )
+        self._repair.check(self._trained)
         self._infer_sizes(manager)
         join_outputs(manager.context, self.loss)
         self.weighing = self._weighing(evaluates=False)
         if settings.accumulate > 1:
             self.weighing.require_parts("--accumulate", "Train with --accumulate 1")
+
+    def _start_from(self, path: Path) -> dict[str, ir.TensorProtocol | None]:
+        head, replaced = {n: self.model.graph.initializers[n] for n in self.head.weights}, {}
+        given = self.adapters.start_from(path, {name: numbers(head[name]) for name in head})
+        for name, array in given.items():
+            replaced[name] = head[name].const_value
+            head[name].const_value = ir.tensor(array, name=name)
+        return replaced
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -169,7 +189,7 @@ class Task:
     @cached_property
     def identity(self) -> str:
         """Tells models apart by their ops and by their weights before training."""
-        digest = _digest(self.model.graph, self.head.drawn)
+        digest = _digest(self.model.graph, self.head.drawn, self._replaced)
         digest += "-repaired" * self._repair.changed
         if arrays := [*self.adapters.earlier, *self.frozen_starts]:
             digest += f"-{zlib.crc32(b''.join(array.tobytes() for array in arrays)):08x}"
@@ -178,9 +198,9 @@ class Task:
     @property
     def frozen_starts(self) -> list[Array]:
         """New weights that are not trained. Neither the model's file nor a checkpoint has them."""
-        trained = {weight.name for weight in self.weights if not weight.frozen}
-        head = (self.model.graph.initializers[n] for n in self.head.drawn if n not in trained)
-        return [*map(numbers, head), *self.adapters.frozen_starts(trained)]
+        names = sorted({*self.head.drawn, *self._replaced} - self._trained)
+        head = (numbers(self.model.graph.initializers[name]) for name in names)
+        return [*head, *self.adapters.frozen_starts(self._trained)]
 
     def _canonical(
         self, evaluates: bool = False, plan: Plan | None = None, watch: Dump | None = None
@@ -206,11 +226,15 @@ class Task:
         return replace(plan, cp_attention=method)
 
 
-def _digest(graph: ir.Graph, drawn: Collection[str] = ()) -> str:
+def _digest(
+    graph: ir.Graph,
+    drawn: Collection[str] = (),
+    replaced: Mapping[str, ir.TensorProtocol | None] | None = None,
+) -> str:
     """The `drawn` weights start from the seed, which a resumed run may change."""
     digest = hashlib.sha256(" ".join(node.op_type for node in graph.all_nodes()).encode())
     for name, weight in sorted(graph.initializers.items()):
-        tensor = weight.const_value
+        tensor = (replaced or {}).get(name, weight.const_value)
         if tensor is not None and tensor.dtype != ir.DataType.STRING:
             digest.update(f"{name} {tensor.shape} {name in drawn or checksum(tensor)}".encode())
     return digest.hexdigest()[:16]

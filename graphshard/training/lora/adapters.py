@@ -17,7 +17,7 @@ from graphshard.graph.torch_names import TorchNames
 from graphshard.runtime.values import Array
 from graphshard.training.lora.attention import take_out_projection
 from graphshard.training.lora.branch import SUFFIXES, add_branch, remove_branches
-from graphshard.training.lora.given import read_factors
+from graphshard.training.lora.given import read_starts
 from graphshard.training.lora.linear import (
     ATTENTION,
     QUANTIZED_ATTENTION,
@@ -60,7 +60,10 @@ class Adapter:
 class Adapters:
     def __init__(self, model: ir.Model) -> None:
         """Takes out of `model` the adapters that an earlier run has left beside its layers."""
+        inputs = set(model.graph.inputs)
         self._earlier = remove_branches(model.graph)
+        #: Whether the model was saved for an adapter file, and so lacks what was trained.
+        self.were_inputs = not inputs.issubset(model.graph.inputs)
         self.all: list[Adapter] = []
         self._by_result: dict[tuple[str | None, str | None], Adapter | None] = {}
         self._by_weight: dict[tuple[str | None, bool], Adapter] = {}
@@ -98,16 +101,18 @@ class Adapters:
                 "--freeze '*' --unfreeze '*.lora_*', and without --lora"
             )
 
-    def start_from(self, path: Path) -> None:
+    def start_from(self, path: Path, head: Mapping[str, Array]) -> dict[str, Array]:
+        """Returns the file's values for the weights of the `head`, if it has any."""
         if not (chosen := [each for each in self.all if each.is_chosen]):
             raise InputError("--lora-from needs --lora RANK")
         if any(each.b.any() for each in chosen):
             raise InputError("the model has trained adapters: give --lora-from the base model")
         starts = {name: array for each in chosen for name, array in each.factors.items()}
-        given = read_factors(path, starts, chosen[0].scale)
+        given = read_starts(path, starts, head, chosen[0].scale)
         for each in chosen:
-            each.a, each.b = (given[name] for name in each.factors)
+            each.a, each.b = (given.pop(name) for name in each.factors)
             each.is_given = True
+        return given
 
     def names(self, *, chosen: bool = False) -> set[str]:
         return {name for each in self.all if each.is_chosen or not chosen for name in each.factors}

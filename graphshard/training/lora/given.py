@@ -21,14 +21,17 @@ def start_file(source: PathLike) -> Path:
     return path / "adapter_model.safetensors" if path.is_dir() else path
 
 
-def read_factors(path: Path, like: Mapping[str, Array], scale: float) -> dict[str, Array]:
-    """A value for each of `like`, for adapters that multiply their product by `scale`."""
+def read_starts(
+    path: Path, factors: Mapping[str, Array], head: Mapping[str, Array], scale: float
+) -> dict[str, Array]:
+    """Values for all `factors`, whose product is multiplied by `scale`, and for any of `head`."""
     stored, is_own = read_arrays(path), path.suffix.lower() == ".onnx_adapter"
     found = {_PEFT_WRAPPING.sub("", name): a if is_own else a.T for name, a in stored.items()}
+    like = {**factors, **{name: head[name] for name in head if name in found}}
     if stray := found.keys() - like.keys():
         raise InputError(
             f"{path} has {min(stray)!r}, which is none of this run's adapters, such as "
-            f"{min(like)!r}: choose its layers with --lora-on, and leave other tensors out of it"
+            f"{min(factors)!r}: give the --lora-on and any --head that it was made with"
         )
     if missing := like.keys() - found.keys():
         raise InputError(f"{path} lacks {min(missing)!r}: choose its layers with --lora-on")
@@ -39,7 +42,7 @@ def read_factors(path: Path, like: Mapping[str, Array], scale: float) -> dict[st
             had, wanted = (list(a.shape if is_own else a.T.shape) for a in (found[name], start))
             raise InputError(
                 f"{name!r} has shape {had} in {path}, but must have {wanted}: give its rank as "
-                "--lora, and the model that it was made for"
+                "--lora, and the model and any --head that it was made for"
             )
         wide = found[name].astype(np.float64) * (ratio if name.endswith(SUFFIXES[1]) else 1)
         found[name] = np.ascontiguousarray(wide, start.dtype)
