@@ -3,7 +3,7 @@
 Every pass calls these for every node, so they go straight to the `data` of onnx_ir's mappings.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -110,6 +110,17 @@ def reads(node: ir.Node) -> Iterator[ir.Value]:
     for graph in subgraphs(node):
         for inner in graph:
             yield from reads(inner)
+
+
+def reached(
+    starts: Iterable[ir.Value], step: Callable[[ir.Value], Iterable[ir.Value]]
+) -> set[ir.Value]:
+    """The `starts`, and all that any number of steps lead to."""
+    stack = list(found := set(starts))
+    while stack:
+        stack += (new := set(step(stack.pop())) - found)
+        found |= new
+    return found
 
 
 def values(graph: ir.Graph) -> Iterator[ir.Value]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from graphshard.format.files import PathLike
+from graphshard.format.files import PathLike, is_stream
 from graphshard.runtime.launch.launcher import is_writer
 
 BY_CTRL_C = "by Ctrl-C"
@@ -43,5 +43,8 @@ def unfinished(path: PathLike, step: int) -> Path:
 
     >>> unfinished("out/tuned.onnx", 12).as_posix()
     'out/tuned.step-12.onnx'
+    >>> unfinished("/dev/null", 12).as_posix()
+    '/dev/null'
     """
-    return Path(path).with_stem(f"{Path(path).stem}.step-{step}")
+    path = Path(path)
+    return path if is_stream(path) else path.with_stem(f"{path.stem}.step-{step}")

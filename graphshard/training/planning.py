@@ -29,17 +29,22 @@ def choose_for(
     make_task: Callable[..., Task],
     goal: Goal,
     batch: Mapping[str, Any] | Callable[[Task], Mapping[str, Any]] | None,
+    feeders: int,
     keeps_best: bool,
     progress: Progress | None,
 ) -> Choice:
-    """`task` has the plan as far as it is given. `batch` is a typical one, or makes it."""
+    """`task` has the plan as far as it is given. `batch` is a typical one, or makes it.
+
+    Each of `feeders` ranks brings such a batch to a step.
+    """
     batch = batch(task) if callable(batch) else batch
     graph, settings = task.model.graph, task.settings
     names = {value.name for value in graph.inputs}
-    inputs = {name: array for name, array in (batch or {}).items() if name in names}
+    inputs = {name: np.asarray(a) for name, a in (batch or {}).items() if name in names}
+    inputs |= {name: a.repeat(feeders, axis=0) for name, a in inputs.items() if a.ndim}
     if task.loss == CONTRASTIVE and inputs:
         shapes = {value.name or "": shape_of(value) for value in task.manager.graph.inputs}
-        inputs, _ = flatten_pairs({name: np.asarray(a) for name, a in inputs.items()}, shapes)
+        inputs, _ = flatten_pairs(inputs, shapes)
     plan = replace(task.plan, input_sizes=typical_lengths(graph, task.plan, None, inputs))
     state_copies = len(optimizer_of(settings).state) + keeps_best
     step = StepSettings(settings.accumulate, state_copies, BUCKET_BYTES, _updates)

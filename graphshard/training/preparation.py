@@ -62,6 +62,8 @@ class Preparation:
     ) -> None:
         self.resumed, self._keeps_best = resumed, keeps_best
         self.adapter = adapter
+        launcher = find_launcher() if local_batches else None
+        self._feeders = launcher.size if launcher else 1
         self._lora_from = None if lora_from is None else start_file(lora_from)
         self.options = Options.checked(**_take(keywords, (each.name for each in fields(Options))))
         self._placement = Placement(**_take(keywords, (each.name for each in fields(Placement))))
@@ -116,7 +118,7 @@ class Preparation:
         make_engine = engine_class(self.engine_name)
         self.engine = make_engine(self.task, self.options, progress or (lambda *_: None))
         self.local = None
-        if local_batches and (launcher := find_launcher()):
+        if launcher:
             self.local = LocalBatches(
                 launcher.rank, self.task, self.batches, self.engine.changing, self.options
             )
@@ -186,7 +188,9 @@ class Preparation:
         if wanted.save_plan is not None and is_writer():
             check_output(wanted.save_plan, *self.sources)
         goal = replace(goal, cluster=replace(goal.cluster, provider=self.options.provider))
-        chosen = choose_for(task, make_task, goal, wanted.typical_batch, self._keeps_best, progress)
+        chosen = choose_for(
+            task, make_task, goal, wanted.typical_batch, self._feeders, self._keeps_best, progress
+        )
         if chosen.recompute and not self.settings.recompute:
             self.settings = replace(self.settings, recompute=True)
             self.warnings.append(

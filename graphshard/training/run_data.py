@@ -83,7 +83,8 @@ class RunData:
         self.best = None
         if settings.compares:
             held = _checksum(held_out[0], contents[1][1], prepared) if kept else None
-            measure = held and f"{held} {prepared.task.loss} {prepared.settings.label_smoothing}"
+            tuning = prepared.settings.label_smoothing, prepared.settings.similarity_scale
+            measure = held and f"{held} {prepared.task.loss} {tuning}"
             self.best = _best_so_far(start, measure, settings.keep_best)
         self._bookmark = Bookmark(
             0, 0, None, examples.description, checksum, self.peak_lr, asdict(settings)

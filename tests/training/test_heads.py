@@ -1,9 +1,11 @@
 """Pooling, new classifiers and the contrastive loss, against torch."""
 
+import re
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 import torch
@@ -13,6 +15,7 @@ import graphshard
 from graphshard import InputError, Trainer
 from graphshard.passes.results import Layouts
 from graphshard.plan.syntax import read_plan
+from graphshard.training import preparation
 from graphshard.training.compile.task import Task
 from graphshard.training.data import local
 from graphshard.training.data.batches import Batches
@@ -188,6 +191,15 @@ def test_a_head_can_be_frozen(source, freeze, trained):
     assert (task.identity == reseeded.identity) == (NEW[0] in trained)
 
 
+@pytest.mark.parametrize(
+    ("first", "loss"), [({"head": 1}, "bce"), ({"pooling": "mean", "loss": "mse"}, "contrastive")]
+)
+def test_a_head_remembers_its_latest_loss(source, first, loss):
+    for settings in first, {"loss": loss}:
+        onnx.save(ir.to_proto(task_for(source, **settings).model), source)
+    assert task_for(source).loss == loss
+
+
 def test_a_resumed_run_has_its_head(source, folder):
     data = texts(8) | {"labels": np.arange(8) % 3}
     run = {"data": data, "mesh": "dp=1", "batch_size": 4, "pooling": "mean", "head": 3}
@@ -277,6 +289,13 @@ def test_only_the_embeddings_cross_the_batch_axis(source, mesh):
     products = [layout for op, layout in layouts if op.rule.flops]
     assert len(products) == 9
     assert all("dp" in layout.axes for layout in products)
+
+
+def test_the_planner_counts_the_rows_that_all_ranks_bring(source, monkeypatch):
+    monkeypatch.setattr(preparation, "find_launcher", lambda: SimpleNamespace(rank=0, size=4))
+    options = {"head": 3, "ranks": 1, "typical_batch": texts(3), "local_batches": True}
+    plan = preparation.Preparation(source, None, **options).choice.plan
+    assert re.search(rf"\b12\b.*\b{TOKENS}\b", str(plan.input_sizes))
 
 
 def test_the_planner_sees_the_texts_of_a_pair_as_rows(source, folder):

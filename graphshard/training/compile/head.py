@@ -21,7 +21,7 @@ from graphshard.graph.program import Program, remove_node
 from graphshard.graph.recorded_task import EMBEDDING, HIDDEN_STATES, LOGITS, SPAN_LOGITS
 from graphshard.graph.training_form import restate_outputs
 from graphshard.training.compile.shapes import inferred_values
-from graphshard.training.settings import CONTRASTIVE, OUTPUT_LOSS, Settings
+from graphshard.training.settings import CONTRASTIVE, LOSSES, OUTPUT_LOSS, Settings
 
 HEAD = "graphshard.head"
 MAX_NUMBERS = 2**27
@@ -46,6 +46,8 @@ def add_head(model: ir.Model, settings: Settings, warnings: list[str]) -> Head:
     """Changes `model`, unless it has the head already. Returns the one that `settings` ask for."""
     present = _recorded(model)
     pooling, classes, loss = settings.pooling, settings.head, settings.loss
+    if present.outputs and loss in LOSSES:
+        model.metadata_props[recorded_task.LOSS] = loss
     if loss == CONTRASTIVE and not (pooling or classes):
         if present.outputs == [EMBEDDING] or not _lacks_embedding(model):
             return Head()

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from graphshard.errors import InputError
-from graphshard.graph.facts import is_floating, reads, shape_of, subgraphs, values
+from graphshard.graph.facts import is_floating, reached, reads, shape_of, subgraphs, values
 from graphshard.graph.op import Op, op_name
 from graphshard.graph.program import Program, remove_node
 from graphshard.graph.publish import is_large
@@ -153,12 +153,7 @@ def _reads_numbers(node: ir.Node) -> Iterable[ir.Value]:
 def _upstream(
     ends: Iterable[ir.Value], operands: Callable[[ir.Node], Iterable[ir.Value]] = reads
 ) -> set[ir.Value]:
-    stack = list(found := set(ends))
-    while stack:
-        if node := stack.pop().producer():
-            stack += (new := set(operands(node)) - found)
-            found |= new
-    return found
+    return reached(ends, lambda value: operands(node) if (node := value.producer()) else ())
 
 
 def _measure_instead(graph: ir.Graph, real: list[ir.Value]) -> None:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from graphshard.errors import InputError
-from graphshard.graph.facts import is_floating, reads
+from graphshard.graph.facts import is_floating, reached, reads
 from graphshard.graph.marks import FROZEN, Role, role_of, updates
 from graphshard.graph.op import Op, op_name
 from graphshard.graph.quantized import holds_codes, is_dynamic_scale, is_quantized_operand
@@ -202,15 +202,14 @@ def _is_table(value: ir.Value) -> bool:
 
 def _upstream(ends: Sequence[ir.Value]) -> set[ir.Value]:
     """The values that `ends` depend on through values that may be floating-point."""
-    found, stack = set(ends), list(ends)
-    while stack:
-        source = stack.pop().producer()
-        if source and op_name(source) not in ("Shape", "Size") and role_of(source) != Role.DETACH:
-            new = {v for v in reads(source) if not v.dtype or is_floating(v) or holds_codes(v)}
-            new -= found
-            found |= new
-            stack += new
-    return found
+
+    def operands(value: ir.Value) -> list[ir.Value]:
+        source = value.producer()
+        if not source or op_name(source) in ("Shape", "Size") or role_of(source) == Role.DETACH:
+            return []
+        return [v for v in reads(source) if not v.dtype or is_floating(v) or holds_codes(v)]
+
+    return reached(ends, operands)
 
 
 def _uses(weight: ir.Value) -> set[tuple[str, int]]:

@@ -64,7 +64,7 @@ class LocalBatches:
             raise InputError(_NO_ROWS)
         if self._task.loss == CONTRASTIVE:
             is_pooled = any(output.name == EMBEDDING for output in self._task.model.graph.outputs)
-            everyone = list(pad_alike(everyone, pools_by_mask=is_pooled))
+            everyone = pad_alike(everyone, pools_by_mask=is_pooled)
         alike = defaultdict(list)
         for arrays in everyone:
             alike[tuple(map(_form, arrays.values()))].append(arrays)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphshard.errors import InputError
-from graphshard.graph.facts import is_floating, shape_of
+from graphshard.graph.facts import is_floating, reached, shape_of
 from graphshard.graph.op import Op, op_name
 from graphshard.passes.training.add_loss import IGNORED_LABEL
 from graphshard.rules.contrib import grouped_attention as gqa
@@ -89,12 +89,10 @@ class Padding:
 
 def _sources(start: ir.Value) -> Iterator[str]:
     """The inputs whose elements an integer value is computed from."""
-    seen, stack = {start}, [start]
-    while stack:
-        value = stack.pop()
-        if value.is_graph_input():
-            yield value.name or ""
-        elif (node := value.producer()) and op_name(node) not in ("Shape", "Size"):
-            new = {v for v in node.inputs if v and not (node.domain and is_floating(v))} - seen
-            seen |= new
-            stack += new
+
+    def operands(value: ir.Value) -> list[ir.Value]:
+        if not (node := value.producer()) or op_name(node) in ("Shape", "Size"):
+            return []
+        return [v for v in node.inputs if v and not (node.domain and is_floating(v))]
+
+    return (value.name or "" for value in reached([start], operands) if value.is_graph_input())

@@ -1,6 +1,6 @@
 """The data of the contrastive loss: an anchor, its positive and any hard negatives in each row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -34,9 +34,7 @@ def flatten_pairs(
     return {**arrays, **flat}, labels
 
 
-def pad_alike(
-    batches: Sequence[dict[str, Array]], *, pools_by_mask: bool
-) -> Sequence[dict[str, Array]]:
+def pad_alike(batches: list[dict[str, Array]], *, pools_by_mask: bool) -> list[dict[str, Array]]:
     """As one collator would have padded them all: on its side, and with its values.
 
     They stay as they are without a mask, or if none has padding and the side may matter.
