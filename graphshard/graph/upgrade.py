@@ -11,7 +11,7 @@ from graphshard.errors import InputError
 from graphshard.graph.builder import Draft
 from graphshard.graph.facts import all_nodes
 from graphshard.graph.old_ops import OLD_OPS
-from graphshard.graph.op import NoRule, Op
+from graphshard.graph.op import NoRule, Op, op_name
 from graphshard.graph.program import Program, remove_node, replace_value
 from graphshard.graph.validity import require_valid
 
@@ -41,8 +41,10 @@ def upgrade(program: Program) -> None:
     *_, old = OPSET, *(version for domain, version in opsets.items() if domain in ("", "ai.onnx"))
     opsets.pop("ai.onnx", None)
     opsets[""] = max(old, OPSET)
-    for node in list(all_nodes(program.graph)) if old < OPSET else ():
-        if not node.domain:
+    for node in list(all_nodes(program.graph)):
+        if op_name(node) == "com.microsoft.TransposeMatMul":  # its former name
+            node.op_type = "FusedMatMul"
+        elif not node.domain and old < OPSET:
             _refuse_ancient(node, old)
             _move_attributes(program, node, old)
             _keep_meaning(node, old)

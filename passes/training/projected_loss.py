@@ -37,6 +37,7 @@ DIFFERENTIATED = HIDDEN, WEIGHT, BIAS
 CLASS, FEATURE = "class", "feature"
 PIECES = 16
 KEPT_LOGITS = 1 << 24
+_LEAST_BIAS = -1e30  # a piece whose classes are all barred by -inf would have no softmax
 
 
 def projected_loss_rule(op: Op, projection: Projection, smoothing: float) -> Rule:
@@ -186,7 +187,7 @@ class _ProjectedLoss:
             x = b.shaped(like, "Gemm", *operands, transB=int(self.projection.by_class))
         made, x, slopes = Op(b.nodes[-1]), b.widen(x), []
         if self.op.has(BIAS):
-            x = b.Add(x, b.cast(cut(self.local.input(BIAS)), x.dtype))
+            x = b.Add(x, b.Max(b.cast(cut(self.local.input(BIAS)), x.dtype), _LEAST_BIAS))
         for factor in self.projection.steps:
             x = b.Tanh(x) if factor is None else b.Mul(x, float(factor))
             slopes.append(x if factor is None else b.number(factor, x))

@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from graphshard.analysis.trunk import sources
 from graphshard.errors import InputError
 from graphshard.graph.builder import Builder
 from graphshard.graph.facts import set_shape
@@ -40,6 +41,8 @@ class SetMode(Pass):
     def run(self) -> RunningStatistics:
         self._random: ir.Value | None = None
         self._updated = {buffer: node.outputs[0] for buffer, node in updates(self.graph).items()}
+        if self._updated:
+            self._update_early()
         if not self.setup.evaluates:
             self.replace_draws()
         for node in filter(trains, list(self.graph.all_nodes())):
@@ -60,6 +63,20 @@ class SetMode(Pass):
             if op_name(node) == "Dropout" and not any(mask.uses() for mask in node.outputs[1:]):
                 _make_identity(node)
         return RunningStatistics(self._updated)
+
+    def _update_early(self) -> None:
+        """Exporters update buffers last, and each layer's activations would be held until then."""
+        self.program.sort()
+        for_outputs = {value.producer() for value in self.graph.outputs}
+        for node in reversed(self.graph):
+            if node in for_outputs:
+                for_outputs.update(sources(node))
+        places: dict[ir.Node, int] = {}
+        for at, node in enumerate(self.graph):
+            earlier = () if node in for_outputs else sources(node)
+            places[node] = max(map(places.__getitem__, earlier), default=at)
+        self.graph.remove(list(places))
+        self.graph.extend(sorted(places, key=places.__getitem__))
 
     def replace_draws(self) -> None:
         for node in [node for node in self.graph if op_name(node) in _DRAWS]:

@@ -115,6 +115,25 @@ def test_smoothed_labels_through_a_quantized_projection(batches, tmp_path):
             assert (step.loss, step.grad_norm) == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_bias_may_bar_a_whole_piece(batches, tmp_path):
+    random = np.random.default_rng(0)
+    table = torch.tensor(random.normal(size=(CLASSES, WIDTH)).astype("f") / 4, requires_grad=True)
+    bias = np.where(np.arange(CLASSES) < 100, 0, -np.inf).astype("f")
+    source = save(
+        tmp_path / "in.onnx",
+        f"""g (int64[batch] ids) => (float[batch, {CLASSES}] logits) {{
+            h = Gather (table, ids)  logits = Gemm <transB = 1> (h, table, bias)
+        }}""",
+        {"table": table.detach().numpy(), "bias": bias},
+    )
+    ids, labels = torch.arange(20), torch.arange(20) + 1
+    loss = functional.cross_entropy(table[ids] @ table.T + torch.tensor(bias), labels)
+    expected = loss.item(), torch.autograd.grad(loss, table)[0].norm().item()
+    with Trainer(source, mesh="dp=1") as trainer:
+        step = trainer.step({"ids": ids, "labels": labels})
+    assert (step.loss, step.grad_norm) == pytest.approx(expected, rel=1e-4)
+
+
 def test_ranks_that_share_the_classes_exchange_only_statistics(tmp_path):
     engine = compiled(Bigrams("capped").export(tmp_path / "in.onnx"), "tp=2")
     graph = onnx.load_from_string(engine.compiled.shipped.model.tobytes()).graph

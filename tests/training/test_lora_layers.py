@@ -43,6 +43,7 @@ FLOAT = {
         {"w": W},
         3,
     ),
+    "old fused": ("y = com.microsoft.TransposeMatMul <transB = 1> (x, w)", {"w": W.T}, 1),
     "half": (
         "h = Cast <to = 10> (x)  p = MatMul (h, w)  y = Cast <to = 1> (p)",
         {"w": W.astype("e")},
@@ -121,6 +122,14 @@ def test_each_kind_of_layer_gains_the_product_of_its_factors(folder, kind, monke
         np.testing.assert_allclose(run("again.onnx", X), run(name, X), atol=tolerance)
         assert ops_of("again.onnx") == ops_of("out.onnx")
         assert [each.name for each in onnx.load("again.onnx").graph.input] == ["x"]
+
+
+def test_the_former_name_of_a_fused_product_trains(folder):
+    body, weights, _ = FLOAT["old fused"]
+    with graphshard.Trainer(save("in.onnx", body, weights), mesh="dp=1", loss="mse") as trainer:
+        step = trainer.step(X | {"labels": np.zeros((6, 24))})
+    gradient = X["x"].T @ X["x"] @ W * 2 / (6 * 24)
+    assert step.grad_norm == pytest.approx(np.linalg.norm(gradient), rel=1e-5)
 
 
 @pytest.mark.parametrize("unfreeze", [(), ["table"]])

@@ -145,6 +145,19 @@ def test_running_statistics_change_once_and_are_not_reduced_again(folder):
         np.testing.assert_allclose(found[name], tensor, atol=1e-5, err_msg=name)
 
 
+def test_buffers_that_are_updated_last_do_not_join_the_blocks(folder):
+    model = onnx.load(source := transformer(folder / "in.onnx"))
+    plain = repeated(program(source))
+    for n in range(3):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(0), f"most{n}"))
+        update = onnx.helper.make_node("CastLike", [f"seen{n}", f"most{n}"], [f"new{n}"])
+        update.metadata_props.add(key="graphshard.role", value="update")
+        seen = onnx.helper.make_node("ReduceMax", [f"u_{n}"], [f"seen{n}"], keepdims=0)
+        model.graph.node.extend([seen, update])
+    onnx.save(model, source)
+    assert repeated(program(source)) == plain
+
+
 def test_tp_repeats_at_most_one_sum_a_layer_and_fsdp_gathers_again(folder):
     source = transformer(folder / "in.onnx")
     again = repeated(program(source, "tp=2"))

@@ -12,7 +12,7 @@ from graphshard.graph.facts import all_nodes
 from graphshard.graph.op import Op, op_name
 from graphshard.graph.program import Program, remove_node
 from graphshard.runtime.values import Array
-from graphshard.training.lora.linear import ATTENTION, Linear
+from graphshard.training.lora.linear import ATTENTION, FUSED_PRODUCTS, Linear
 
 _MARK = "graphshard.lora"  # on the Add that ends a branch: the name of its adapter
 SUFFIXES = ".lora_A.weight", ".lora_B.weight"
@@ -36,9 +36,9 @@ def add_branch(
 
     if op_name(layer) == ATTENTION:  # its product is inside, so the sum must be of weights
         base, low = op.input(1), a
-    elif op.type == "FusedMatMul":
+    elif op_name(layer) in FUSED_PRODUCTS:
         order = {key: op.attribute(key, 0) for key in ("transA", "transBatchA")}
-        base, low = linear.y, add(op.type, linear.x, a, domain=layer.domain, **order)
+        base, low = linear.y, add("FusedMatMul", linear.x, a, domain=layer.domain, **order)
     else:
         x = add("Transpose", linear.x) if op.attribute("transA") else linear.x
         base, low = linear.y, add("MatMul", x, a)

@@ -9,7 +9,8 @@ from graphshard.graph.facts import all_nodes, is_floating, reads, subgraphs
 from graphshard.graph.op import Op, op_name
 
 ATTENTION, QUANTIZED_ATTENTION = "com.microsoft.Attention", "com.microsoft.QAttention"
-_FLOAT_PRODUCTS = {"MatMul", "Gemm", "com.microsoft.FusedMatMul", ATTENTION}
+FUSED_PRODUCTS = {"com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul"}
+_FLOAT_PRODUCTS = {"MatMul", "Gemm", *FUSED_PRODUCTS, ATTENTION}
 _BLOCKED_PRODUCTS = {"com.microsoft.MatMulNBits", "com.microsoft.MatMulBnb4"}
 _DYNAMIC_PRODUCT = "com.microsoft.DynamicQuantizeMatMul"
 _INTEGER_PRODUCTS = {"MatMulInteger", "com.microsoft.MatMulIntegerToFloat", QUANTIZED_ATTENTION}
