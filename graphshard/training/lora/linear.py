@@ -1,11 +1,11 @@
 """The nodes that multiply by a stored matrix, in floating point or quantized."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from graphshard.graph.facts import all_nodes, is_floating, reads, subgraphs
+from graphshard.graph.facts import all_nodes, is_floating, reached, reads, subgraphs
 from graphshard.graph.op import Op, op_name
 
 ATTENTION, QUANTIZED_ATTENTION = "com.microsoft.Attention", "com.microsoft.QAttention"
@@ -116,7 +116,7 @@ def _scaled(sums: ir.Value) -> ir.Value | None:
 
 def _joins_stream(linear: Linear) -> bool:
     stream = {value for value in _upstream([linear.x]) if not value.is_initializer()}
-    after = _reached([linear.y], lambda v: (y for n in _data_readers(v) for y in n.outputs))
+    after = reached([linear.y], lambda v: (y for n in _data_readers(v) for y in n.outputs))
     sums = (node for value in after for node in value.consumers() if node.op_type in _SUMS)
     return any(not stream.isdisjoint(node.inputs) for node in sums)
 
@@ -131,15 +131,4 @@ def _upstream(ends: Iterable[ir.Value]) -> set[ir.Value]:
             return []
         return [*reads(node), *(end for inner in subgraphs(node) for end in inner.outputs)]
 
-    return _reached(ends, sources)
-
-
-def _reached(
-    starts: Iterable[ir.Value], step: Callable[[ir.Value], Iterable[ir.Value]]
-) -> set[ir.Value]:
-    stack = list(found := set(starts))
-    while stack:
-        new = set(step(stack.pop())) - found
-        found |= new
-        stack += new
-    return found
+    return reached(ends, sources)
