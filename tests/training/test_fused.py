@@ -65,10 +65,11 @@ def test_a_cache_of_the_size_of_its_window_trains_and_predicts(tmp_path):
     with graphshard.Trainer(source, mesh="dp=1", **SGD) as trainer:
         step = trainer.step(PADDED)
         np.testing.assert_allclose([(step.loss, step.grad_norm)], expected, rtol=1e-3)
-        for ids in IDS, IDS[:, :2]:
-            logits = module(torch.tensor(ids)).logits.detach()
-            found = trainer.predict({"input_ids": ids})["logits"]
-            np.testing.assert_allclose(found, logits, rtol=0, atol=1e-3 * logits.abs().max())
+        with pytest.raises(InputError, match="with no pasts"):
+            trainer.predict(PADDED | {"past_key_values.0.key": np.ones((3, 2, 4, 16))})
+        found = trainer.predict(PADDED)["logits"][MASK == 1]
+    logits = module(torch.tensor(IDS)).logits.detach().numpy()[MASK == 1]
+    np.testing.assert_allclose(found, logits, rtol=0, atol=1e-3 * np.abs(logits).max())
 
 
 @pytest.mark.parametrize("freeze", [[], ["wqkv*"]])

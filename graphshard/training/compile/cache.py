@@ -36,6 +36,7 @@ class Cache:
         found = find_caches(inputs, (value.name or "" for value in graph.outputs))
         self.ids = next((name for name in _IDS if name in inputs), "")
         self._merged = _SWITCH in inputs
+        self._windowed = any(Op(node).attribute(_WINDOW_SIZED) for node in graph.all_nodes())
         # A head may have replaced the outputs. A lone `past_values` is a time series.
         self.pasts = {
             past: present
@@ -56,7 +57,7 @@ class Cache:
         ids = inputs[self.ids]
         if ids.shape is None or len(ids.shape) < 2:
             raise InputError(f"the input {self.ids!r} must declare its batch and its tokens")
-        self.choose_branch(graph)
+        self.keep_first_step(graph)
         graph.outputs[:] = [v for v in graph.outputs if v.name not in self.pasts.values()]
         program = Program(model)
         b = Draft(program, graph[0], "no_past")
@@ -78,19 +79,28 @@ class Cache:
             graph.inputs.remove(places)
         _name_alike(ids, [inputs[name] for name in (self.mask, POSITIONS) if name in inputs])
 
-    def choose_branch(self, graph: ir.Graph) -> None:
-        """Of a merged decoder, leave the branch that trains: that of the first step."""
+    def keep_first_step(self, graph: ir.Graph) -> None:
+        """Leave out a merged decoder's other branch, and the buffers of sliding windows.
+
+        With such a buffer, onnxruntime takes no padded rows.
+        """
+        for node in graph.all_nodes() if self.pasts else ():
+            node.attributes.pop(_WINDOW_SIZED, None)
         if self.pasts and self._merged:
             _take_first_step(graph, next(v for v in graph.inputs if v.name == _SWITCH))
 
     def refuse_later_steps(self, batch: Mapping[str, Any]) -> None:
-        if self.pasts and self._merged:
-            has_past = any(np.size(batch[name]) for name in self.pasts if name in batch)
-            if np.any(batch.get(_SWITCH, has_past)):
-                raise InputError(
-                    "of a merged decoder, the ranks hold only the branch without a past: give "
-                    f"whole sequences, with no pasts and no {_SWITCH!r}"
-                )
+        has_past = any(np.size(batch[name]) for name in self.pasts if name in batch)
+        if self.pasts and self._merged and np.any(batch.get(_SWITCH, has_past)):
+            raise InputError(
+                "of a merged decoder, the ranks hold only the branch without a past: give "
+                f"whole sequences, with no pasts and no {_SWITCH!r}"
+            )
+        if self._windowed and has_past:
+            raise InputError(
+                "the ranks hold this model without the buffers of its sliding windows: give "
+                "whole sequences, with no pasts"
+            )
 
     def at_start(self, graph: ir.Graph, ids: NDArray[Any]) -> dict[str, NDArray[Any]]:
         """The inputs that tell `graph`, which has its pasts, that nothing comes before `ids`."""
@@ -100,8 +110,7 @@ class Cache:
             if value.name in self.pasts:
                 sizes = _sizes_at_start(value, declared.get(self.pasts[value.name]))
                 if None not in sizes:
-                    room = _least_room(value, ids.shape[1])
-                    made[value.name] = np.zeros([len(ids), *(size or room for size in sizes)])
+                    made[value.name] = np.zeros([len(ids), *(size or 0 for size in sizes)])
             elif value.name == _CACHE_POSITION:
                 made[_CACHE_POSITION] = np.arange(ids.shape[1], dtype=float)
         return made
@@ -119,12 +128,6 @@ def _sizes_at_start(past: ir.Value, present: ir.Shape | None) -> list[int | None
     return [0 if dim == axis else size for dim, size in enumerate(sizes)][1:]
 
 
-def _least_room(past: ir.Value, tokens: int) -> int:
-    """A cache of a sliding window is a buffer, which does not grow."""
-    ops = (op for op in map(Op, past.consumers()) if op.attribute(_WINDOW_SIZED))
-    return max((max(op.attribute("local_window_size", 0), tokens) for op in ops), default=0)
-
-
 def _bypass(past: ir.Value, axis: int) -> None:
     """Let the nodes that would copy their keys behind an empty past do without it."""
     for node in list(past.consumers()):
@@ -140,7 +143,6 @@ def _bypass(past: ir.Value, axis: int) -> None:
             for at in filter(op.has, pasts):
                 if node.inputs[at] is past:
                     node.replace_input_with(at, None)
-            node.attributes.pop(_WINDOW_SIZED, None)
             rest = node.outputs[presents[0] :]
             if not any(value.uses() or value.is_graph_output() for value in rest):
                 node.resize_outputs(presents[0])

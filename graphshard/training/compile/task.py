@@ -128,7 +128,7 @@ class Task:
         """A copy with the inputs and the outputs of TRAINED."""
         set_loss_aside(model := self.model.clone(), self.own_loss)
         take_form(model, training=False)
-        self.cache.choose_branch(model.graph)
+        self.cache.keep_first_step(model.graph)
         return model
 
     def prediction(self, stored_specs: Mapping[str, ShardingSpec]) -> PassManager:
