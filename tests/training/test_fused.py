@@ -67,6 +67,10 @@ def test_a_cache_of_the_size_of_its_window_trains_and_predicts(tmp_path):
         np.testing.assert_allclose([(step.loss, step.grad_norm)], expected, rtol=1e-3)
         with pytest.raises(InputError, match="with no pasts"):
             trainer.predict(PADDED | {"past_key_values.0.key": np.ones((3, 2, 4, 16))})
+        with pytest.raises(InputError, match="pad on the right"):
+            trainer.predict(PADDED | {"attention_mask": MASK[:, ::-1]})
+        with pytest.raises(InputError, match="rotary angles for only 32"):
+            trainer.predict({"input_ids": np.tile(IDS, 5)})
         found = trainer.predict(PADDED)["logits"][MASK == 1]
     logits = module(torch.tensor(IDS)).logits.detach().numpy()[MASK == 1]
     np.testing.assert_allclose(found, logits, rtol=0, atol=1e-3 * np.abs(logits).max())

@@ -53,7 +53,7 @@ class Batches:
             if is_read(value) or value.name in measured
         }
         self._tables = [(value.name or "", n) for value in graph.inputs for n in _looked_up(value)]
-        self._padding = Padding(graph, task.cache)
+        self.padding = Padding(graph, task.cache)
         self._output = _expected(graph.outputs[0])
         self._reads_hidden_states = graph.outputs[0].name in HIDDEN_STATES
         own = self._loss.startswith(OUTPUT_LOSS) or self._loss == CONTRASTIVE
@@ -68,9 +68,9 @@ class Batches:
         if self._decoder_tokens and DECODER_INPUT not in batch and LABELS in batch:
             labels = _array(f"{LABELS!r} in {where}", batch[LABELS])
             batch = {**batch, DECODER_INPUT: _shifted_right(labels, *self._decoder_tokens)}
-        self._padding.refuse_pasts(batch, where)
-        if (ids := self._task.cache.ids) in batch and self._padding.optional - batch.keys():
-            batch = {**self._padding.defaults(_array(f"{ids!r} in {where}", batch[ids])), **batch}
+        self.padding.refuse_pasts(batch, where)
+        if (ids := self._task.cache.ids) in batch and self.padding.optional - batch.keys():
+            batch = {**self.padding.defaults(_array(f"{ids!r} in {where}", batch[ids])), **batch}
         return batch
 
     def arrays(self, batch: Batch, where: str = "the batch") -> dict[str, Array]:
@@ -119,7 +119,7 @@ class Batches:
         for name, want in self._inputs.items():
             if want.shape is not None:
                 _check_shape(name, inputs[name], _known(want.shape, sizes))
-        self._padding.check(inputs, arrays.get(LABELS))
+        self.padding.check(inputs, arrays.get(LABELS))
         for name, length in self._tables:
             if (wrong := inputs[name][(inputs[name] < -length) | (inputs[name] >= length)]).size:
                 raise InputError(

@@ -34,6 +34,7 @@ class Padding:
         self._counted: dict[str, str] = {}  # masks of which an op learns only each row's sum
         self._started: set[str] = set()  # positions of which it reads only the first
         self._window = math.inf  # the narrowest
+        self._longest = math.inf  # the rows of the shortest rotary table
         for op in map(Op, graph.all_nodes()):
             at, grouped = _LENGTHS.get(op_name(op.node)), op_name(op.node) == _GROUPED
             if at and op.has(at) and (grouped or len(shape_of(op.input(at)) or ()) == 1):
@@ -41,6 +42,9 @@ class Padding:
                 self._counted |= dict.fromkeys(matrices.intersection(masks), op.type)
             if grouped and (window := op.attribute("local_window_size", -1)) >= 0:
                 self._window = min(self._window, window)
+            angles = shape_of(op.input(gqa.COSINES)) if grouped and op.has(gqa.COSINES) else None
+            if angles and isinstance(angles[0], int):
+                self._longest = min(self._longest, angles[0])
             if grouped and op.has(gqa.POSITIONS):
                 self._started |= {POSITIONS}.intersection(_sources(op.input(gqa.POSITIONS)))
 
@@ -60,8 +64,13 @@ class Padding:
                 )
 
     def check(self, inputs: Mapping[str, Array], labels: Array | None) -> None:
-        for name, op in self._counted.items():
-            mask = inputs[name]
+        for name in filter(inputs.__contains__, self._counted):
+            mask, op = inputs[name], self._counted[name]
+            if mask.shape[-1] > self._longest:
+                raise InputError(
+                    f"{name!r} has rows of {mask.shape[-1]} tokens, but this model has rotary "
+                    f"angles for only {self._longest}"
+                )
             lengths = np.count_nonzero(mask, axis=-1)[..., None]
             if not np.array_equal(mask, np.arange(mask.shape[-1]) < lengths):
                 raise InputError(
@@ -78,7 +87,7 @@ class Padding:
                     f"a padded token has a label, but this model's {op} has a sliding window, "
                     f"past which padding gives no defined result: label it {IGNORED_LABEL}"
                 )
-        for name in self._started:
+        for name in filter(inputs.__contains__, self._started):
             positions, mask = inputs[name], inputs.get(self._cache.mask, np.ones(()))
             if ((positions != np.arange(positions.shape[-1])) * mask).any():
                 raise InputError(

@@ -29,7 +29,7 @@ class PredictionInputs:
     def of(self, batch: Batch) -> dict[str, Array]:
         """Without any pasts, a KV cache starts empty."""
         cache = self._cache
-        if not isinstance(batch, Mapping) or cache.pasts.keys().isdisjoint(batch):
+        if starts := not isinstance(batch, Mapping) or cache.pasts.keys().isdisjoint(batch):
             batch = self._batches.completed(batch)
             if cache.pasts and cache.ids in batch:
                 ids = fitted(self._inputs[cache.ids], batch[cache.ids])
@@ -39,4 +39,6 @@ class PredictionInputs:
         found = {name: fitted(v, batch[name]) for name, v in self._inputs.items() if name in batch}
         if any(array.ndim for array in found.values()) and not rows_of(found):
             raise InputError("the batch has no rows")
+        if starts:
+            self._batches.padding.check(found, None)
         return found
