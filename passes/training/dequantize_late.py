@@ -5,23 +5,20 @@
     w = DequantizeLinear (codes, scale)  →     w    = DequantizeLinear (late, scale)
     y = MatMul (x, w)                          y    = MatMul (x, w)
 
-onnxruntime runs the nodes that its optimizer has made only when no other is ready. It would
-dequantize every weight first, and hold them all.
+onnxruntime would dequantize every weight first, and hold them all.
 """
 
 from collections.abc import Iterator
 
-import numpy as np
 import onnx_ir as ir
 
 from graphshard.format import ops
-from graphshard.graph.builder import Builder, Operand
-from graphshard.graph.facts import all_nodes, is_arithmetic, known_shape, reads, shape_of
+from graphshard.graph.builder import Builder
+from graphshard.graph.facts import all_nodes, is_arithmetic, reads, shape_of
 from graphshard.graph.op import Op
 from graphshard.passes.context import GraphState, Pass
+from graphshard.passes.training.ordering import RESHAPABLE, after
 from graphshard.sharding.spec import COORDINATE_PREFIX
-
-_RESHAPABLE = {ir.DataType[name] for name in ("UINT8", "INT8", "FLOAT", "FLOAT16", "BFLOAT16")}
 
 
 class DequantizeLate(Pass):
@@ -53,10 +50,10 @@ class DequantizeLate(Pass):
             (node, position, value)
             for node in reversed(way)
             for position, value in enumerate(node.inputs)
-            if value and value.dtype in _RESHAPABLE
+            if value and value.dtype in RESHAPABLE
         )
         b = Builder(self.program, user, value.name)
-        first.replace_input_with(position, _after(b, value, activation))
+        first.replace_input_with(position, after(b, value, activation))
         moved = sorted(_between(first, user), key=self._places.__getitem__)
         assert user.graph is not None
         user.graph.remove(moved)
@@ -82,16 +79,3 @@ def _between(node: ir.Node, user: ir.Node) -> set[ir.Node]:
     return {node}.union(
         *(_between(later, user) for later in node.successors() if later is not user)
     )
-
-
-def _after(b: Builder, value: ir.Value, earlier: ir.Value) -> ir.Value:
-    """`value` as it is, once `earlier` has been computed."""
-
-    def sizes(op_type: str, *operands: Operand, length: int = 1) -> ir.Value:
-        return b.node(op_type, operands, like=[(ir.DataType.INT64, (length,))])[0]
-
-    shape = known_shape(value)
-    least = sizes("ReduceMin", sizes("Shape", earlier, length=len(known_shape(earlier))))
-    own = sizes("Shape", value, length=len(shape))
-    same = sizes("Add", own, sizes("Min", least, np.zeros(1, np.int64)), length=len(shape))
-    return b.node("Reshape", [value, same], {"allowzero": 1}, like=[(value.dtype, shape)])[0]

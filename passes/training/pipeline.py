@@ -21,6 +21,7 @@ from graphshard.passes.propagate.propagate import Propagate
 from graphshard.passes.training.add_loss import AddLoss
 from graphshard.passes.training.assign_backward_stages import AssignBackwardStages
 from graphshard.passes.training.defer_reductions import DeferReductions
+from graphshard.passes.training.delay_slopes import DelaySlopes
 from graphshard.passes.training.dequantize import Dequantize
 from graphshard.passes.training.dequantize_late import DequantizeLate
 from graphshard.passes.training.differentiate import Differentiate
@@ -70,6 +71,7 @@ TRAINING_PASSES: Passes = (
     PartGradients,
     ScatterInPlace,
     Recompute,
+    DelaySlopes,
     DequantizeLate,
     Place,
     ConnectStages,

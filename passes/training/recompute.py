@@ -12,13 +12,13 @@ originals, or run them early.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
 from graphshard.analysis.blocks import find_blocks
 from graphshard.analysis.phasing import Phasing
-from graphshard.analysis.trunk import nested, operands, sources
+from graphshard.analysis.trunk import nested, operands
 from graphshard.format import ops
 from graphshard.format.stages import stage_count
 from graphshard.graph.copying import copy_node
@@ -28,7 +28,7 @@ from graphshard.graph.phases import PHASES, stage_in
 from graphshard.graph.publish import is_large
 from graphshard.passes.context import GraphState, Pass
 from graphshard.passes.results import Layouts
-from graphshard.passes.training.added import added_inputs
+from graphshard.passes.training.ordering import directions, downstream
 from graphshard.passes.training.results import BackwardPass, TrainingSetup
 from graphshard.sharding.size import evaluate, product
 from graphshard.sharding.spec import COORDINATE_PREFIX
@@ -58,7 +58,7 @@ class Recompute(Pass):
         count = stage_count(self.mesh)
         phases = Phasing(self.graph, count).phases
         self._stages = {node: {stage_in(p, count) for p in own} for node, own in phases.items()}
-        forward, backward = self._part()
+        forward, backward = directions(self.graph)
         self._blocks = self._choose(forward, sizes)
         if not self._blocks:
             self.warn(
@@ -73,28 +73,12 @@ class Recompute(Pass):
         self.graph.remove(list(self.graph))
         self.graph.extend(self._placed)
 
-    def _part(self) -> tuple[list[ir.Node], list[ir.Node]]:
-        """The forward pass, and the nodes that carry gradients. The rest only serve the latter."""
-        scale = added_inputs(self.graph)["scale"]
-        carrying = _downstream(self.graph, (v for v in self.graph.inputs if v.name == scale))
-        forward = {self.graph.outputs[0].producer()}
-        for node in reversed(self.graph):
-            ends = any(v.is_graph_output() for v in node.outputs) or not node.successors()
-            if (ends or is_arithmetic(node)) and carrying.isdisjoint(node.outputs):
-                forward.add(node)
-            if node in forward:
-                forward.update(sources(node))
-        return (
-            [node for node in self.graph if node in forward],
-            [n for n in self.graph if n not in forward and not carrying.isdisjoint(n.outputs)],
-        )
-
     def _choose(self, forward: list[ir.Node], sizes: Mapping[str, int]) -> dict[ir.Value, int]:
         """The values that are not kept, each with the block whose backward pass may need it."""
         data = (v for v in self.graph.inputs if not v.is_initializer() and v.name not in sizes)
-        fed = _downstream(forward, data)
-        trained = _downstream(forward, self.backward.trained)
-        weighted = _downstream(forward, filter(is_large, self.graph.initializers.values()))
+        fed = downstream(forward, data)
+        trained = downstream(forward, self.backward.trained)
+        weighted = downstream(forward, filter(is_large, self.graph.initializers.values()))
         activations = {
             value: round(
                 evaluate(product(shape_of(value) or ()), sizes, _LONG) * element_bytes(value)
@@ -174,15 +158,6 @@ class Recompute(Pass):
         if self._segment:
             node.metadata_props[ops.SEGMENT] = str(self._segment)
         self._placed[node] = None
-
-
-def _downstream(nodes: Collection[ir.Node], starts: Iterable[ir.Value]) -> set[ir.Value]:
-    """The values that depend on the elements of `starts`, and not only on their sizes."""
-    found = set(starts)
-    for node in nodes:
-        if not is_arithmetic(node) and not found.isdisjoint(operands(node)):
-            found.update(node.outputs)
-    return found
 
 
 def _is_repeatable(node: ir.Node) -> bool:
