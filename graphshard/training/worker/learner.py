@@ -28,7 +28,7 @@ from graphshard.training.worker.shipped import Runner, Shipped
 from graphshard.training.worker.tensors import Tensors
 
 Spec = dict[str, Any]
-_LARGEST_REGION = 1 << 30
+_LARGEST_REGION, _PLUG = 1 << 30, 1 << 16
 _BEST = ":best"
 
 
@@ -83,7 +83,12 @@ class Learner:
     def reserve(self) -> None:
         """The arena joins free blocks only within a region, so give it a large one, untouched."""
         held = sum(shard.nbytes for shard in self.tensors.values())
-        arena_bytes(min(2 * held, _LARGEST_REGION))
+        region = min(1 << (2 * max(held, _PLUG)).bit_length(), _LARGEST_REGION)
+        # The next region would be as large, and later steps would fill that one first. With its
+        # end plugged, this one is the better fit.
+        rest = arena_bytes(region - _PLUG)
+        self._plug = arena_bytes(_PLUG)
+        del rest
 
     def load(self, pieces: Sequence[tuple[str, Array, int]]) -> None:
         for key, piece, start in pieces:
