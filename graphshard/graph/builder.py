@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from graphshard.format import ops
 from graphshard.graph.arithmetic import Arithmetic
-from graphshard.graph.facts import is_arithmetic, mark_arithmetic, set_shape, shape_of
+from graphshard.graph.facts import is_arithmetic, known_shape, mark_arithmetic, set_shape, shape_of
 from graphshard.graph.program import Program
-from graphshard.sharding.size import Shape, Size
+from graphshard.sharding.size import Shape, Size, clamp
 
 # A list or tuple of sizes becomes an int64 vector, one size an int64 scalar, an array a constant.
 Operand: TypeAlias = ir.Value | NDArray[Any] | Sequence[Size] | Size | None
@@ -162,11 +162,15 @@ class Builder:
         positive: Callable[[Builder], Sequence[ir.Value]],
         otherwise: Callable[[Builder], Sequence[ir.Value]],
     ) -> Sequence[ir.Value]:
-        """An If of which the planner can tell the branch."""
+        """An If of which the planner can tell the branch. Its branches' shapes may differ."""
         if isinstance(size, int):
             return (positive if size > 0 else otherwise)(self)
         results = self.branch(self.Greater(size, 0), positive, otherwise)
-        self.nodes[-1].metadata_props[ops.THEN_IF_POSITIVE] = str(size)
+        node, taken = self.nodes[-1], clamp(size, 0, 1)
+        node.metadata_props[ops.THEN_IF_POSITIVE] = str(size)
+        for result, end in zip(results, node.attributes["then_branch"].value.outputs, strict=True):
+            pairs = zip(known_shape(end), known_shape(result), strict=True)
+            set_shape(result, tuple(other + taken * (own - other) for own, other in pairs))
         return results
 
     def require(self, holds: ir.Value, sentence: str) -> None:

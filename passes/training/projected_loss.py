@@ -32,8 +32,8 @@ from graphshard.sharding.size import Size, product, with_length
 
 # The operands. A quantized weight is followed by its scales and zero points.
 HIDDEN, LABELS, SCALE, BIAS, WEIGHT = range(5)
-# The results are the loss's sum, and then the gradients of these.
-DIFFERENTIATED = HIDDEN, WEIGHT, BIAS
+# The results are the loss's sum, and then the gradients of the hidden states, weight and bias.
+_BY_WEIGHT = 2
 CLASS, FEATURE = "class", "feature"
 PIECES = 16
 KEPT_LOGITS = 1 << 24
@@ -111,19 +111,25 @@ class _ProjectedLoss:
         # Ranks that share the classes must choose alike, as they exchange statistics.
         first = dict.fromkeys(local.mesh, 0)
         logits = product(local.size(label, first) for label in (*range(len(outer)), CLASS))
+        excess = logits - KEPT_LOGITS
         keeping = partial(self._rounds, count=PIECES if self.projection.is_quantized else 1)
         made = b.branch_on_size(
-            logits - KEPT_LOGITS,
-            partial(self._rounds, count=PIECES, keeps=False),
-            partial(keeping, keeps=True),
+            excess, partial(self._rounds, count=PIECES, keeps=False), partial(keeping, keeps=True)
         )
+        found = dict(zip(self._wanted, made, strict=True))
+        if given := found.get(_BY_WEIGHT):
+            (found[_BY_WEIGHT],) = b.branch_on_size(
+                excess, lambda _: [given], lambda inner: [self._by_weight(inner, given)]
+            )
         results = {
             at: b.reshape(b.cast(value, op.outputs[at].dtype), local.result_shape(at))
-            for at, value in zip(self._wanted, made, strict=True)
+            for at, value in found.items()
         }
         return [results.get(at) for at in range(len(op.outputs))]
 
     def _rounds(self, outer: Builder, count: int, keeps: bool) -> list[ir.Value]:
+        """If it `keeps` the logits, it gives their gradient in place of the weight's, so that a
+        gathered weight is freed before that is made. What is not wanted is dropped later."""
         b = BackwardBuilder.at_place_of(outer)
         edges = [self.local.size(CLASS) * at // count for at in range(count + 1)]
         spans = [self._span(b, *each) for each in pairwise(edges)]
@@ -151,14 +157,18 @@ class _ProjectedLoss:
         on_label, on_all = b.Mul(scale, self.smoothing - 1.0), b.Mul(scale, self._floor)
         # Zero, but known only now: onnxruntime would merge the second round with the first.
         late = b.cast(b.Less(b.ReduceSum(total, keepdims=0), 0.0), ir.DataType.INT64)
-        parts: list[Sequence[ir.Value]] = []
+        by_hidden, by_weight, by_bias = None, [], []
         for piece, span, own in zip(pieces, spans, totals, strict=True):
             piece = piece if keeps else self._piece(b, span, late)
             errors = self._errors(b, piece, span, b.Mul(b.Div(own, total), scale), on_label, on_all)
-            parts.append(self._gradients(b, piece, errors, parts[-1][0] if parts else None))
-        by_hidden, by_weight, by_bias = zip(*parts, strict=True)
-        found = loss, by_hidden[-1], _joined(b, by_weight, self._class_dim), _joined(b, by_bias, 0)
-        return [found[at] for at in self._wanted]
+            narrow = b.cast(errors, self._hidden.dtype)
+            part = self._by_hidden(b, piece, narrow)
+            by_hidden = part if by_hidden is None else b.Add(by_hidden, part)
+            by_weight.append(narrow if keeps else self._by_weight(b, narrow))
+            by_bias.append(b.sum(errors, [0], keep=False))
+        assert by_hidden is not None
+        joined = _joined(b, by_weight, 1 if keeps else self._class_dim), _joined(b, by_bias, 0)
+        return [(loss, by_hidden, *joined)[at] for at in self._wanted]
 
     @property
     def _class_dim(self) -> int:
@@ -235,20 +245,16 @@ class _ProjectedLoss:
         slopes = (s if not known_shape(s) else b.Sub(1.0, b.Mul(s, s)) for s in piece.slopes)
         return reduce(b.Mul, slopes, errors)
 
-    def _gradients(
-        self, b: BackwardBuilder, piece: _Piece, errors: ir.Value, so_far: ir.Value | None
-    ) -> tuple[ir.Value, ir.Value, ir.Value]:
-        """Those of `DIFFERENTIATED`. What nothing needs is dropped later."""
-        by_class, hidden = self.projection.by_class, self._hidden
-        narrow, weight = b.cast(errors, hidden.dtype), piece.product.input(1)
+    def _by_hidden(self, b: BackwardBuilder, piece: _Piece, errors: ir.Value) -> ir.Value:
+        weight = piece.product.input(1)
         if self.projection.is_quantized:
-            weight = b.cast(dequantized(b, piece.product), hidden.dtype)
-        by_hidden = b.widen(b.Gemm(narrow, weight, transB=int(not by_class)))
-        return (
-            by_hidden if so_far is None else b.Add(so_far, by_hidden),
-            b.Gemm(*((narrow, hidden) if by_class else (hidden, narrow)), transA=1),
-            b.sum(errors, [0], keep=False),
-        )
+            weight = b.cast(dequantized(b, piece.product), errors.dtype)
+        return b.widen(b.Gemm(errors, weight, transB=int(not self.projection.by_class)))
+
+    def _by_weight(self, b: Builder, errors: ir.Value) -> ir.Value:
+        pair = (errors, self._hidden) if self.projection.by_class else (self._hidden, errors)
+        like = [(errors.dtype, tuple(known_shape(each)[1] for each in pair))]
+        return b.node("Gemm", pair, {"transA": 1}, like=like)[0]
 
 
 def _by_class(b: Builder, value: ir.Value, classes: Size) -> ir.Value:

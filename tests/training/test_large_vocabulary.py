@@ -137,7 +137,7 @@ def test_a_bias_may_bar_a_whole_piece(batches, tmp_path):
 def test_ranks_that_share_the_classes_exchange_only_statistics(tmp_path):
     engine = compiled(Bigrams("capped").export(tmp_path / "in.onnx"), "tp=2")
     graph = onnx.load_from_string(engine.compiled.shipped.model.tobytes()).graph
-    (choice,) = (node for node in graph.node if ops.THEN_IF_POSITIVE in ops.metadata(node))
+    choice, _ = (node for node in graph.node if ops.THEN_IF_POSITIVE in ops.metadata(node))
     for branch in ops.subgraphs(choice):
         sent = [node for node in branch.node if ops.communicates(node)]
         assert [node.op_type for node in sent] == ["AllReduce"] * 2

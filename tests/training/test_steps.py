@@ -15,7 +15,7 @@ from graphshard.runtime.providers import Provider
 from graphshard.runtime.timeline import Timeline
 from graphshard.training.settings import Settings
 from graphshard.training.worker.kernels import DeviceKernels
-from graphshard.training.worker.optimizers import numbers_of, optimizer_of
+from graphshard.training.worker.optimizers import ParameterGroup, numbers_of, optimizer_of
 from tests.runtime.test_providers import provider  # noqa: F401
 from tests.training.reference import (
     OPTIMIZERS,
@@ -251,7 +251,8 @@ def test_an_accelerators_optimizer_graph_follows_torch(optimizer, tuning):
         stepper.step()
         doubled = kernels.add(g, g)
         assert kernels.squares(doubled) == pytest.approx(4 * np.sum(g**2))
-        tensors = kernels.apply(rule, tensors, doubled, numbers_of(settings, 0.1, update, 0.5))
+        numbers = numbers_of(settings, ParameterGroup(), 0.1, update, 0.5)
+        tensors = kernels.apply(rule, tensors, doubled, numbers)
     np.testing.assert_allclose(tensors[0], weight.detach(), atol=1e-6)
 
 
