@@ -79,7 +79,7 @@ def test_the_genai_builders_model_by_batch_and_in_stages(corpus):
 
 def test_the_genai_builders_model_by_head_and_then_in_genai(corpus, tmp_path):
     sent = train(corpus, "genai_fp32", "tp=2", tmp_path / "model.onnx")
-    assert sent == {"AllReduce": 30 * 4 + 2 + 3}
+    assert sent == {"AllReduce": 30 * 4 + 3, "If": 1}  # in which the softmax's statistics cross
     shutil.copy(corpus("genai_fp32") / "genai_config.json", tmp_path)
     model = genai.Model(str(tmp_path))
     generator = genai.Generator(model, genai.GeneratorParams(model))
