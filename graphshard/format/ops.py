@@ -17,6 +17,8 @@ SEND, RECV = "Send", "Recv"
 RANDOM = frozenset({"Bernoulli", "Multinomial"}).union(
     f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")
 )
+# onnxruntime gives their result the memory of their operand.
+VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 
 # Metadata of the model.
 MANIFEST = "graphshard"

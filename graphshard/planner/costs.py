@@ -20,9 +20,8 @@ from graphshard.sharding.size import Shape, Size, parse
 from graphshard.sharding.spec import own_coordinates
 
 _NO_WEIGHTS = onnx.TensorProto.INT64, onnx.TensorProto.STRING
-VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 # onnxruntime gives their result the memory of an operand that nothing else needs.
-_IN_PLACE = VIEWS | {"Softmax"}
+_IN_PLACE = ops.VIEWS | {"Softmax"}
 Tensor = tuple[int, Shape]
 _NOTHING: Tensor = onnx.TensorProto.UINT8, (0,)
 

@@ -7,10 +7,10 @@ import onnx
 
 from graphshard.format import ops
 from graphshard.planner.cluster import Cluster
-from graphshard.planner.costs import VIEWS, Costs
+from graphshard.planner.costs import Costs
 from graphshard.planner.ranks import ByRank, same
 
-_FREE = VIEWS | {"Shape", "Size"}
+_FREE = ops.VIEWS | {"Shape", "Size"}
 # They read no more than they write.
 _PICKS = {ops.SCATTER, "Slice", "EmbedLayerNormalization"}
 _PICKS |= {"Gather", "GatherBlockQuantized", "GatherElements", "GatherND"}

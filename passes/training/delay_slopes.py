@@ -19,8 +19,6 @@ from graphshard.passes.training.ordering import RESHAPABLE, after, directions, d
 from graphshard.passes.training.results import BackwardPass, TrainingSetup
 from graphshard.sharding.size import is_static
 
-_VIEWS = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
-
 
 class DelaySlopes(Pass):
     name = "delay_slopes"
@@ -42,7 +40,7 @@ class DelaySlopes(Pass):
             if node in carrying:
                 if node.domain != ops.DOMAIN and _is_activation(node.outputs[0]):
                     gradient, late = node, {}
-            elif node.op_type in _VIEWS and node.inputs[0] in saved:
+            elif node.op_type in ops.VIEWS and node.inputs[0] in saved:
                 saved.update(node.outputs)
             elif node not in forward and gradient and phases[gradient] == phases[node]:
                 for position, value in enumerate(node.inputs):

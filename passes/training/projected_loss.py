@@ -35,6 +35,7 @@ HIDDEN, LABELS, SCALE, BIAS, WEIGHT = range(5)
 # The results are the loss's sum, and then the gradients of the hidden states, weight and bias.
 _BY_WEIGHT = 2
 CLASS, FEATURE = "class", "feature"
+_OF_A_CLASS = "bytes", "scales", "zero points"  # their labels, where they are stored flat
 PIECES = 16
 KEPT_LOGITS = 1 << 24
 _LEAST_BIAS = -1e30  # a piece whose classes are all barred by -inf would have no softmax
@@ -45,9 +46,10 @@ def projected_loss_rule(op: Op, projection: Projection, smoothing: float) -> Rul
     hidden, weight = [*rows, FEATURE], [CLASS, FEATURE] if projection.by_class else [FEATURE, CLASS]
     stored: list[Labels] = [weight]
     if projection.is_quantized:
-        ranks = {at: op.rank(at) for at in range(WEIGHT, len(op.inputs)) if op.has(at)}
+        ranks = (op.rank(at) for at in range(WEIGHT, len(op.inputs)))
         stored = [
-            [CLASS, *[None] * (n - 1)] if n > 1 else [(CLASS, -at)] for at, n in ranks.items()
+            [CLASS, *[None] * (rank - 1)] if rank > 1 else [(CLASS, label)]
+            for rank, label in zip(ranks, _OF_A_CLASS, strict=False)
         ]
     products = 1 + op.has_result(1) + op.has_result(2)
     return Rule(
@@ -55,8 +57,8 @@ def projected_loss_rule(op: Op, projection: Projection, smoothing: float) -> Rul
         [[], hidden, weight, [CLASS]],
         reduced=[*range(len(rows)), CLASS],
         crossed=[CLASS],
-        whole=[FEATURE, -WEIGHT - 1, -WEIGHT - 2],
-        uncounted=[-WEIGHT - 1, -WEIGHT - 2],
+        whole=[FEATURE, *_OF_A_CLASS],
+        uncounted=_OF_A_CLASS,
         local=lambda local: _ProjectedLoss(op, local, projection, smoothing).build(),
         is_virtual=True,
         flops=2 * products,
