@@ -14,10 +14,10 @@ import onnx_ir as ir
 
 from graphshard.format import ops
 from graphshard.graph.builder import Builder
-from graphshard.graph.facts import all_nodes, is_arithmetic, reads, shape_of
+from graphshard.graph.facts import all_nodes, shape_of
 from graphshard.graph.op import Op
 from graphshard.passes.context import GraphState, Pass
-from graphshard.passes.training.ordering import RESHAPABLE, after
+from graphshard.passes.training.ordering import RESHAPABLE, after, downstream
 from graphshard.sharding.spec import COORDINATE_PREFIX
 
 
@@ -32,10 +32,7 @@ class DequantizeLate(Pass):
         self._places = {node: at for at, node in enumerate(nodes)}
         coordinates = {COORDINATE_PREFIX + axis for axis in self.mesh}
         given = (value for value in self.graph.inputs if not value.is_initializer())
-        self._fed = {value for value in given if value.name not in coordinates}
-        for node in nodes:
-            if not is_arithmetic(node) and not self._fed.isdisjoint(reads(node)):
-                self._fed.update(node.outputs)
+        self._fed = downstream(nodes, (value for value in given if value.name not in coordinates))
         for user in nodes:
             operands = [value for value in user.inputs if value and shape_of(value)]
             if activations := [value for value in operands if value in self._fed]:

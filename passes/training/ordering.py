@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable
 import numpy as np
 import onnx_ir as ir
 
-from graphshard.analysis.trunk import operands, sources
+from graphshard.analysis.trunk import sources
 from graphshard.graph.builder import Builder, Operand
-from graphshard.graph.facts import is_arithmetic, known_shape
+from graphshard.graph.facts import is_arithmetic, known_shape, reads
 from graphshard.passes.training.added import added_inputs
 
 RESHAPABLE = {ir.DataType[name] for name in ("UINT8", "INT8", "FLOAT", "FLOAT16", "BFLOAT16")}
@@ -38,7 +38,7 @@ def downstream(nodes: Collection[ir.Node], starts: Iterable[ir.Value]) -> set[ir
     """The values that depend on the elements of `starts`, and not only on their sizes."""
     found = set(starts)
     for node in nodes:
-        if not is_arithmetic(node) and not found.isdisjoint(operands(node)):
+        if not is_arithmetic(node) and not found.isdisjoint(reads(node)):
             found.update(node.outputs)
     return found
 
